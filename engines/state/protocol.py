@@ -1,0 +1,36 @@
+"""How an object takes charge of its own saving and loading."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from engines.state.restore import LoadContext
+
+
+@dataclass
+class SaveContext:
+    snapshot: str
+    """`eager`, `auto` or `lazy`: how much may be put behind a fence. Blocking engines always get `eager`."""
+    parameter_names: Mapping[int, str]
+    """By `id()`, the name of each parameter that a module in the state owns."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """JSON values kept in the manifest for this top-level entry, such as a model's config. Rank 0's count."""
+    before_copy: list[Callable[[], None]] = field(default_factory=list)
+    """Called once on the save's thread, before any fenced tensor is copied and while the fences hold."""
+
+
+class Checkpointable(Protocol):
+    """Takes precedence over `state_dict` and `load_state_dict`."""
+
+    def checkpoint_state(self, context: SaveContext) -> Any:
+        """Return what to store: containers of plain values, tensors, `Sharded`, `Spread` and `PerRank`."""
+
+    def restore_state(self, saved: Any, context: LoadContext) -> None:
+        """Plan a load from `saved`, which has a `Stored` in the place of each tensor.
+
+        This must change nothing and run no collective: the load may yet be refused, here or on another
+        rank. Reads are asked for through `context`, and everything else goes in `context.after`.
+        """

@@ -1,0 +1,105 @@
+"""What the catalog and the reader need of a place that holds files.
+
+Names are relative to the location and use `/`. Failures are `OSError`s that carry the path: a missing
+file is `FileNotFoundError`, and nothing else is. Each operation retries errors that may pass. Locations
+are pickled to reach a writer process, and all methods may be called from several threads.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+
+class FileWriter(ABC):
+    """A large file being written, in any order and from several threads."""
+
+    alignment: int
+    """A power of two. Each write starts at a multiple of it, and ends at one or at the end of the file."""
+
+    @abstractmethod
+    def write(self, offset: int, data: memoryview) -> None:
+        """Store `data`. The caller may reuse the memory once this returns."""
+
+    @abstractmethod
+    def finish(self, size: int) -> None:
+        """Make the file's `size` bytes durable, and let go of it."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Let go of an unfinished file. Never raises."""
+
+
+class FileReader(ABC):
+    """A large file being read, from several threads."""
+
+    size: int
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """Fill `buffer`, stopping short only at the end of the file. Returns the count of bytes read."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Location(ABC):
+    """A folder on a filesystem, or a prefix in an object store."""
+
+    remote: bool
+    """Whether each operation is a network request, so that few large ones are better than many small."""
+
+    @abstractmethod
+    def path(self, name: str = "") -> str:
+        """The path or URL to show to people. It holds no credentials."""
+
+    @abstractmethod
+    def child(self, name: str) -> Location:
+        """The folder `name` in this one, which need not exist."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The files and folders directly in this one, never from a cache. Empty if it does not exist."""
+
+    @abstractmethod
+    def exists(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def read(self, name: str, limit: int) -> bytes:
+        """The first `limit` bytes of a file, or all of a shorter one."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False) -> None:
+        """Put a small file in place atomically. With `exclusive`, `FileExistsError` if it is there.
+
+        With `durable` the contents survive a power cut, and after `sync()` the name does too.
+        """
+
+    @abstractmethod
+    def delete(self, *names: str) -> None:
+        """Remove files, in no fixed order. One that is not there is no error."""
+
+    @abstractmethod
+    def make(self) -> None:
+        """Create this folder and its parents, durably."""
+
+    @abstractmethod
+    def remove_if_empty(self) -> None: ...
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Make the creations, renames and deletions in this folder durable."""
+
+    @abstractmethod
+    def create(self, name: str, size: int, *, direct: bool = True) -> FileWriter:
+        """Start a large file of about `size` bytes. `direct` asks to bypass the page cache if possible."""
+
+    @abstractmethod
+    def open(self, name: str) -> FileReader: ...
+
+    @abstractmethod
+    def link(self, source: Location, source_name: str, name: str) -> None:
+        """Give this folder a file with the bytes of another, without sending them. `OSError` if it cannot."""
+
+    @abstractmethod
+    def drop_unfinished(self, prefix: str) -> None:
+        """Free what killed writers of files named `prefix`... left behind that `names()` does not show."""
