@@ -1,0 +1,108 @@
+"""Removing files of ours, in an order that leaves no half checkpoint wherever it is cut short.
+
+A save's files are debris only if a marker says that the save is unfinished and the manifest does not name
+it. The marker is durable before the first file is written or the manifest is removed, and it goes last.
+So files without a manifest or a marker are damage, and are left for a person to look at.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+
+from engines.catalog import liveness
+from engines.catalog.entries import committed_id, saves_in, step_folders
+from engines.catalog.liveness import Pulse, polls
+from engines.errors import CheckpointError
+from engines.format import names
+from engines.storage.location import Location
+
+log = logging.getLogger("engines")
+
+
+def mark_unfinished(folder: Location, *saves: str) -> None:
+    for save in saves:
+        folder.write(names.marker(save, "pending"), b"")
+    folder.sync()
+
+
+def discard(folder: Location, save: str) -> None:
+    """End an unfinished save that nobody is writing: remove its markers and, unless it committed, its files."""
+    committed = committed_id(folder) == save
+    ours = {name: parsed[1] for name in folder.names() if (parsed := names.parse(name)) and parsed[0] == save}
+    if not committed and (files := [name for name, marker in ours.items() if not marker]):
+        # The manifest that replaced this save's, or its removal, must outlive a power cut if this does.
+        folder.sync()
+        folder.delete(*files)
+        folder.sync()
+    folder.drop_unfinished(save)
+    pending = names.marker(save, "pending")
+    folder.delete(*(name for name, marker in ours.items() if marker and name != pending))
+    folder.delete(pending)
+    if not committed:
+        folder.remove_if_empty()
+
+
+def remove_checkpoint(folder: Location) -> None:
+    """Remove the committed checkpoint in a folder. Foreign files and saves in flight stay."""
+    saves = {save for save, unfinished in saves_in(folder.names()).items() if not unfinished}
+    with contextlib.suppress(CheckpointError):
+        saves.update(filter(None, [committed_id(folder)]))
+    mark_unfinished(folder, *saves)
+    folder.delete(names.MANIFEST)
+    for save in saves:
+        discard(folder, save)
+
+
+def unfinished_saves(folder: Location) -> dict[str, list[Pulse]]:
+    """The unfinished saves in a folder, with the heartbeats of their writers."""
+    try:
+        listing = folder.names()
+    except NotADirectoryError:
+        return {}
+    return {
+        save: [Pulse(folder, name) for name in listing if name.startswith(names.marker(save, "beat"))]
+        for save, unfinished in saves_in(listing).items()
+        if unfinished
+    }
+
+
+def _beating(pulse: Pulse) -> bool:
+    pulse.look()
+    if not pulse.present or pulse.beat is None or pulse.beat.who.alive() is False:
+        return False
+    return pulse.silent < liveness.SILENCE_SECONDS
+
+
+def settle(directory: Location, timeout: float) -> None:
+    """Wait for the saves that writers of an ended job are still finishing."""
+    pulses = [
+        pulse
+        for name, _ in step_folders(directory)
+        for writers in unfinished_saves(directory.child(name)).values()
+        for pulse in writers
+    ]
+    for _ in polls(0.005):
+        pulses = [pulse for pulse in pulses if _beating(pulse) and pulse.stalled < timeout]
+        if not pulses:
+            return
+
+
+def sweep_folder(folder: Location, *, owned: bool) -> None:
+    """Clear a folder's debris. Where we do not own it by a lease, another save may be in flight."""
+    try:
+        saves = unfinished_saves(folder)
+        dead = [save for save, writers in saves.items() if owned or not any(map(_beating, writers))]
+        if saves and len(dead) == len(saves):
+            folder.drop_unfinished(names.MANIFEST)
+        for save in dead:
+            discard(folder, save)
+        if owned and not folder.names():
+            # All that a writer killed before its first marker can have left.
+            for digit in "0123456789":
+                folder.drop_unfinished(digit)
+            folder.remove_if_empty()
+    except NotADirectoryError:
+        pass
+    except (OSError, CheckpointError) as error:
+        log.warning("Leaving the remains of an unfinished save in %s: %s", folder.path(), error)

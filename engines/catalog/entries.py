@@ -1,0 +1,122 @@
+"""Listing a directory of checkpoints. Readers take no lock and change nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from engines.errors import CheckpointError, CorruptCheckpoint, StorageError, UnsupportedVersion
+from engines.format import manifest, names
+from engines.format.documents import damaged
+from engines.format.manifest import Summary
+from engines.storage.direct import NotPlainFile
+from engines.storage.location import Location
+
+_USUAL_HEAD = 8192
+_UNKNOWN_SEQUENCE = 1 << 62
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A folder that holds a committed checkpoint, or what is left of one."""
+
+    name: str
+    folder: Location
+    step: int | None
+    id: str | None
+    summary: Summary | None
+    problem: CheckpointError | None = None
+    """Why there is no summary: a `CorruptCheckpoint` or an `UnsupportedVersion`."""
+
+    @property
+    def sequence(self) -> int:
+        """One whose age is unknown counts as the newest, so that it is never passed over in silence."""
+        return _UNKNOWN_SEQUENCE if self.id is None else names.sequence_of(self.id)
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Tell damage to a committed file from storage that merely fails to answer."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise damaged(path, "it is missing") from None
+    except NotPlainFile:
+        raise damaged(path, "it is a link or something else that is not a regular file") from None
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: str, error: OSError) -> StorageError:
+    return StorageError(f"{path} cannot be read: {error}. That is no sign of damage; mend it and try again.")
+
+
+def read_summary(folder: Location) -> Summary:
+    """Raises `FileNotFoundError` if there is no manifest."""
+    head = folder.read(names.MANIFEST, _USUAL_HEAD)
+    if len(head) == _USUAL_HEAD and head.count(b"\n") < 2:
+        head = folder.read(names.MANIFEST, manifest.MAX_HEAD)
+    return manifest.decode_summary(head, folder.path(names.MANIFEST))
+
+
+def committed_id(folder: Location) -> str | None:
+    try:
+        return read_summary(folder).id
+    except FileNotFoundError:
+        return None
+
+
+def saves_in(listing: list[str]) -> dict[str, bool]:
+    """The saves that have files in a folder, and whether each is marked as unfinished."""
+    saves: dict[str, bool] = {}
+    for save, unfinished in filter(None, map(names.parse, listing)):
+        saves[save] = unfinished or saves.get(save, False)
+    return saves
+
+
+def look_at(folder: Location, name: str = "", step: int | None = None) -> Entry | None:
+    """`None` for a folder that is foreign, or holds only an unfinished save."""
+    try:
+        entry = _look_at(folder, name, step)
+        # The manifest and the listing are not read at one instant, so a commit or a prune can look wrong.
+        return entry if entry is None or entry.summary else _look_at(folder, name, step)
+    except NotADirectoryError:
+        return None
+    except OSError as error:
+        raise unreadable(folder.path(), error) from error
+
+
+def _look_at(folder: Location, name: str, step: int | None) -> Entry | None:
+    path = folder.path(names.MANIFEST)
+    problem: CheckpointError | None
+    try:
+        summary = read_summary(folder)
+        if None in (step, summary.step) or step == summary.step:
+            return Entry(name, folder, summary.step if step is None else step, summary.id, summary)
+        problem = damaged(path, f"it is the manifest of step {summary.step}")
+    except FileNotFoundError:
+        problem = None
+    except NotPlainFile:
+        problem = damaged(path, "it is not a regular file")
+    except (CorruptCheckpoint, UnsupportedVersion) as error:
+        problem = error
+    finished = [save for save, unfinished in saves_in(folder.names()).items() if not unfinished]
+    if problem is None and not finished:
+        return None
+    newest = max(finished, key=names.sequence_of, default=None)
+    return Entry(name, folder, step, newest, None, problem or damaged(path, "it is missing"))
+
+
+def step_folders(directory: Location) -> list[tuple[str, int]]:
+    try:
+        listing = directory.names()
+    except OSError as error:
+        raise unreadable(directory.path(), error) from error
+    return [(name, step) for name in sorted(listing) if (step := names.folder_step(name)) is not None]
+
+
+def list_entries(directory: Location) -> list[Entry]:
+    """Oldest save first."""
+    entries = (look_at(directory.child(name), name, step) for name, step in step_folders(directory))
+    return sorted(filter(None, entries), key=lambda entry: (entry.sequence, entry.step))

@@ -1,0 +1,75 @@
+"""Reusing a file of the save before, if the new bytes are the same and the old ones are still sound."""
+
+from __future__ import annotations
+
+import logging
+import threading
+
+from engines.errors import CheckpointError, SaveFailed
+from engines.format import names, table
+from engines.format.checksums import chunk_sums
+from engines.format.manifest import Part
+from engines.format.table import FileRecord
+from engines.storage.location import FileReader, Location
+from engines.storage.memory import allocate
+
+log = logging.getLogger("engines")
+
+
+class EarlierFile:
+    def __init__(self, folder: Location, record: FileRecord, buffers: threading.local) -> None:
+        self._folder, self._record, self._buffers = folder, record, buffers
+        self.size = record.size
+        self._reader: FileReader | None = None
+        self._lock = threading.Lock()
+
+    def holds(self, offset: int, length: int, sums: bytes) -> bool:
+        """Whether the file has these very bytes. It is read, since damage must not be linked again."""
+        if self._record.sums_of(offset, length) != sums:
+            return False
+        try:
+            self.read(offset, length)
+        except (OSError, SaveFailed) as error:
+            log.warning("Writing unchanged data afresh: %s", error)
+            return False
+        return True
+
+    def read(self, offset: int, length: int) -> memoryview:
+        """Verified bytes, good until this thread's next call."""
+        with self._lock:
+            reader = self._reader = self._reader or self._folder.open(self._record.name)
+        if len(getattr(self._buffers, "view", b"")) < length:
+            self._buffers.view = allocate(length)
+        data: memoryview = self._buffers.view[:length]
+        if (
+            reader.size != self.size
+            or reader.read_into(offset, data) != length
+            or chunk_sums(data, self._record.chunk) != self._record.sums_of(offset, length)
+        ):
+            path = self._folder.path(self._record.name)
+            raise SaveFailed(f"{path}, of the checkpoint before, is damaged", path=path)
+        return data
+
+    def link_as(self, folder: Location, name: str) -> bool:
+        try:
+            folder.link(self._folder, self._record.name, name)
+        except OSError as error:
+            log.warning("Copying unchanged data, since it cannot be linked: %s", error)
+            return False
+        return True
+
+    def close(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            reader.close()
+
+
+def earlier_files(folder: Location, save: str, part: Part) -> dict[tuple[str, int, int], EarlierFile]:
+    """A rank's files in an earlier save, by their first piece. None if that save is gone or damaged."""
+    name, buffers = names.table_file(save, part.rank), threading.local()
+    try:
+        records = table.decode(folder.read(name, part.table_size + 1), part, folder.path(name)).files
+    except (OSError, CheckpointError) as error:
+        log.info("Saving in full: %s", error)
+        return {}
+    return {file.pieces[0][:3]: EarlierFile(folder, file, buffers) for file in records if file.pieces}

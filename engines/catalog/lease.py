@@ -1,0 +1,131 @@
+"""One job at a time writes to a directory.
+
+The owner is whoever made the lease file with the highest number. Making it is exclusive, so of two jobs
+that find the same dead owner only one takes over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from typing import ClassVar
+
+from engines.catalog import liveness
+from engines.catalog.debris import settle, sweep_folder
+from engines.catalog.entries import step_folders
+from engines.catalog.liveness import Beat, Identity, Pulse, Ticker, polls, read_beat
+from engines.errors import DirectoryInUse, printable
+from engines.storage.location import Location
+
+_PREFIX = ".zero-ckpt-lease-"
+_NAME = re.compile(re.escape(_PREFIX) + r"([0-9]{1,18})")
+_BEAT_SECONDS = 2.0
+# No two machines' clocks differ by this much, so there is no need to watch an older lease.
+_SURELY_STALE_SECONDS = 3600
+_DYING_SECONDS = 1.0
+
+
+class Lease:
+    _held: ClassVar[dict[str, Lease]] = {}
+
+    def __init__(self, directory: Location, job: str, timeout: float) -> None:
+        """Take the directory, once the saves of the job before have ended, and clear what they left."""
+        self._directory, self._job, self._who = directory, job, Identity.own()
+        directory.make()
+        earlier = _generations(directory)
+        if earlier:
+            owner = _live_owner(directory, _name(earlier[-1]))
+            if owner is not None and owner.who != self._who:
+                raise _in_use(directory, owner)
+            settle(directory, timeout)
+            # A notebook cell that is run again: this process still holds the lease, through an older object.
+            if owner is not None and (older := self._held.get(owner.job + directory.path())):
+                older.release()
+        self._name = _name(earlier[-1] + 1 if earlier else 0)
+        try:
+            directory.write(self._name, self._beat(), exclusive=True)
+        except FileExistsError:
+            raise _in_use(directory, read_beat(directory, self._name)) from None
+        self.held = True
+        self._held[job + directory.path()] = self
+        self._ticker = Ticker(self._renew, _BEAT_SECONDS)
+        try:
+            check_lease(directory, job)
+            directory.delete(*map(_name, earlier))
+            for name, _ in step_folders(directory):
+                sweep_folder(directory.child(name), owned=True)
+        except BaseException:
+            self.release()
+            raise
+
+    def _beat(self) -> bytes:
+        return Beat(self._who, self._job, time.time(), 0).encode()
+
+    def _renew(self) -> None:
+        if self._directory.exists(self._name):  # Otherwise another job took over while we were suspended.
+            self._directory.write(self._name, self._beat())
+
+    def release(self) -> None:
+        if self.held and os.getpid() == self._who.pid:
+            self.held = False
+            self._held.pop(self._job + self._directory.path(), None)
+            self._ticker.stop()
+            with contextlib.suppress(OSError):
+                if (beat := read_beat(self._directory, self._name)) and beat.job == self._job:
+                    self._directory.delete(self._name)
+                    self._directory.drop_unfinished(_PREFIX)
+
+
+def check_lease(directory: Location, job: str) -> None:
+    """Raise if another job has taken the directory over."""
+    generations = _generations(directory)
+    owner = read_beat(directory, _name(generations[-1])) if generations else None
+    if owner is not None and owner.job != job:
+        raise _in_use(directory, owner)
+
+
+def await_orphans(directory: Location, timeout: float) -> None:
+    """Before reading: wait for the saves that outlived their job. A running job's are not waited for."""
+    if generations := _generations(directory):
+        owner = read_beat(directory, _name(generations[-1]))
+        if owner is None or not owner.who.alive() or owner.who == Identity.own():
+            settle(directory, timeout)
+
+
+def _name(generation: int) -> str:
+    return f"{_PREFIX}{generation}"
+
+
+def _generations(directory: Location) -> list[int]:
+    return sorted(int(match[1]) for name in directory.names() if (match := _NAME.fullmatch(name)))
+
+
+def _live_owner(directory: Location, name: str) -> Beat | None:
+    pulse = Pulse(directory, name)
+    pulse.look()
+    first = pulse.beat
+    if first is None or first.who == Identity.own():
+        return first
+    for waited in polls(0.02, 0.5):
+        alive = first.who.alive()
+        if alive is False or not pulse.present:
+            break
+        if alive is None and time.time() - first.time > _SURELY_STALE_SECONDS:
+            break
+        if pulse.beat != first or (alive and waited > _DYING_SECONDS):
+            return first
+        if pulse.silent > liveness.SILENCE_SECONDS:
+            break
+        pulse.look()
+    return None
+
+
+def _in_use(directory: Location, owner: Beat | None) -> DirectoryInUse:
+    who = f" (process {owner.who.pid} on {printable(owner.who.host)})" if owner else ""
+    return DirectoryInUse(
+        f"Another job{who} is writing checkpoints to {directory.path()}. Two jobs would prune and replace "
+        "each other's checkpoints: stop that one, or give this one a directory of its own.",
+        path=directory.path(),
+    )

@@ -1,0 +1,137 @@
+"""Heartbeat files, and what their readers may conclude.
+
+Silence is measured on the reader's own clock, so clocks need not agree. On the writer's own machine the
+process table gives the answer at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from engines.storage.location import Location
+
+BEAT_SECONDS = 0.5
+SILENCE_SECONDS = 10.0
+
+
+class Identity(NamedTuple):
+    """Names one process, even after its pid has been reused."""
+
+    host: str
+    machine: str
+    pid: int
+    started: str
+
+    @classmethod
+    def own(cls) -> Identity:
+        return cls(socket.gethostname(), _machine(), os.getpid(), _started(os.getpid()) or "")
+
+    def alive(self) -> bool | None:
+        """`None` where this machine cannot tell."""
+        if not self.started or not self.machine or self.machine != _machine():
+            return None
+        try:
+            os.kill(self.pid, 0)
+        except PermissionError:  # Another user's, which /proc may hide.
+            return None if _started(self.pid) is None else _started(self.pid) == self.started
+        except (OSError, OverflowError):
+            return False
+        started = _started(self.pid)
+        return None if started is None else started == self.started
+
+
+@functools.cache
+def _machine() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{socket.gethostname()}/{file.read().strip()}/{os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return ""
+
+
+def _started(pid: int) -> str | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    # A zombie whose other threads are still exiting may yet finish a system call.
+    return "ended" if fields[0] in (b"Z", b"X") and fields[17] == b"1" else fields[19].decode()
+
+
+class Beat(NamedTuple):
+    who: Identity
+    job: str
+    time: float
+    progress: int
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode()
+
+
+def read_beat(folder: Location, name: str) -> Beat | None:
+    try:
+        (host, machine, pid, started), job, at, progress = json.loads(folder.read(name, 4096))
+        who = Identity(str(host), str(machine), max(int(pid), 1), str(started))
+        return Beat(who, str(job), float(at), int(progress))
+    except (FileNotFoundError, ValueError, TypeError, OverflowError, RecursionError):
+        return None
+
+
+class Pulse:
+    """Follows one heartbeat file over time."""
+
+    def __init__(self, folder: Location, name: str) -> None:
+        self._folder, self._name = folder, name
+        self.beat: Beat | None = None
+        self.present = False
+        self.silent = self.stalled = 0.0
+        self._looked = time.monotonic()
+
+    def look(self) -> None:
+        beat, now = read_beat(self._folder, self._name), time.monotonic()
+        # A long gap means that we were suspended ourselves, perhaps along with the writer.
+        passed, self._looked = min(now - self._looked, SILENCE_SECONDS / 3), now
+        self.present = beat is not None
+        self.silent = self.silent + passed if beat in (None, self.beat) else 0.0
+        moved = beat is not None and (self.beat is None or beat.progress != self.beat.progress)
+        self.stalled = 0.0 if moved else self.stalled + passed
+        self.beat = beat or self.beat
+
+
+class Ticker:
+    """Calls a function on a thread at intervals. A storage error costs that one call."""
+
+    def __init__(self, tick: Callable[[], None], seconds: float) -> None:
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(tick, seconds), name="zero-ckpt-heartbeat", daemon=True
+        )
+        self._thread.start()
+
+    def _run(self, tick: Callable[[], None], seconds: float) -> None:
+        while not self._stopped.wait(seconds):
+            with contextlib.suppress(OSError):
+                tick()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+
+def polls(shortest: float = 0.0002, longest: float = 0.1) -> Iterator[float]:
+    """Yield the seconds waited so far, for ever, with pauses that add a few percent to any wait."""
+    started = time.monotonic()
+    while True:
+        waited = time.monotonic() - started
+        yield waited
+        time.sleep(min(max(waited / 32, shortest), longest))

@@ -1,0 +1,233 @@
+"""The commit protocol.
+
+1. Each rank marks the save as unfinished, durably, and starts its heartbeat.
+2. It writes and syncs its data files and its piece table, and then posts a receipt.
+3. With every receipt in, the coordinator puts the manifest in place atomically. That is the commit.
+4. It removes the checkpoint that this one replaced and those that retention lets go, and then the markers.
+   Their going tells the other ranks that the commit is durable.
+
+Files carry the save's id, so an older checkpoint in the same folder stays whole until step 3. A rank that
+fails says why in a file, and all give up. Once a rank has posted its receipt, only the coordinator may
+delete its files, since only the coordinator knows whether they are committed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+from types import TracebackType
+
+from engines.catalog import debris
+from engines.catalog.control import Abandoned, Failure
+from engines.catalog.entries import committed_id, saves_in
+from engines.catalog.incremental import earlier_files
+from engines.catalog.lease import check_lease
+from engines.catalog.liveness import polls
+from engines.catalog.peers import Peers
+from engines.catalog.retention import prune
+from engines.catalog.sink import Sink
+from engines.catalog.ticket import Commit, Ticket
+from engines.errors import CheckpointError, CorruptCheckpoint, SaveFailed
+from engines.format import documents, manifest, names, table
+from engines.format.checksums import digest
+from engines.format.manifest import Part
+from engines.format.table import FileSpec
+
+log = logging.getLogger("engines")
+_LOOK_SECONDS = 0.1
+
+
+class Transaction:
+    """One rank's share of one save. Leaving the `with` block without a commit undoes it."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket, self._folder, self._control = ticket, ticket.folder, ticket.control
+        self._peers = Peers(ticket)
+        self._sinks: dict[int, Sink] = {}
+        self._posted = self._committed = False
+        base = ticket.base
+        directory = ticket.site.directory
+        self._earlier = earlier_files(directory.child(base.folder_name), base.id, base.part) if base else {}
+
+    def __enter__(self) -> Transaction:
+        self._control.begun = True
+        try:
+            self._folder.make()
+            self._peers.start()
+            debris.mark_unfinished(self._folder, self._ticket.id)
+            if self._ticket.coordinates and not self._ticket.site.whole:
+                # Only now is it known that the other nodes committed the save before.
+                self._prune()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._committed:
+            return
+        cause = error or SaveFailed("the engine left its transaction without calling commit()")
+        failure = self.abort(Failure.of(cause, self._ticket.rank, self._folder.path()))
+        if not isinstance(cause, Abandoned) or cause.failure != failure:
+            raise Abandoned(failure) from cause
+
+    def create(self, spec: FileSpec, *, direct: bool = True, extension: str | None = None) -> Sink:
+        """Start one of the ticket's files. `extension` is for an engine that lays the file out by itself."""
+        self._control.advance()
+        name = names.data_file(self._ticket.id, self._ticket.rank, spec.slot, extension or "safetensors")
+        if spec.slot in self._sinks or names.parse(name) is None or extension == "json":
+            raise SaveFailed(f"the engine created {name} twice, or gave it an extension that is not allowed")
+        earlier = self._earlier.get(tuple(json.loads(spec.pieces)[0][:3])) if self._earlier else None
+        sink = self._sinks[spec.slot] = Sink(
+            self._folder, name, spec, self._control, direct=direct, planned=not extension, earlier=earlier
+        )
+        return sink
+
+    def commit(self) -> Commit:
+        """Finish the files, and wait until the checkpoint is committed and durable."""
+        ticket, records = self._ticket, []
+        for spec in ticket.files:
+            if spec.slot not in self._sinks:
+                raise SaveFailed(f"the engine did not write file {spec.slot} of this rank")
+            self._sinks[spec.slot].finish()
+            records.append(self._sinks[spec.slot].record or b"")
+            self._control.advance()
+        data = table.encode(records, ticket.per_rank)
+        self._write_document(names.table_file(ticket.id, ticket.rank), data)
+        part = Part(ticket.rank, len(data), digest(data), sum(sink.size for sink in self._sinks.values()))
+        written = len(data) + sum(sink.bytes_written for sink in self._sinks.values())
+        if ticket.await_turn is not None:
+            ticket.await_turn()
+        if ticket.coordinates:
+            written += self._publish(self._collect(part))
+        else:
+            self._follow(part)
+        return Commit(ticket.id, ticket.folder_name, part, written)
+
+    def abort(self, failure: Failure) -> Failure:
+        """Give the save up and clear it away. Returns the first failure that any rank reported."""
+        ticket = self._ticket
+        self._control.abandon(failure)
+        self._peers.stop()
+        for sink in self._sinks.values():
+            sink.close()
+        if not self._posted:
+            # First, so that a full disk has room for the report.
+            with contextlib.suppress(OSError):
+                own = [sink.name for sink in self._sinks.values()]
+                self._folder.delete(*own, names.table_file(ticket.id, ticket.rank))
+        failure = self._peers.report(failure)
+        if not ticket.coordinates:
+            self._peers.leave()
+            return failure
+        try:
+            self._peers.await_departures(excused=[failure.rank])
+            debris.discard(self._folder, ticket.id)
+        except (OSError, CheckpointError) as error:
+            log.debug("The next job will clear what is left in %s: %s", self._folder.path(), error)
+        finally:
+            with contextlib.suppress(OSError):
+                self._folder.delete(names.marker(ticket.id, "beat", ticket.rank))
+        return failure
+
+    def _write_document(self, name: str, data: bytes) -> None:
+        if reason := documents.excess(len(data), data):
+            raise SaveFailed(
+                f"{name} could never be loaded: {reason}. Keep large values in tensors or numpy arrays"
+            )
+        self._folder.write(name, data, durable=True)
+
+    def _follow(self, part: Part) -> None:
+        ticket = self._ticket
+        receipt = names.marker(ticket.id, "receipt", ticket.rank)
+        self._folder.sync()
+        self._peers.stop()
+        self._control.advance()
+        self._posted = True
+        self._folder.write(receipt, documents.dump(part))
+        looked = 0.0
+        for waited in polls(0.02 if self._folder.remote else 0.0005, 0.25):
+            failure = self._control.failure
+            if failure is None and waited - looked > _LOOK_SECONDS:
+                looked, failure = waited, self._peers.trouble()
+            if (failure or not self._folder.exists(receipt)) and self._is_published():
+                if failure:  # The coordinator went between its commit and its sync.
+                    self._folder.sync()
+                self._committed = True
+                return
+            if failure:
+                raise Abandoned(failure)
+            self._control.progress += 1
+
+    def _is_published(self) -> bool:
+        try:
+            return committed_id(self._folder) == self._ticket.id
+        except CheckpointError:  # The manifest that this save replaces may be damaged.
+            return False
+
+    def _collect(self, own: Part) -> list[Part]:
+        ticket, parts = self._ticket, [own]
+        awaited = {names.marker(ticket.id, "receipt", rank): rank for rank in ticket.site.peers}
+        for _ in polls(0.02 if self._folder.remote else 0.0005, 0.25):
+            listing = self._folder.names() if awaited else []
+            for name in awaited.keys() & listing:
+                parts.append(Part(*json.loads(self._folder.read(name, 4096))))
+                self._peers.finished.add(awaited.pop(name))
+                self._control.advance()
+            if names.marker(ticket.id, "failed") in listing and (failure := self._peers.reported()):
+                raise Abandoned(failure)
+            self._control.advance()
+            if not awaited:
+                break
+        return sorted(parts)
+
+    def _publish(self, parts: list[Part]) -> int:
+        ticket, folder = self._ticket, self._folder
+        listing = folder.names()
+        if names.marker(ticket.id, "pending") not in listing:
+            raise SaveFailed("the folder was cleared by someone else while the save was being written")
+        if ticket.site.job is not None:
+            check_lease(ticket.site.directory, ticket.site.job)
+        replaced = {save for save, unfinished in saves_in(listing).items() if not unfinished}
+        with contextlib.suppress(CorruptCheckpoint):
+            replaced.update(filter(None, [committed_id(folder)]))
+        data = manifest.encode(ticket.summary, parts, ticket.body)
+        # Also makes the names of the new files durable, before the manifest that needs them.
+        debris.mark_unfinished(folder, *replaced)
+        self._control.advance()
+        self._posted = True
+        try:
+            self._write_document(names.MANIFEST, data)
+        except (OSError, SaveFailed):
+            self._clear(replaced)
+            raise
+        folder.sync()
+        self._committed = True
+        self._clear(replaced)
+        if ticket.site.whole:
+            self._prune()
+        self._peers.stop()
+        self._clear({ticket.id})
+        return len(data)
+
+    def _clear(self, saves: set[str]) -> None:
+        for save in saves:
+            try:
+                debris.discard(self._folder, save)
+            except (OSError, CheckpointError) as error:
+                log.warning("Could not tidy %s: %s", self._folder.path(), error)
+                with contextlib.suppress(OSError):  # The other ranks wait for as long as this is there.
+                    self._folder.delete(names.marker(save, "beat", self._ticket.rank))
+
+    def _prune(self) -> None:
+        ticket, site = self._ticket, self._ticket.site
+        if site.job is None or (site.whole and site.retention.keeps_all):
+            return
+        try:
+            for _ in prune(site.directory, site.retention, ticket.unsound, {ticket.id}):
+                self._control.progress += 1
+        except (OSError, CheckpointError) as error:
+            log.warning("Could not remove old checkpoints from %s: %s", site.directory.path(), error)

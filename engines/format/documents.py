@@ -1,0 +1,59 @@
+"""JSON from a stranger: the limits on it, and parsing that can only succeed or raise `CorruptCheckpoint`."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, Strict, TypeAdapter, ValidationError
+
+from engines.errors import CorruptCheckpoint, printable
+
+T = TypeVar("T")
+
+MAX_BYTES = 512 << 20
+MAX_VALUES = 40_000_000
+MAX_DEPTH = 100
+MAX_DIMENSIONS = 64
+MAX_RANKS = 1 << 20
+MAX_ELEMENTS = 1 << 48
+
+Count = Annotated[int, Strict(), Field(ge=0, lt=1 << 63)]
+Rank = Annotated[int, Strict(), Field(ge=0, lt=MAX_RANKS)]
+Shape = Annotated[tuple[Count, ...], Field(max_length=MAX_DIMENSIONS, fail_fast=True)]
+# Without `fail_fast` a long list of bad items is a far longer list of errors.
+Items = Annotated[list[T], Field(fail_fast=True)]
+
+_encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False)
+
+
+def dump(value: Any) -> bytes:
+    return _encoder.encode(value).encode()
+
+
+def damaged(path: str, reason: str) -> CorruptCheckpoint:
+    return CorruptCheckpoint(f"{printable(path, 1000)} is damaged: {reason}.", path)
+
+
+def excess(size: int, data: bytes = b"") -> str | None:
+    """The limit that a document exceeds, if any."""
+    if size > MAX_BYTES:
+        return f"it has {size:,} bytes, and the limit is {MAX_BYTES:,}"
+    if len(data) > MAX_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        return f"it has more than the limit of {MAX_VALUES:,} values"
+    return None
+
+
+def parse(data: bytes, schema: TypeAdapter[T], path: str) -> T:
+    if reason := excess(len(data), data):
+        raise damaged(path, reason)
+    try:
+        return schema.validate_python(json.loads(data))
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        where = printable(".".join(map(str, first["loc"])))
+        raise damaged(path, f"{where}: {printable(first['msg'])}") from None
+    except RecursionError:
+        raise damaged(path, f"it is nested deeper than the limit of {MAX_DEPTH}") from None
+    except ValueError as error:
+        raise damaged(path, f"it is not JSON ({printable(error)})") from None

@@ -1,0 +1,153 @@
+"""The manifest, whose presence commits a checkpoint.
+
+It is one JSON object. Its first line holds the checksums and the version, and its second the summary, so
+that a listing reads and verifies only those two.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, StrictBool, TypeAdapter
+
+from engines.errors import UnsupportedVersion, printable
+from engines.format import names
+from engines.format.checksums import digest
+from engines.format.documents import MAX_ELEMENTS, MAX_RANKS, Count, Items, Rank, Shape, damaged, dump, parse
+from engines.format.dtypes import DTYPES
+
+VERSION = 1
+MAX_HEAD = 1 << 20
+
+_FIRST_LINE = re.compile(
+    rb'\{"checksum":"([0-9a-f]{16})",("summary_checksum":"([0-9a-f]{16})",("version":([0-9]{1,9}),\n))'
+)
+_ANY_VERSION = re.compile(rb'"version"\s*:\s*([0-9]{1,9})\s*[,}]')
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: Annotated[str, Field(pattern=f"^{names.SAVE_ID}$")]
+    step: Count | None
+    created: Annotated[float, Field(ge=0, lt=1e11)]
+    """Seconds since the epoch."""
+    engine: str
+    world_size: Annotated[Count, Field(ge=1, le=MAX_RANKS)]
+    tensor_bytes: Count
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    """A metric that was not finite is `None`."""
+    writer: dict[str, str] = field(default_factory=dict)
+    """The user, the host, and the versions of this library and of torch."""
+    partial: StrictBool = False
+    """Imported from a source that lacks some state, so a load only warns of what is missing."""
+    ranks: Items[Rank] | None = None
+    """On node-local disks, the ranks whose files are in this folder. `None` if all are."""
+
+    @property
+    def sequence(self) -> int:
+        return names.sequence_of(self.id)
+
+
+class Part(NamedTuple):
+    """What one rank wrote: the size and checksum of its piece table, and the size of its data files."""
+
+    rank: Rank
+    table_size: Count
+    table_digest: Digest
+    data_size: Count
+
+
+@dataclass(frozen=True)
+class Manifest:
+    summary: Summary
+    parts: Items[Part]
+    tensors: Items[tuple[str, str, Shape, Count]]
+    """Name, dtype, shape, and index into `spans`."""
+    spans: Items[Items[tuple[Rank, Count, Count]]]
+    """Each rank that wrote pieces of a tensor, with the flat range of the tensor that they lie within."""
+    aliases: dict[str, Items[str]]
+    omitted: Items[tuple[str, str, Shape, Digest, Digest]]
+    """Frozen tensors that were left out: name, dtype, shape, and fingerprints as they were and in bfloat16."""
+    notes: dict[str, dict[str, Any]]
+    tree: Any
+
+
+@dataclass(frozen=True)
+class _Head:
+    summary: Summary
+
+
+_HEAD, _MANIFEST = TypeAdapter(_Head), TypeAdapter(Manifest)
+
+
+def members(**values: Any) -> bytes:
+    """Members of a JSON object, without its braces. What stays the same between saves is encoded once."""
+    return dump(values)[1:-1]
+
+
+def encode(summary: Summary, parts: Sequence[Part], body: bytes) -> bytes:
+    """`body` is the `members` for every other field."""
+    head = b'"version":%d,\n"summary":%s,\n' % (VERSION, dump(dataclasses.asdict(summary)))
+    rest = b'"summary_checksum":"%s",%s"parts":%s,\n%s}\n' % (digest(head).encode(), head, dump(parts), body)
+    return b'{"checksum":"%s",%s' % (digest(rest).encode(), rest)
+
+
+def decode_summary(data: bytes, path: str) -> Summary:
+    """`data` is the manifest's start, with at least its first two lines."""
+    first = _FIRST_LINE.match(data)
+    if first is None:
+        if (claimed := _ANY_VERSION.search(data[:4096])) and int(claimed[1]) > VERSION:
+            raise _newer(path, int(claimed[1]))
+        raise damaged(path, "it does not start as a manifest does")
+    version, line = int(first[5]), data[first.end() : data.find(b"\n", first.end(), MAX_HEAD) + 1]
+    if digest(b'"version":%d,\n%s' % (VERSION, line)) == first[3].decode():
+        if first[5] != b"%d" % VERSION:
+            raise damaged(path, "its version is not the one that was written")
+        return parse(b"{%s}" % line.removesuffix(b",\n"), _HEAD, path).summary
+    if version > VERSION:
+        raise _newer(path, version)
+    raise damaged(path, "its summary does not match its checksum")
+
+
+def decode(data: bytes, path: str) -> Manifest:
+    summary = decode_summary(data, path)
+    first = _FIRST_LINE.match(data)
+    if first is None or digest(memoryview(data)[first.start(2) :]) != first[1].decode():
+        raise damaged(path, "it does not match its checksum")
+    manifest = parse(data, _MANIFEST, path)
+    if manifest.summary != summary:
+        raise damaged(path, "it has two summaries")
+    if len(manifest.parts) != (summary.world_size if summary.ranks is None else len(summary.ranks)) or any(
+        part.rank != rank or rank >= summary.world_size
+        for part, rank in zip(manifest.parts, summary.ranks or range(summary.world_size), strict=False)
+    ):
+        raise damaged(path, "its parts are not those of its ranks")
+    for name, dtype, shape, span in manifest.tensors:
+        check_tensor(name, dtype, shape, path)
+        if span >= len(manifest.spans):
+            raise damaged(path, f"tensor {printable(name)} has no pieces")
+    for name, dtype, shape, _, _ in manifest.omitted:
+        check_tensor(name, dtype, shape, path)
+    if any(rank >= summary.world_size for span in manifest.spans for rank, _, _ in span):
+        raise damaged(path, "it places pieces on a rank that did not exist")
+    return manifest
+
+
+def check_tensor(name: str, dtype: str, shape: tuple[int, ...], path: str) -> None:
+    if dtype not in DTYPES:
+        raise damaged(path, f"tensor {printable(name)} has the unknown dtype {printable(dtype)}")
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise damaged(path, f"tensor {printable(name)} exceeds the limit of {MAX_ELEMENTS:,} elements")
+
+
+def _newer(path: str, version: int) -> UnsupportedVersion:
+    return UnsupportedVersion(
+        f"{path} has format version {version}, which is newer than this zero-ckpt reads ({VERSION}). "
+        "Upgrade zero-ckpt to load it."
+    )

@@ -1,0 +1,49 @@
+"""The names of a checkpoint's folder and files. Each file of a save starts with that save's id."""
+
+from __future__ import annotations
+
+import re
+
+MANIFEST = "manifest.json"
+SAVE_ID = r"[0-9]{6,18}-[0-9a-f]{8}"
+DATA_FILE = rf"{SAVE_ID}-rank[0-9]{{5,7}}(?:-[0-9]{{1,6}})?\.[a-z0-9]{{1,16}}"
+
+_STEP_FOLDER = re.compile(r"step-([0-9]{8,19})(?:\.again-[0-9]{1,18})?")
+_MARKER = r"pending|failed|(?:beat|receipt|left)-[0-9]{1,7}"
+_OURS = re.compile(rf"(?P<id>{SAVE_ID})(?:-rank[0-9-]{{5,14}}\.[a-z0-9]{{1,16}}|\.damaged|\.(?P<marker>{_MARKER}))")
+
+
+def step_folder(step: int, again: int | None = None) -> str:
+    """`again` sets a repeated step apart, on node-local disks, where no one rename can replace the old one."""
+    return f"step-{step:08d}" + ("" if again is None else f".again-{again}")
+
+
+def folder_step(name: str) -> int | None:
+    match = _STEP_FOLDER.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def save_id(sequence: int, job: str) -> str:
+    return f"{sequence:06d}-{job}"
+
+
+def sequence_of(save: str) -> int:
+    return int(save.partition("-")[0])
+
+
+def data_file(save: str, rank: int, index: int, extension: str) -> str:
+    return f"{save}-rank{rank:05d}{f'-{index}' if index else ''}.{extension}"
+
+
+def table_file(save: str, rank: int) -> str:
+    return data_file(save, rank, 0, "json")
+
+
+def marker(save: str, kind: str, rank: int | None = None) -> str:
+    return f"{save}.{kind}" if rank is None else f"{save}.{kind}-{rank}"
+
+
+def parse(name: str) -> tuple[str, bool] | None:
+    """For a file of ours: its save's id, and whether it marks that save as unfinished."""
+    match = _OURS.fullmatch(name)
+    return (match["id"], match["marker"] is not None) if match else None

@@ -1,0 +1,82 @@
+"""A rank's piece table: its data files, their checksums, what lies where in them, and its `PerRank` state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, TypeAdapter
+
+from engines.format import names
+from engines.format.checksums import MAX_CHUNK, MIN_CHUNK, SUM_SIZE, digest
+from engines.format.documents import Count, Items, Shape, damaged, dump, parse
+from engines.format.manifest import Part, check_tensor, members
+
+
+class FileSpec(NamedTuple):
+    """A data file as planned: small, and free of torch, so that it can be sent to another process."""
+
+    slot: int
+    """Its place among this rank's files."""
+    size: int
+    offsets: Sequence[int]
+    """Where each piece starts."""
+    pieces: bytes
+    """The `pieces` of its `FileRecord`, encoded."""
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    """A data file as written."""
+
+    name: Annotated[str, Field(pattern=f"^{names.DATA_FILE}$")]
+    size: Count
+    chunk: Annotated[Count, Field(ge=MIN_CHUNK, le=MAX_CHUNK)]
+    sums: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
+    offsets: Items[Count]
+    pieces: Items[tuple[str, Count, Count, tuple[Shape, Shape] | None]]
+    """The tensor's name and the piece's region: start, stop and box."""
+
+    def sums_of(self, offset: int, length: int) -> bytes:
+        """The stored sums of the chunks in a range that starts at a chunk's start."""
+        first, last = offset // self.chunk, -(-(offset + length) // self.chunk)
+        return bytes.fromhex(self.sums[2 * SUM_SIZE * first : 2 * SUM_SIZE * last])
+
+
+@dataclass(frozen=True)
+class Table:
+    files: Items[FileRecord]
+    tensors: Items[tuple[str, str, Shape]]
+    """The tensors of this rank's `PerRank` state: name, dtype and shape."""
+    values: dict[str, Any]
+    """The tree of each `PerRank` entry, by name."""
+
+
+_TABLE = TypeAdapter(Table)
+
+
+def encode_file(spec: FileSpec, name: str, size: int, chunk: int, sums: bytes) -> bytes:
+    described = members(name=name, size=size, chunk=chunk, sums=sums.hex())
+    return b'{%s,"offsets":%s,"pieces":%s}' % (described, dump(spec.offsets), spec.pieces)
+
+
+def encode(files: Sequence[bytes], per_rank: bytes) -> bytes:
+    """`files` come from `encode_file`, and `per_rank` is the `members` for the other fields."""
+    return b'{"files":[%s],\n%s}\n' % (b",\n".join(files), per_rank)
+
+
+def decode(data: bytes, part: Part, path: str) -> Table:
+    if len(data) != part.table_size or digest(data) != part.table_digest:
+        raise damaged(path, "it does not match its checksum")
+    table = parse(data, _TABLE, path)
+    for file in table.files:
+        if file.chunk & (file.chunk - 1) or len(file.sums) != 2 * SUM_SIZE * -(-file.size // file.chunk):
+            raise damaged(path, f"its checksums do not cover {file.name}")
+        if len(file.offsets) != len(file.pieces):
+            raise damaged(path, f"its offsets are not those of the pieces of {file.name}")
+    if len({file.name for file in table.files}) != len(table.files):
+        raise damaged(path, "it lists a file twice")
+    for tensor in table.tensors:
+        check_tensor(*tensor, path)
+    return table

@@ -1,0 +1,36 @@
+"""From a path or URL to a `Location`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from engines.errors import ConfigError
+from engines.storage.local import LocalLocation
+from engines.storage.location import Location
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]+(://|::)")
+# What pathlib makes of a URL.
+_SQUASHED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|https?|memory):/(?!/)")
+
+
+def resolve(where: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Location:
+    text = os.fspath(where)
+    if squashed := _SQUASHED_URL.match(text):
+        raise ConfigError(
+            f"A path that starts with {squashed[0]} is a URL that has lost a slash, as happens in "
+            "pathlib.Path. Pass the URL as a string."
+        )
+    text = text.removeprefix("file://")
+    if _URL.match(text):
+        from engines.storage.remote import RemoteLocation
+
+        return RemoteLocation(text, dict(storage_options or {}))
+    if not text or "\0" in text:
+        raise ConfigError(f"{text!r} is not a path. Give a folder or a URL.")
+    if storage_options:
+        raise ConfigError(f"storage_options are for URLs, but {text} is a local path. Leave them out.")
+    # Absolute, so that a later chdir cannot move the checkpoints.
+    return LocalLocation(os.path.abspath(os.path.expanduser(text)))
