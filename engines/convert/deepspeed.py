@@ -1,0 +1,203 @@
+"""Reads DeepSpeed checkpoints, at ZeRO stages 0 to 3, without DeepSpeed."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engines.convert import deepspeed_partitions as partitions
+from engines.convert.errors import ConversionError
+from engines.convert.files import missing, named_by
+from engines.convert.huggingface import read_configs
+from engines.convert.lazy import Lazy, held
+from engines.convert.pickles import Record
+from engines.convert.source import Imported, Source
+from engines.convert.torch_archive import read_archive
+from engines.errors import CorruptCheckpoint, printable
+
+_CLASSES = (
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+    "deepspeed.runtime.zero.config.ZeroStageEnum",
+    "deepspeed.utils.tensor_fragment.fragment_address",
+)
+_UNSUPPORTED = {
+    r"mp_rank_0*[1-9]": "tensor or pipeline parallelism",
+    r"^layer_\d+-model": "pipeline parallelism",
+    r"expert_\d+|^expp_rank_": "expert parallelism",
+    r"^offloaded_tensors$": "NVMe offload",
+    r"_states\.pt-\d+\.\d+$": "the fast writer's parallel pieces",
+    r"^zero$": "the universal format",
+}
+# Whatever else is in a model file is the user's client state.
+_OWN_KEYS = {
+    *("module", "buffer_names", "optimizer", "param_shapes", "frozen_param_shapes", "shared_params"),
+    *("frozen_param_fragments", "lr_scheduler", "data_sampler", "random_ltd", "sparse_tensor_module_names"),
+    *("csr_tensor_module_names", "skipped_steps", "global_steps", "global_samples", "dp_world_size"),
+    *(
+        "mp_world_size",
+        "checkpoint_parallel_dimensions",
+        "ds_config",
+        "ds_version",
+        "universal_checkpoint_info",
+    ),
+}
+_WHOLE_MODEL = "mp_rank_00_model_states.pt"
+
+
+def detect(path: Path) -> bool:
+    return (path / "latest").is_file() or _is_tag(path) or any(map(_is_tag, path.glob("*/")))
+
+
+def _is_tag(folder: Path) -> bool:
+    return any(folder.glob("*mp_rank_*_states.pt*"))
+
+
+def read(source: Source) -> Imported:
+    source.refuse("a DeepSpeed checkpoint", "model", "optimizer", "prefix")
+    folder = _tag_folder(source.path)
+    names = sorted(file.name for file in folder.iterdir())
+    for pattern, feature in _UNSUPPORTED.items():
+        if found := next((name for name in names if re.search(pattern, name)), None):
+            raise _unsupported(folder / found, feature)
+    records = (*_CLASSES, *source.ignore_classes)
+    stage3 = any(re.fullmatch(r"zero_pp_rank_\d+_" + _WHOLE_MODEL, name) for name in names)
+    first = read_archive(folder / (f"zero_pp_rank_0_{_WHOLE_MODEL}" if stage3 else _WHOLE_MODEL), records)
+    if first.get("mp_world_size", 1) != 1 or first["module"] is None:
+        raise _unsupported(folder, "tensor or pipeline parallelism")
+
+    imported = Imported({}, first["global_steps"], read_configs(source.path))
+    model = dict(first["module"])
+    if first.get("param_shapes") is None:
+        wrapper = first["optimizer"]
+        merged = partitions.stage0(first, imported.remarks)
+    else:
+        ranks = _optimizer_files(folder, names, first["dp_world_size"], records)
+        wrapper = ranks[0]
+        merge = partitions.stage3 if stage3 else partitions.stage1_or_2
+        merged = merge(first, ranks, not source.weights_only, imported.remarks)
+    whole = dict(merged.masters)
+    if stage3:
+        whole |= _frozen_weights(folder, first, len(ranks), records)
+    imported.state["model"] = _with_whole_weights(model, whole, first, stage3, imported.lacks)
+    if _stage(first) >= 2 and first.get("frozen_param_shapes", {}) is None:
+        imported.lacks.append("frozen weights (it was saved with exclude_frozen_parameters)")
+
+    if merged.optimizer is not None:
+        imported.state["optimizer"] = _with_tensor_steps(merged.optimizer)
+    if (scheduler := first.get("lr_scheduler")) is not None:
+        imported.state["scheduler"] = _scheduler(scheduler, imported.remarks)
+    if (loss_scale := _loss_scale(wrapper or {})) is not None:
+        imported.state["loss_scale"] = loss_scale
+    for key in [key for key in first if key not in _OWN_KEYS]:
+        imported.state[f"source_{key}" if key in imported.state else key] = first[key]
+    return imported
+
+
+def _unsupported(path: Path, feature: str) -> ConversionError:
+    return ConversionError(
+        f"{path} was written by DeepSpeed with {feature}, which cannot be imported. Load the checkpoint in "
+        "DeepSpeed and save it again with data parallelism and ZeRO alone, or import its merged weights."
+    )
+
+
+def _tag_folder(path: Path) -> Path:
+    if _is_tag(path):
+        return path
+    if (path / "latest").is_file():
+        return named_by(path / "latest", (path / "latest").read_text().strip())
+    tags = sorted(filter(_is_tag, path.glob("*/")))
+    if len(tags) > 1:
+        raise ConversionError(
+            f"{path} has several DeepSpeed checkpoints and no `latest` file. "
+            f"Give one of these folders as the source: {printable(', '.join(tag.name for tag in tags))}."
+        )
+    return tags[0]
+
+
+def _stage(first: dict[str, Any]) -> int:
+    config = first.get("ds_config")
+    zero = config.get("zero_optimization") if isinstance(config, dict) else None
+    return int(zero.get("stage", 0)) if isinstance(zero, dict) else 0
+
+
+def _optimizer_files(folder: Path, names: list[str], world_size: int, records: tuple[str, ...]) -> list[Any]:
+    start = "bf16_" if any(name.startswith("bf16_zero_pp_rank_") for name in names) else ""
+    ranks = []
+    for rank in range(world_size):
+        path = folder / f"{start}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+        if not path.exists():
+            raise missing(path)
+        saved = read_archive(path, records)["optimizer_state_dict"]
+        counts = saved["partition_count"]
+        if "ds_zero_partition_groups" in saved:
+            raise _unsupported(path, "expert parallelism")
+        if set(counts if isinstance(counts, list) else [counts]) != {world_size}:
+            raise _unsupported(path, f"{counts} partitions on {world_size} ranks")
+        ranks.append(saved)
+        if partitions.step_counts(saved) != partitions.step_counts(ranks[0]):
+            raise CorruptCheckpoint(f"{path} is from another step than the file of rank 0.", str(path))
+    return ranks
+
+
+def _frozen_weights(folder: Path, first: Any, world_size: int, records: tuple[str, ...]) -> dict[str, Lazy]:
+    files = [first]
+    files += [
+        read_archive(folder / f"zero_pp_rank_{r}_{_WHOLE_MODEL}", records) for r in range(1, world_size)
+    ]
+    return {
+        name: partitions.interleaved(shape, [file["frozen_param_fragments"][name] for file in files], 0)
+        for name, shape in (first.get("frozen_param_shapes") or {}).items()
+    }
+
+
+def _with_whole_weights(
+    module: dict[str, Any], whole: dict[str, Lazy], first: Any, stage3: bool, lacks: list[str]
+) -> dict[str, Any]:
+    """Put masters and gathered weights in the place of half-precision copies and placeholders."""
+    copies = {id(module[name]): weight for name, weight in whole.items() if name in module}
+    model = {key: copies.get(id(value), value) for key, value in module.items()} | whole
+    for alias, owner in dict(first.get("shared_params") or {}).items():
+        # Before stage 3 DeepSpeed finds ties by address, which all empty tensors share.
+        if alias in model and owner in whole and (stage3 or model[alias].shape == whole[owner].shape):
+            model[alias] = whole[owner]
+    if stage3:
+        real = {id(model[key]) for key in (*whole, *first["buffer_names"]) if key in model}
+        lost = [k for k, v in model.items() if isinstance(v, Lazy) and not v.numel and id(v) not in real]
+        if lost:
+            lacks.append(f"the weights {printable(', '.join(lost))}")
+        model = {key: value for key, value in model.items() if key not in lost}
+    return model
+
+
+def _with_tensor_steps(optimizer: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed's own Adam counts in integers, some versions by group. torch's wants a tensor each."""
+    for group in optimizer["param_groups"]:
+        for name in group["params"]:
+            state = optimizer["state"].get(name, {})
+            step = state.get("step", group.get("step"))
+            if state and isinstance(step, int):
+                state["step"] = held(torch.tensor(float(step)))
+    return optimizer
+
+
+def _scheduler(saved: dict[str, Any], remarks: list[str]) -> dict[str, Any]:
+    if set(saved) != {"last_batch_iteration"}:
+        return saved
+    remarks.append("Its scheduler is one of DeepSpeed's own, which saves its position and not its settings.")
+    # torch's schedulers would ignore DeepSpeed's key, and start again.
+    return {**saved, "last_epoch": saved["last_batch_iteration"] + 1}
+
+
+def _loss_scale(wrapper: dict[str, Any]) -> dict[str, Any] | None:
+    scaler = wrapper["loss_scaler"].fields if isinstance(wrapper.get("loss_scaler"), Record) else wrapper
+    if not wrapper.get("dynamic_loss_scale") or "last_overflow_iter" not in scaler:
+        return None
+    return {
+        "scale": float(scaler["cur_scale"]),
+        "good_steps": (scaler["cur_iter"] - scaler["last_overflow_iter"] - 1) % scaler["scale_window"],
+        "hysteresis": scaler.get("cur_hysteresis", 1),
+    }

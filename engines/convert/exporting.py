@@ -1,0 +1,217 @@
+"""Streams a checkpoint of ours into another library's format."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import torch
+
+from engines.config import Size
+from engines.convert import colossalai, dcp, huggingface, peft, torch_file
+from engines.convert.errors import ConversionError
+from engines.convert.files import local_path, read_json
+from engines.convert.lazy import Lazy, Meter, Progress, replaced
+from engines.convert.publish import publishing
+from engines.convert.source import is_state_dict
+from engines.convert.target import Export
+from engines.errors import CheckpointWarning, ConfigError, printable
+
+_WRITERS = {"hf": huggingface, "peft": peft, "torch": torch_file, "colossalai": colossalai, "dcp": dcp}
+EXPORT_FORMATS = tuple(_WRITERS)
+_DTYPES = {
+    name: dtype
+    for dtype, names in {
+        torch.float32: ("float32", "fp32", "float"),
+        torch.bfloat16: ("bfloat16", "bf16"),
+        torch.float16: ("float16", "fp16", "half"),
+        torch.float64: ("float64", "fp64", "double"),
+    }.items()
+    for name in names
+}
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    path: str
+    format: str
+    step: int
+    nbytes: int
+    files: tuple[str, ...]
+    """The files that were written, relative to `path`, or its own name where it is one file."""
+
+
+@dataclass(frozen=True)
+class Options:
+    to: str
+    dtype: torch.dtype | None
+    max_shard_size: int | None
+    prefix: str | None
+    notes: dict[str, Any]
+    safetensors: bool
+    sharded: bool
+
+
+def export_checkpoint(
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    to: str,
+    dtype: torch.dtype | str | None = None,
+    max_shard_size: int | str | None = None,
+    prefix: str | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    model: str | None = None,
+    safetensors: bool | None = None,
+    sharded: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> ExportResult:
+    """Write a checkpoint, or a directory's newest, at the local path `out`, where it appears whole.
+
+    Args:
+        to: `hf` or `peft` for the weights, `colossalai` for weights and optimizer, `torch` (one file) or `dcp`
+            for the whole state.
+        dtype: Cast the model's floating-point tensors, such as to `"bf16"`. By default they are as stored.
+        max_shard_size: Such as `"2GB"`. By default the reading library's own.
+        prefix: ColossalAI's file prefix, or Hugging Face's variant.
+        config: A Hugging Face or PEFT config (a file, its folder or a dict), in the place of the checkpoint's.
+        model: The top-level key of the model, where it is not `model`.
+        safetensors, sharded: ColossalAI's kinds of file. By default it is given shards of `.bin`.
+        storage_options: For a `checkpoint` that is a URL.
+        progress: Called with the bytes done and the bytes in all.
+    """
+    options = checked_options(to, dtype, max_shard_size, prefix, config, safetensors, sharded)
+    return export(checkpoint, local_path(out, "The output"), options, model, storage_options, progress)
+
+
+def export(
+    checkpoint: str | os.PathLike[str],
+    out: Path,
+    options: Options,
+    model: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> ExportResult:
+    from engines import Stored, open_checkpoint
+
+    writer, meter = _WRITERS[options.to], Meter(progress)
+    with open_checkpoint(checkpoint, storage_options=storage_options) as opened:
+        state = replaced(
+            opened.tree(), Stored, lambda s: Lazy(tuple(s.shape), s.dtype, functools.partial(opened.read, s))
+        )
+        if not isinstance(state, dict):
+            raise ConversionError(f"The checkpoint holds a {type(state).__name__}, not a dict of state.")
+        key = _model_key(state, model)
+        notes = {**opened.notes.get(key, {}), **options.notes}
+        whole_state = options.to in ("torch", "dcp")
+        if options.dtype is not None and key is None and not is_state_dict(state):
+            raise ConfigError(
+                "dtype applies to the model, and none was found. Name its key with model= (--model)."
+            )
+        if key is not None:
+            state[key if whole_state else "model"] = _cast(state[key], options.dtype)
+        elif is_state_dict(state):
+            state = _cast(state, options.dtype) if whole_state else {"model": _cast(state, options.dtype)}
+        with publishing(out, writer.owned(options.prefix)) as staged:
+            shape = (options.max_shard_size, options.prefix, options.safetensors, options.sharded)
+            writer.write(Export(state, notes, staged, meter, *shape))
+            files = sorted(file for file in [staged, *staged.rglob("*")] if file.is_file())
+            names = tuple(out.name if file == staged else str(file.relative_to(staged)) for file in files)
+            nbytes = sum(file.stat().st_size for file in files)
+        meter.finish()
+        return ExportResult(str(out), options.to, opened.summary.step, nbytes, names)
+
+
+def checked_options(
+    to: str,
+    dtype: torch.dtype | str | None = None,
+    max_shard_size: int | str | None = None,
+    prefix: str | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    safetensors: bool | None = None,
+    sharded: bool = True,
+) -> Options:
+    if to not in _WRITERS:
+        raise ConfigError(f"Cannot export to {to!r}. The formats are {', '.join(_WRITERS)}.")
+    cast = None if dtype is None else _DTYPES.get(str(dtype).lower().removeprefix("torch."))
+    if dtype is not None and cast is None:
+        raise ConfigError(f"dtype is {dtype!r}, but must be one of fp32, bf16, fp16 and fp64.")
+    try:
+        limit = None if max_shard_size is None else pydantic.TypeAdapter(Size).validate_python(max_shard_size)
+    except pydantic.ValidationError:
+        raise ConfigError(
+            f'max_shard_size is {max_shard_size!r}, but must be a size such as "2GB".'
+        ) from None
+    if prefix is not None and not re.fullmatch(r"[\w-]+(\.[\w-]+)*", prefix):
+        raise ConfigError(f"prefix is {prefix!r}, but must be part of a file name, such as ema.")
+    for name, given, formats in (
+        ("prefix", prefix is not None, ("hf", "colossalai")),
+        ("config", config is not None, ("hf", "peft", "colossalai")),
+        ("safetensors", safetensors is True, ("hf", "peft", "colossalai")),
+        ("safetensors=False", safetensors is False, ("torch", "colossalai", "dcp")),
+        ("sharded=False", not sharded, ("torch", "peft", "colossalai")),
+    ):
+        if given and to not in formats:
+            raise ConfigError(f"{name} applies to {', '.join(formats)}, and not to {to}.")
+    if limit is not None and (to in ("torch", "peft") or not sharded):
+        message = f"max_shard_size has no effect: this export to {to} is not sharded."
+        warnings.warn(message, CheckpointWarning, stacklevel=3)
+    return Options(to, cast, limit, prefix, _given_notes(config, to), bool(safetensors), sharded)
+
+
+def _given_notes(config: str | os.PathLike[str] | Mapping[str, Any] | None, to: str) -> dict[str, Any]:
+    if config is None:
+        return {}
+    name, field = (peft.CONFIG, "peft_type") if to == "peft" else ("config.json", "model_type")
+    beside = {}
+    if not isinstance(config, Mapping):
+        path = local_path(config, "config")
+        if path.is_dir():
+            path, beside = path / name, huggingface.read_configs(path)
+        if not path.is_file():
+            raise ConfigError(f"config is {path}, which does not exist.")
+        config = read_json(path)
+    if field not in config:
+        raise ConfigError(f"config has no {field}, so it is not the {name} of a model.")
+    return (
+        {"peft_config": {"default": dict(config)}} if to == "peft" else {**beside, "hf_config": dict(config)}
+    )
+
+
+def _model_key(state: dict[Any, Any], chosen: str | None) -> Any:
+    found = [key for key, value in state.items() if is_state_dict(value) and key != "rng"]
+    if chosen is not None and chosen not in found:
+        raise ConfigError(
+            f"The checkpoint has no model under {chosen!r}. Its keys are {printable(list(state))}."
+        )
+    return chosen or ("model" if "model" in found else found[0] if len(found) == 1 else None)
+
+
+def _cast(model: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
+    if dtype is None:
+        return model
+
+    def read(key: str, tensor: Lazy) -> torch.Tensor:
+        stored = tensor.read()
+        result = stored.to(dtype)
+        if dtype == torch.float16 and result.numel() and max(map(abs, torch.aminmax(result))) == torch.inf:
+            if (result.isinf() & stored.isfinite()).any():
+                message = f"{printable(key)} has values beyond the range of fp16, which become infinite."
+                warnings.warn(f"{message} bf16 would hold them.", CheckpointWarning, stacklevel=1)
+        return result
+
+    casts: dict[int, Lazy] = {}
+    for key, tensor in model.items():
+        # bitsandbytes keeps its fp32 scales under the quantized weight's key, or as SCB.
+        scale = key.rpartition(".")[0] in model or key.endswith(".SCB")
+        if isinstance(tensor, Lazy) and huggingface.is_plain_float(tensor) and not scale:
+            casts.setdefault(id(tensor), Lazy(tensor.shape, dtype, functools.partial(read, key, tensor)))
+    return {key: casts.get(id(value), value) for key, value in model.items()}

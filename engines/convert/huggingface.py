@@ -1,0 +1,144 @@
+"""Reads and writes the folders of `save_pretrained` in transformers, and reads what Trainer adds to them."""
+
+from __future__ import annotations
+
+import collections
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from engines.convert import huggingface_names as names
+from engines.convert.errors import ConversionError
+from engines.convert.files import missing, read_json, write_json
+from engines.convert.lazy import Lazy, leaves
+from engines.convert.safetensors_file import write_safetensors
+from engines.convert.shards import is_index, pack, read_weights, size_of, with_prefix
+from engines.convert.source import Imported, Source
+from engines.convert.target import Export
+from engines.convert.torch_archive import read_archive
+from engines.errors import CheckpointWarning, ConfigError
+
+_CONFIGS = {"hf_config": "config.json", "generation_config": "generation_config.json"}
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SHARD_SIZE = 50 * 10**9
+
+
+def detect(path: Path) -> bool:
+    # ColossalAI uses the same names for a model, but other ones for an optimizer.
+    others = [file for file in path.glob("*optim*") if file.name != "optimizer.pt"]
+    if others and not (path / "trainer_state.json").exists():
+        return False
+    weights = r"(model|pytorch_model)(\.[^/]+)?(-\d+-of-\d+)?\.(safetensors|bin)(\.index.*\.json)?"
+    return any(re.fullmatch(weights, file.name) for file in path.glob("*")) and (
+        (path / "config.json").exists() or not (path / "optimizer.pt").exists()
+    )
+
+
+def read(source: Source) -> Imported:
+    source.refuse("a Hugging Face folder", "optimizer", "model")
+    imported = Imported({}, notes=read_configs(source.path))
+    weights = read_weights(_weights_file(source), source.ignore_classes)
+    imported.state["model"] = names.live_weights(weights, imported)
+    read_trainer_files(source, imported)
+    return imported
+
+
+def _weights_file(source: Source) -> Path:
+    for name in _WEIGHTS:
+        if (path := source.path / with_prefix(name, source.prefix)).exists():
+            return path
+    files = sorted(source.path.glob("*model*"))
+    variants = [file for file in files if is_index(file) or not re.search(r"-\d{5}", file.name)]
+    if source.prefix is None and len(variants) == 1:
+        return variants[0]
+    if variants:
+        listed = ", ".join(file.name for file in variants)
+        raise ConfigError(f"{source.path} has {listed}. Choose a variant of these with prefix= (--prefix).")
+    raise missing(
+        source.path / with_prefix(_WEIGHTS[1 if files[0].suffix == ".safetensors" else 3], source.prefix)
+    )
+
+
+def read_configs(folder: Path) -> dict[str, Any]:
+    found = {key: read_json(folder / name) for key, name in _CONFIGS.items() if (folder / name).is_file()}
+    return found if "model_type" in found.get("hf_config", ()) else {}
+
+
+def read_trainer_files(source: Source, imported: Imported) -> None:
+    if (source.path / "trainer_state.json").exists():
+        imported.step = read_json(source.path / "trainer_state.json").get("global_step")
+    for key in ("optimizer", "scheduler"):
+        if not source.weights_only and (path := source.path / f"{key}.pt").exists():
+            imported.state[key] = read_archive(path, source.ignore_classes)
+
+
+def owned(prefix: str | None) -> str:
+    tag = re.escape(f".{prefix}") if prefix else ""
+    return rf"model{tag}(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.index{tag}\.json"
+
+
+def write(export: Export) -> None:
+    model = export.model
+    if "peft_config" in export.notes:
+        raise ConversionError(
+            "The checkpoint is of a PEFT model, whose keys transformers would not recognise. Export it to "
+            "peft; PeftModel.merge_and_unload() then makes a plain model of the adapter and its base."
+        )
+    if "hf_config" in export.notes:
+        for alias in names.restored_ties(model, export.notes["hf_config"]):
+            del model[alias]
+    else:
+        warnings.warn(
+            "The checkpoint has no Hugging Face config, so the export has no config.json, which from_pretrained "
+            "needs. Give one with config= (--config).",
+            CheckpointWarning,
+            stacklevel=3,
+        )
+    export.meter.expect(size_of(model))
+    shards = pack(model, export.max_shard_size or _SHARD_SIZE)
+    single = with_prefix(_WEIGHTS[0], export.prefix)
+    places = {}
+    for number, shard in enumerate(shards, 1):
+        count = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        name = f"{single.removesuffix('.safetensors')}{count}.safetensors"
+        write_safetensors(export.out / name, shard, export.meter)
+        places |= dict.fromkeys(shard, name)
+    if len(shards) > 1:
+        totals = {
+            "total_parameters": sum(tensor.numel for tensor in leaves(model)),
+            "total_size": size_of(model),
+        }
+        index = with_prefix(_WEIGHTS[1], export.prefix)
+        write_json(export.out / index, {"metadata": totals, "weight_map": places})
+    write_configs(export.out, export.notes, model)
+
+
+def write_configs(folder: Path, notes: dict[str, Any], model: dict[str, Any]) -> None:
+    """`from_pretrained` casts to the config's dtype, so that is made the weights' own."""
+    counts = collections.Counter[str]()
+    for tensor in leaves(model):
+        if is_plain_float(tensor):
+            counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel
+    for key, name in _CONFIGS.items():
+        config = notes.get(key)
+        if config is not None and key == "hf_config" and counts and "quantization_config" not in config:
+            dtype = counts.most_common(1)[0][0]
+            config = _with_dtype(config if "torch_dtype" in config else {**config, "dtype": dtype}, dtype)
+        if config is not None:
+            write_json(folder / name, config)
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    nested = {key: _with_dtype(value, dtype) for key, value in config.items() if isinstance(value, dict)}
+    return config | nested | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+
+
+def is_plain_float(tensor: Lazy) -> bool:
+    """One-byte floats are quantized, and mean nothing without their scales."""
+    return tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1

@@ -1,0 +1,190 @@
+"""Detects a foreign checkpoint's format, and streams it into a checkpoint of ours."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engines.convert import colossalai, dcp, deepspeed, huggingface, peft, torch_file
+from engines.convert.errors import ConversionError
+from engines.convert.files import local_path, parsing
+from engines.convert.lazy import Lazy, Meter, Progress, leaves, replaced
+from engines.convert.shards import size_of
+from engines.convert.source import Imported, Source, is_optimizer, renamed_optimizer
+from engines.convert.values import without_records
+from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, printable
+from engines.state.sharded import Computed
+
+# In order of detection. Trainer's folders hold DeepSpeed's files beside Hugging Face's, which have no masters.
+_READERS = {
+    "torch": torch_file,
+    "deepspeed": deepspeed,
+    "dcp": dcp,
+    "peft": peft,
+    "hf": huggingface,
+    "colossalai": colossalai,
+}
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+@dataclass(frozen=True)
+class ImportResult:
+    path: str
+    """The new checkpoint's folder."""
+    format: str
+    step: int
+    nbytes: int
+    lacks: tuple[str, ...]
+    """What a resume will leave as it is."""
+    remarks: tuple[str, ...]
+
+
+def import_checkpoint(
+    source: str | os.PathLike[str],
+    directory: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    model: str | os.PathLike[str] | None = None,
+    optimizer: str | os.PathLike[str] | None = None,
+    prefix: str | None = None,
+    weights_only: bool = False,
+    ignore_classes: Collection[str] = (),
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> ImportResult:
+    """Write another library's checkpoint into `directory` as its newest, for `resume()` to pick up.
+
+    No code from the source is run. What the source lacks is said in one warning.
+
+    Args:
+        step: The step to record. By default the source's, or else its optimizer's, or else 0.
+        model, optimizer: Which file or folder (ColossalAI) or which key (torch.save, DCP) holds each.
+        prefix: ColossalAI's file prefix, or Hugging Face's variant.
+        weights_only: Import the model alone.
+        ignore_classes: Dotted names of pickled classes whose values are left out in place of being refused.
+        storage_options: For a `directory` that is a URL.
+        progress: Called with the bytes done and the bytes in all.
+    """
+    from engines.checkpointer import Checkpointer
+
+    if step is not None and (type(step) is not int or step < 0):
+        raise ConfigError(f"step must be a whole number from 0 up, not {step!r}.")
+    if weights_only and optimizer is not None:
+        raise ConfigError("weights_only leaves the optimizer out, so it cannot go with optimizer=.")
+    classes = [ignore_classes] if isinstance(ignore_classes, str) else list(ignore_classes)
+    names = [None if name is None else os.fspath(name) for name in (model, optimizer)]
+    options = Source(local_path(source, "The source"), names[0], names[1], prefix, weights_only, classes)
+    kind, imported = read_source(options)
+    step = imported.step or 0 if step is None else step
+
+    meter = Meter(progress)
+    nbytes = size_of(list(dict.fromkeys(leaves(imported.state))))
+    state = replaced(
+        imported.state, Lazy, lambda t: Computed(t.shape, t.dtype, functools.partial(meter.read, t))
+    )
+    notes = {"model": {**imported.notes, "imported_from": kind}}
+    with Checkpointer(
+        directory, collective=False, storage_options=dict(storage_options or {})
+    ) as checkpointer:
+        meter.expect(nbytes)
+        handle = checkpointer.save(step, state, notes=notes, partial=True)
+        handle.wait()
+    meter.finish()
+    said = f"{options.path} lacks: {'; '.join(imported.lacks)}. A resume leaves these as they are."
+    warnings.warn(" ".join([said, *imported.remarks]), CheckpointWarning, stacklevel=2)
+    return ImportResult(str(handle.path), kind, step, nbytes, tuple(imported.lacks), tuple(imported.remarks))
+
+
+def read_source(source: Source) -> tuple[str, Imported]:
+    """The format's name, and the state in this library's layout. No large tensor is read yet."""
+    if source.path.is_file() and source.optimizer is not None and source.model is None:
+        # A model's file, with its optimizer in another.
+        places = (source.path.parent / source.optimizer, Path(source.optimizer))
+        if any(place.exists() for place in places):
+            source = dataclasses.replace(source, path=source.path.parent, model=source.path.name)
+    with parsing(source.path, "a checkpoint"):
+        kind = _detect(source)
+    with parsing(source.path, f"a {kind} checkpoint"):
+        imported: Imported = _READERS[kind].read(source)
+        _name_plainly(imported.state)
+        if imported.step is None:
+            imported.step = _optimizer_step(imported.state.get("optimizer"))
+        if source.weights_only:
+            imported.state = {"model": imported.state["model"]}
+        dropped: list[str] = []
+        imported.state = without_records(imported.state, dropped)
+    if dropped:
+        imported.remarks.append(f"Objects of ignored classes are left out: {printable(', '.join(dropped))}.")
+    if imported.step is None:
+        imported.remarks.append("It records no step, so 0 stands in unless step= (--step) is given.")
+    usual = {"optimizer": "an optimizer", "scheduler": "a scheduler"}
+    imported.lacks += [text for key, text in usual.items() if key not in imported.state]
+    imported.lacks += ["random generator state", "the loader's position"]
+    return kind, imported
+
+
+def _detect(source: Source) -> str:
+    path = source.path
+    if not path.exists():
+        raise CheckpointNotFound(f"{path} does not exist.")
+    if any(path.glob("step-*/manifest.json")) or any(path.glob("*-rank00000*")):
+        raise ConversionError(f"{path} is in this library's format already. Resume from it, or export it.")
+    named = source.model is not None or source.optimizer is not None
+    if path.is_dir() and named and not dcp.detect(path) and not deepspeed.detect(path):
+        return "colossalai"
+    kind = next((name for name, reader in _READERS.items() if reader.detect(path)), None)
+    if kind in (None, "colossalai") and (runs := sorted(path.glob("checkpoint-*/"))):
+        raise ConversionError(
+            f"{path} is a folder of checkpoints. Give one as the source, such as {runs[-1]}."
+        )
+    if kind is None:
+        raise CheckpointNotFound(
+            f"{path} holds no checkpoint of DeepSpeed, ColossalAI, DCP, torch.save, Hugging Face or PEFT. "
+            f"It holds: {printable(', '.join(sorted(os.listdir(path)))) or 'nothing'}."
+        )
+    return kind
+
+
+def _name_plainly(state: dict[Any, Any]) -> None:
+    """Use the keys of the unwrapped model, and parameters' names wherever the optimizer has them."""
+
+    def unwrapped(key: str) -> str:
+        return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+    model = state["model"]
+    outer = "module." if all(unwrapped(key).startswith("module.") for key in model) else ""
+    state["model"] = {unwrapped(key).removeprefix(outer): value for key, value in model.items()}
+    if len(state["model"]) != len(model):
+        raise ConversionError("Two of the model's keys are the same once the names of wrappers are removed.")
+    if not is_optimizer(state.get("optimizer")):
+        return
+    groups = state["optimizer"]["param_groups"]
+    names = {}
+    if all("param_names" in group for group in groups):
+        names = {
+            n: name for group in groups for n, name in zip(group["params"], group["param_names"], strict=True)
+        }
+        # Groups made from submodules' named_parameters() have names that are not the model's.
+        if len(set(names.values()) & model.keys()) != len(names):
+            names = {}
+
+    def rename(key: Any) -> Any:
+        key = names.get(key, key)
+        return unwrapped(key).removeprefix(outer) if isinstance(key, str) else key
+
+    state["optimizer"] = renamed_optimizer(state["optimizer"], rename)
+
+
+def _optimizer_step(optimizer: Any) -> int | None:
+    if not is_optimizer(optimizer):
+        return None
+    holders = [*optimizer["state"].values(), *optimizer["param_groups"]]
+    steps = [holder["step"] for holder in holders if isinstance(holder, dict) and "step" in holder]
+    counts = [step.read().max() if isinstance(step, Lazy) else step for step in steps if step is not None]
+    return max(map(int, counts), default=None)

@@ -1,0 +1,182 @@
+"""Tensors that are read when their turn comes, so that a conversion holds only one or a few at a time."""
+
+from __future__ import annotations
+
+import copy
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engines.errors import CorruptCheckpoint
+from engines.format.regions import strides
+
+Progress = Callable[[int, int], None]
+
+
+@dataclass(eq=False)
+class Lazy:
+    """A tensor's description. One object under two keys is a tie."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], torch.Tensor]
+    read_range: Callable[[int, torch.Tensor], None] | None = None
+    """Fills a flat tensor with the elements from an index on, without reading the rest."""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def fill(self, start: int, out: torch.Tensor) -> None:
+        if self.read_range is not None and out.dtype == self.dtype:
+            self.read_range(start, out)
+        else:
+            out.copy_(self.read().reshape(-1)[start : start + len(out)])
+
+    def __setstate__(self, state: object) -> None:
+        # Unpicklers hand these out, and a pickle may set attributes of whatever it is given.
+        raise TypeError("a tensor takes no pickled state")
+
+
+@dataclass
+class Extent:
+    """Bytes of a file. They are read and never mapped, since mapped pages count as resident memory."""
+
+    path: Path
+    offset: int
+    nbytes: int
+
+    def read_into(self, at: int, out: torch.Tensor) -> None:
+        buffer = raw_bytes(out)
+        with open(self.path, "rb", buffering=0) as file:
+            file.seek(self.offset + at)
+            while len(buffer):
+                count = file.readinto(buffer)
+                if not count:
+                    raise CorruptCheckpoint(f"{self.path} is cut short. Copy it again.", str(self.path))
+                buffer = buffer[count:]
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """The elements in row-major order. Of a contiguous tensor this is a view."""
+    if tensor.numel() == 0:
+        return memoryview(b"")
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def in_file(
+    extent: Extent,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    stride: Sequence[int] | None = None,
+    first: int = 0,
+) -> Lazy:
+    """A view of the elements in `extent`, described as torch describes a view of a storage."""
+    shape, dense = tuple(shape), strides(shape)
+    steps = dense if stride is None else tuple(stride)
+    span = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+    if min(first, 0, *shape, *steps) < 0 or (span and (first + span) * dtype.itemsize > extent.nbytes):
+        raise ValueError(f"a tensor of shape {shape} does not fit the {extent.nbytes} bytes stored for it")
+
+    def read_range(start: int, out: torch.Tensor) -> None:
+        extent.read_into((first + start) * dtype.itemsize, out)
+
+    def read() -> torch.Tensor:
+        flat = torch.empty(span, dtype=dtype)
+        read_range(0, flat)
+        return flat.as_strided(shape, steps).contiguous()
+
+    contiguous = all(size == 1 or a == b for size, a, b in zip(shape, steps, dense, strict=True))
+    return Lazy(shape, dtype, read, read_range if contiguous else None)
+
+
+def joined(shape: Sequence[int], parts: Sequence[tuple[Lazy, int, int]]) -> Lazy:
+    """A tensor made of flat ranges, each given as (tensor, start, count), laid end to end."""
+    shape, dtype = tuple(shape), parts[0][0].dtype
+    if sum(count for *_, count in parts) != math.prod(shape) or any(
+        count and start + count > part.numel for part, start, count in parts
+    ):
+        raise ValueError(f"the ranks' partitions are too short for a tensor of shape {shape}")
+
+    def read() -> torch.Tensor:
+        flat, at = torch.empty(math.prod(shape), dtype=dtype), 0
+        for part, start, count in parts:
+            if count:
+                part.fill(start, flat[at : at + count])
+            at += count
+        return flat.view(shape)
+
+    return Lazy(shape, dtype, read)
+
+
+def held(tensor: torch.Tensor) -> Lazy:
+    return Lazy(tuple(tensor.shape), tensor.dtype, lambda: tensor)
+
+
+def replaced(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """A copy of `tree` with `replace(leaf)` for each leaf of type `kind`. Ties stay ties."""
+    done: dict[int, Any] = {}
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, kind):
+            if id(node) not in done:
+                done[id(node)] = replace(node)
+            return done[id(node)]
+        if isinstance(node, dict):
+            # A copy keeps the dict's type, which schedulers rely on.
+            mapping = copy.copy(node)
+            for key, value in node.items():
+                mapping[key] = visit(value)
+            return mapping
+        if type(node) in (list, tuple):
+            return type(node)(map(visit, node))
+        return node
+
+    return visit(tree)
+
+
+def leaves(tree: Any) -> Iterator[Lazy]:
+    """Each tensor in order, once for each place that it has."""
+    if isinstance(tree, Lazy):
+        yield tree
+    elif isinstance(tree, dict | list | tuple):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(child)
+
+
+class Meter:
+    """Reports bytes done and bytes in all, one call at a time whichever threads count them."""
+
+    def __init__(self, progress: Progress | None) -> None:
+        self._progress = progress
+        self._lock = threading.Lock()
+        self._done = self._total = 0
+
+    def expect(self, total: int) -> None:
+        self._total = total
+        self._add(0)
+
+    def read(self, tensor: Lazy) -> torch.Tensor:
+        value = tensor.read()
+        self._add(tensor.nbytes)
+        return value
+
+    def finish(self) -> None:
+        """Count what turned out to need no reading, such as a tie's second name."""
+        if self._done < self._total:
+            self._add(self._total)
+
+    def _add(self, count: int) -> None:
+        with self._lock:
+            self._done = min(self._done + count, self._total)
+            if self._progress is not None:
+                self._progress(self._done, self._total)

@@ -1,0 +1,135 @@
+"""Reads and writes PEFT's adapter folders. A live model's keys hold the adapter's name, and the files' do not."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from engines.convert.errors import ConversionError
+from engines.convert.files import missing, read_json, write_json
+from engines.convert.huggingface import read_trainer_files
+from engines.convert.safetensors_file import write_safetensors
+from engines.convert.shards import read_weights, size_of
+from engines.convert.source import Imported, Source, is_optimizer
+from engines.convert.target import Export
+from engines.errors import printable
+
+CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# How each method's containers are named. Other methods rewrite their tensors as they save.
+_CONTAINERS = {"LORA": "lora_", "IA3": "ia3_", "LOHA": "hada_", "LOKR": "lokr_"}
+_TOKENS = "trainable_tokens_delta"
+_DORA = "lora_magnitude_vector"
+_EMBEDDINGS = ("embed_tokens", "lm_head")
+
+
+def detect(path: Path) -> bool:
+    return any((path / name).exists() for name in (CONFIG, *_WEIGHTS)) or (
+        any(path.glob(f"*/{CONFIG}")) and not any(path.glob("checkpoint-*"))
+    )
+
+
+def read(source: Source) -> Imported:
+    source.refuse("a PEFT folder", "model", "optimizer", "prefix")
+    folders = {file.parent.name: file.parent for file in sorted(source.path.glob(f"*/{CONFIG}"))}
+    # Trainer keeps its checkpoints beside the final adapter.
+    folders = {name: folder for name, folder in folders.items() if not re.fullmatch(r"checkpoint-\d+", name)}
+    if any((source.path / name).exists() for name in (CONFIG, *_WEIGHTS)):
+        folders = {"default": source.path} | folders
+    model, configs = {}, {}
+    for adapter, folder in folders.items():
+        config = configs[adapter] = read_json(folder / CONFIG)
+        file = next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)
+        if file is None:
+            raise missing(folder / _WEIGHTS[0])
+        for key, tensor in read_weights(file, source.ignore_classes).items():
+            if not tensor.numel:
+                raise ConversionError(
+                    f"{printable(key)} in {file} is empty: the adapter was saved from ungathered ZeRO-3 shards. "
+                    "Import the DeepSpeed checkpoint of that run."
+                )
+            model[_live_key(key, adapter, config)] = tensor
+    imported = Imported({"model": model}, notes={"peft_config": configs}, lacks=["the base model's weights"])
+    read_trainer_files(source, imported)
+    return imported
+
+
+def _container(config: dict[str, Any]) -> str:
+    if config.get("peft_type") not in _CONTAINERS:
+        raise ConversionError(
+            f"Adapters of type {printable(config.get('peft_type'))} are not converted, only "
+            f"{', '.join(_CONTAINERS)}. Pass them through a live PeftModel, which PEFT can load and save."
+        )
+    return _CONTAINERS[config["peft_type"]]
+
+
+def _live_key(key: str, adapter: str, config: dict[str, Any]) -> str:
+    parts, container = key.split("."), _container(config)
+    for at in reversed(range(max(len(parts) - 2, 0), len(parts))):
+        if parts[at] == _DORA:
+            return ".".join([*parts[: at + 1], adapter, "weight"])
+        if parts[at].startswith(container) or parts[at] == _TOKENS:
+            return ".".join([*parts[: at + 1], adapter, *parts[at + 1 :]])
+    for at in range(1, len(parts)):
+        module = ".".join(parts[:at])
+        if any(module.endswith(f".{name}") for name in config.get("modules_to_save") or ()):
+            return ".".join([module, "modules_to_save", adapter, *parts[at:]])
+    return key
+
+
+def file_keys(
+    keys: Collection[str], adapter: str, config: dict[str, Any], trained: Iterable[Any]
+) -> dict[str, str]:
+    """The live keys that belong in an adapter's file, each with its name there."""
+    container, trained, chosen = _container(config), set(trained), {}
+    adapted = rf"\.({container}\w+|{_TOKENS}|modules_to_save)\.(?=[^.]+(\.|$))"
+    for key in keys:
+        if found := re.search(rf"\.modules_to_save\.{re.escape(adapter)}\.", key):
+            chosen[key] = f"{key[: found.start()]}.{key[found.end() :]}"
+        elif found := re.search(rf"\.({container}\w+|{_TOKENS})\.{re.escape(adapter)}(?=\.|$)", key):
+            chosen[key] = key[: found.end(1)] + ("" if found[1] == _DORA else key[found.end() :])
+        elif not re.search(adapted, key) and (key in trained or _travels_along(key, config)):
+            chosen[key] = key
+    return chosen
+
+
+def _travels_along(key: str, config: dict[str, Any]) -> bool:
+    """Whether PEFT saves this tensor of the base model with the adapter."""
+    bias = config.get("bias", "none")
+    if key.endswith(".bias") and ".original_module." not in key:
+        if bias == "all" or (bias.endswith("_only") and key.endswith(".base_layer.bias")):
+            return True
+    # An adapted embedding may have been resized.
+    tokens = config.get("trainable_token_indices") is not None
+    return not tokens and any(f".{name}.base_layer." in key for name in _EMBEDDINGS)
+
+
+def owned(prefix: str | None) -> str:
+    return r"adapter_model\.(safetensors|bin)"
+
+
+def write(export: Export) -> None:
+    model, optimizer = export.model, export.state.get("optimizer")
+    if "peft_config" not in export.notes:
+        raise ConversionError(
+            "The checkpoint has no PEFT config, so it is not known to hold an adapter. If it does, give its "
+            f"{CONFIG} with config= (--config). A plain model exports to hf."
+        )
+    groups = optimizer["param_groups"] if optimizer is not None and is_optimizer(optimizer) else []
+    trained = [*export.notes.get("trained", ()), *(name for group in groups for name in group["params"])]
+    files = {}
+    for adapter, config in export.notes["peft_config"].items():
+        keys = file_keys(model, adapter, config, trained)
+        if all(key == name for key, name in keys.items()):
+            raise ConversionError(f"The checkpoint has no weights of the adapter {printable(adapter)!r}.")
+        if not re.fullmatch(r"[^/.\0]+", adapter):
+            raise ConversionError(f"The adapter's name {printable(adapter)!r} cannot be a folder's.")
+        files[adapter] = {name: model[key] for key, name in keys.items()}
+    export.meter.expect(size_of(files))
+    for adapter, tensors in files.items():
+        folder = export.out if adapter == "default" else export.out / adapter
+        folder.mkdir(exist_ok=True)
+        write_safetensors(folder / _WEIGHTS[0], tensors, export.meter)
+        write_json(folder / CONFIG, {**export.notes["peft_config"][adapter], "inference_mode": True})

@@ -1,0 +1,134 @@
+"""What every reader of a foreign format is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from engines.convert.errors import ConversionError
+from engines.convert.lazy import Lazy
+from engines.errors import ConfigError, printable
+
+_USUAL_KEYS = {
+    "model": ("model", "model_state_dict", "state_dict", "model_state", "module", "net", "network"),
+    "optimizer": ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt", "optimizer_states"),
+    "scheduler": (
+        "scheduler",
+        "scheduler_state_dict",
+        "lr_scheduler",
+        "lr_scheduler_state_dict",
+        "lr_schedulers",
+    ),
+}
+_STEP_KEYS = ("step", "global_step", "global_steps", "iteration", "iter_num", "iter")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    model: str | None
+    optimizer: str | None
+    prefix: str | None
+    weights_only: bool
+    ignore_classes: Collection[str]
+
+    def refuse(self, kind: str, *options: str) -> None:
+        for option in options:
+            if getattr(self, option) is not None:
+                raise ConfigError(f"{self.path} is {kind}, to which the option {option} does not apply.")
+
+
+@dataclass
+class Imported:
+    state: dict[Any, Any]
+    """Under this library's top-level keys, with `Lazy` tensors."""
+    step: int | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+    """The model's."""
+    lacks: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+
+def is_optimizer(value: Any) -> bool:
+    return isinstance(value, dict) and "param_groups" in value
+
+
+def is_state_dict(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and any(isinstance(entry, Lazy) for entry in value.values())
+        and all(isinstance(key, str) for key in value)
+        and not any(isinstance(entry, dict) and "_extra_state" not in key for key, entry in value.items())
+    )
+
+
+def from_saved_dict(saved: Any, source: Source) -> Imported:
+    """Find the model, optimizer, scheduler and step in a dict that a training script laid out."""
+    if is_state_dict(saved) and source.model is None and source.optimizer is None:
+        return Imported({"model": saved})
+    if not isinstance(saved, dict):
+        raise ConversionError(
+            f"{source.path} holds a {type(saved).__name__}, not a state dict or a dict of them."
+        )
+    if len(saved) == 1 and isinstance(inner := next(iter(saved.values())), dict):
+        # One stateful object around everything, as in DCP's tutorials.
+        if not is_state_dict(inner) and any(map(is_state_dict, inner.values())):
+            saved = inner
+    rest, state = dict(saved), {}
+    chosen = {"model": source.model, "optimizer": source.optimizer}
+    tests = {"model": is_state_dict, "optimizer": is_optimizer, "scheduler": lambda x: isinstance(x, dict)}
+    for role, fits in tests.items():
+        candidates = {key: _only(value) for key, value in rest.items() if fits(_only(value))}
+        key = _choose(role, chosen.get(role), list(candidates), list(saved), source.path)
+        if key is not None:
+            state[role] = candidates[key]
+            del rest[key]
+    step = next((rest[key] for key in _STEP_KEYS if _is_count(rest.get(key))), None)
+    for key in [key for key in rest if key in _USUAL_KEYS]:
+        if (displaced := rest.pop(key)) is not None:
+            rest[f"source_{key}"] = displaced
+    scalers = [value for value in rest.values() if isinstance(value, dict) and "_growth_tracker" in value]
+    if len(scalers) == 1:
+        scale, good_steps = scalers[0]["scale"], scalers[0]["_growth_tracker"]
+        state["loss_scale"] = {"scale": float(scale), "good_steps": good_steps, "hysteresis": 1}
+    return Imported(state | rest | state, int(step.read()) if isinstance(step, Lazy) else step)
+
+
+def _only(value: Any) -> Any:
+    # Lightning keeps optimizers and schedulers in lists.
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _is_count(value: Any) -> bool:
+    return value.numel == 1 if isinstance(value, Lazy) else type(value) is int and value >= 0
+
+
+def _choose(role: str, chosen: str | None, candidates: list[Any], keys: list[Any], path: Path) -> Any:
+    if chosen is not None:
+        if chosen not in candidates:
+            raise ConfigError(f"{path} has no {role} under {chosen!r}. Its keys are {printable(keys)}.")
+        return chosen
+    usual = [key for key in _USUAL_KEYS[role] if key in candidates]
+    if usual or role == "scheduler":
+        return next(iter(usual), None)
+    if len(candidates) > 1:
+        raise ConversionError(
+            f"{path} has several entries that could be the {role}: {printable(candidates)}. "
+            f"Name one with {role}= (--{role})."
+        )
+    if not candidates and role == "model":
+        raise ConversionError(f"{path} holds no model's state dict. Its keys are {printable(keys)}.")
+    return next(iter(candidates), None)
+
+
+def renamed_optimizer(optimizer: Mapping[str, Any], rename: Any) -> dict[str, Any]:
+    return {
+        **optimizer,
+        "state": {rename(key): value for key, value in optimizer.get("state", {}).items()},
+        "param_groups": [
+            {**group, "params": [rename(key) for key in group.get("params", ())]}
+            for group in optimizer["param_groups"]
+        ],
+    }
