@@ -16,6 +16,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+from collections.abc import Callable
 from types import TracebackType
 
 from engines.catalog import debris
@@ -41,7 +42,9 @@ _LOOK_SECONDS = 0.1
 class Transaction:
     """One rank's share of one save. Leaving the `with` block without a commit undoes it."""
 
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: Ticket, on_visible: Callable[[], None] | None = None) -> None:
+        """`on_visible` is called once another job would see that this save is in flight."""
+        self._on_visible = on_visible
         self._ticket, self._folder, self._control = ticket, ticket.folder, ticket.control
         self._peers = Peers(ticket)
         self._sinks: dict[int, Sink] = {}
@@ -55,6 +58,8 @@ class Transaction:
         try:
             self._folder.make()
             self._peers.start()
+            if self._on_visible is not None:
+                self._on_visible()
             debris.mark_unfinished(self._folder, self._ticket.id)
             if self._ticket.coordinates and not self._ticket.site.whole:
                 # Only now is it known that the other nodes committed the save before.

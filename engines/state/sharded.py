@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,13 +43,21 @@ class Sharded:
     """A weight that has never been trained, which `trainable_only` leaves out."""
     first_holder: bool = False
     """Replicas may differ, as buffers do, and the lowest rank's value is the one to store."""
+    identity: Hashable | None = None
+    """Equal for two objects that describe the same memory, and so are a tie."""
 
     @classmethod
     def of(cls, tensor: torch.Tensor, **options: Any) -> Sharded:
         """Describe a plain tensor, held whole, or this rank's share of a DTensor."""
-        if not is_dtensor(tensor):
-            return cls(tuple(tensor.shape), tensor.dtype, [Piece(tensor.detach())], **options)
-        return cls(tuple(tensor.shape), tensor.dtype, _dtensor_pieces(tensor), **options)
+        shape, dtype = tuple(tensor.shape), tensor.dtype
+        if type(tensor) is not torch.Tensor and is_dtensor(tensor):
+            local = tensor._local_tensor  # type: ignore[attr-defined]
+            # Not the address: all ranks must see the same ties, also those whose share is empty.
+            memory = (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), shape, dtype)
+            return cls(shape, dtype, _dtensor_pieces(tensor), identity=memory, **options)
+        address = tensor.data_ptr()
+        identity = (address, tensor.stride(), shape, dtype, tensor.is_conj()) if address else None
+        return cls(shape, dtype, (Piece(tensor.detach()),), identity=identity, **options)
 
 
 @dataclass(slots=True, eq=False)

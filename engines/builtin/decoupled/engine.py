@@ -1,0 +1,137 @@
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import socket
+import subprocess
+import sys
+import time
+
+from engines.builtin.decoupled.channel import Channel
+from engines.builtin.options import ArenaOptions
+from engines.catalog.control import Abandoned, Failure
+from engines.catalog.ticket import Commit, Ticket
+from engines.config import CheckpointConfig
+from engines.engine import Engine
+from engines.errors import EngineNotFound
+from engines.staging.arena import Arena
+from engines.staging.snapshot import Snapshot
+
+log = logging.getLogger("engines")
+
+# Not multiprocessing, which would import the user's script again.
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from engines.builtin.decoupled.writer import main; main(int(sys.argv[2]), int(sys.argv[3]))"
+)
+_START_SECONDS = 120.0
+_GIVE_UP_SECONDS = 15.0
+
+
+class DecoupledEngine(Engine):
+    """Returns once the snapshot is in shared memory. A separate process writes it, even if the trainer dies."""
+
+    api_version = 1
+    Options = ArenaOptions
+    options: ArenaOptions
+    asynchronous = True
+
+    def __init__(self, options: ArenaOptions, config: CheckpointConfig) -> None:
+        super().__init__(options, config)
+        self._writer = _WriterProcess(options.io_threads)
+        self._arena = Arena(options.copy_threads, shared=True)
+
+    def prepare(self, snapshot: Snapshot) -> None:
+        self._arena.warm(snapshot)
+        with contextlib.suppress(EOFError):
+            self._writer.share(self._arena)
+
+    def write(self, snapshot: Snapshot, ticket: Ticket) -> Commit:
+        if self._writer.process.poll() is not None:
+            log.warning("The writer process %s. Starting another.", self._writer.end())
+            self._writer = _WriterProcess(self.options.io_threads)
+        writer, outcome = self._writer, None
+        try:
+            with snapshot.hold():
+                writer.channel.send("save", ticket, self.options.io_buffer_size, self.options.direct_io)
+                try:
+                    starts = self._arena.reserve(snapshot)
+                    writer.share(self._arena)
+                    writer.channel.send("placed", starts)
+                    self._arena.fill(snapshot, starts, lambda level: writer.channel.send("filled", level))
+                except EOFError:
+                    raise
+                except Exception as error:
+                    ticket.control.abandon(Failure.of(error, ticket.rank, ticket.folder.path()))
+                # Staged only once a restarted job would see this save in the directory, and wait for it.
+                outcome = writer.follow(ticket, until="visible")
+            outcome = outcome or writer.follow(ticket, until="ended")
+        except EOFError:
+            cause = f"its writer process {writer.end()}"
+            raise Abandoned(ticket.control.failure or Failure(ticket.rank, cause, ticket.folder.path())) from None
+        if isinstance(outcome, Commit):
+            return outcome
+        ticket.control.begun = True  # The writer has cleared up.
+        raise Abandoned(outcome or Failure(ticket.rank, "its writer gave no answer"))
+
+    def close(self) -> None:
+        self._writer.end()
+        self._arena.close()
+
+
+class _WriterProcess:
+    def __init__(self, io_threads: int) -> None:
+        ours, theirs = socket.socketpair()
+        self.channel, self._arena_generation = Channel(ours), 0
+        path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
+        with theirs:
+            # In a session of its own, since torchrun and terminals signal a trainer's whole process group.
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, path, str(theirs.fileno()), str(io_threads)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        with contextlib.suppress(EOFError):
+            if self.channel.ready(_START_SECONDS) and self.channel.receive() == ("ready",):
+                return
+        raise EngineNotFound(f"The writer process did not start: it {self.end()}.")
+
+    def share(self, arena: Arena) -> None:
+        if arena.generation != self._arena_generation:
+            self.channel.send("arena", len(arena.view), descriptor=arena.descriptor)
+            self._arena_generation = arena.generation
+
+    def follow(self, ticket: Ticket, until: str) -> Commit | Failure | None:
+        """Relay between the writer and the ticket until it says `until`, or that the save has ended."""
+        control, progress, told = ticket.control, None, None
+        while True:
+            if control.failure is not None and told is None:
+                told = time.monotonic()
+                self.channel.send("abandon", control.failure)
+            if told is not None and time.monotonic() - told > _GIVE_UP_SECONDS:
+                raise EOFError
+            if not self.channel.ready(0.05):
+                continue
+            match self.channel.receive():
+                case ("ended", Commit() | Failure() as outcome):
+                    return outcome
+                case ("progress", count) if count != progress:
+                    progress = count
+                    control.progress += 1
+                case ("log", level, message):
+                    log.log(level, "%s", message)
+                case (kind,) if kind == until and told is None:
+                    return None
+
+    def end(self) -> str:
+        """Make sure that the process is gone, and say how it went."""
+        self.channel.close()
+        try:
+            code = self.process.wait(1)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            code = self.process.wait()
+        return f"(pid {self.process.pid}) " + (f"died of signal {-code}" if code < 0 else f"exited with status {code}")

@@ -1,0 +1,66 @@
+"""The interface between the core and an engine.
+
+The core decides what each rank writes, and owns checksums, the commit and retention. An engine moves bytes
+from a `Snapshot` to the sinks of a `Transaction`, and decides how, when and from which thread or process.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    from engines.catalog.ticket import Commit, Ticket
+    from engines.config import CheckpointConfig
+    from engines.staging.snapshot import Snapshot
+
+API_VERSION = 1
+
+
+class EngineOptions(BaseModel):
+    """The keys beside `type` under `checkpoint.writer`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+@dataclass(frozen=True)
+class Tier:
+    """A folder that saves commit to first, and that loads prefer to `checkpoint.directory`."""
+
+    path: str
+    keep_last: int
+
+
+class Engine(ABC):
+    api_version: ClassVar[int]
+    """The `API_VERSION` that the engine was written for, as a literal."""
+    Options: ClassVar[type[EngineOptions]] = EngineOptions
+    asynchronous: ClassVar[bool] = False
+    """If set, `save()` returns once the engine has read the snapshot, and not at the commit."""
+    max_in_flight: int = 1
+    """How many calls of `write` may run at once. They commit in order."""
+
+    def __init__(self, options: Any, config: CheckpointConfig) -> None:
+        """An error here means that the engine cannot start, and brings in `checkpoint.fallback`."""
+        self.options, self.config = options, config
+
+    @abstractmethod
+    def write(self, snapshot: Snapshot, ticket: Ticket) -> Commit:
+        """Write this rank's files within `ticket.begin()`, and return what its `commit()` does.
+
+        This runs on a thread of the core's. An error fails the save on every rank.
+        """
+
+    def prepare(self, snapshot: Snapshot) -> None:  # noqa: B027
+        """Set up for snapshots of this size, so that the first save is fast. It must not read this one."""
+
+    def tiers(self) -> Sequence[Tier]:
+        """Places to put before `checkpoint.directory`, fastest first. Tickets are for the first."""
+        return ()
+
+    def close(self) -> None:  # noqa: B027
+        """Give back threads, processes and memory. No `write` is running, unless one has got stuck."""

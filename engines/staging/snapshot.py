@@ -1,0 +1,202 @@
+"""The bytes of one rank's data files, read straight from the live tensors.
+
+The snapshot counts what has been read, and lets the trainer go on by that alone. So an engine cannot
+release the trainer too early: `save()` returns once every file that is not deferred has been read, and the
+fences open once every file has. Each byte can be read once.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+
+from engines.catalog.control import Control
+from engines.errors import SaveFailed
+from engines.staging.devices import HostBuffer, SideStreams
+from engines.staging.layout import Entry, FileLayout
+from engines.state.capture import Leaf
+from engines.state.sharded import Computed, Sharded
+from engines.state.tensors import byte_view, is_packed, packed_range
+from engines.storage.memory import address_of, copy_bytes
+
+
+class Snapshot:
+    def __init__(
+        self,
+        layouts: Sequence[FileLayout],
+        leaves: Mapping[str, Leaf],
+        control: Control,
+        before_copy: Sequence[Callable[[], None]] = (),
+    ) -> None:
+        self._control, self._before_copy = control, list(before_copy)
+        self.files = [SnapshotFile(self, layout, leaves) for layout in layouts]
+        """Those that the trainer waits for come first."""
+        self.size = sum(file.size for file in self.files)
+        self.deferred = any(file.deferred for file in self.files)
+        self.released, self.staged = threading.Event(), threading.Event()
+        self._streams = SideStreams(device for file in self.files for device in file._devices)
+        self._unread = {flag: sum(f.size for f in self.files if f.deferred == flag) for flag in (False, True)}
+        self._holds = 0
+        self._lock, self._hook_lock = threading.Lock(), threading.Lock()
+        if self.deferred and not self._unread[False]:
+            self.released.set()
+
+    def pin(self, buffer: HostBuffer) -> None:
+        """Pin a buffer that files will be read into, if they come from a GPU. It stays pinned."""
+        self._streams.pin(buffer)
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[None]:
+        """Do not count as staged until this block ends, for an engine that has yet to hand its copy over."""
+        with self._lock:
+            self._holds += 1
+        yield
+        with self._lock:
+            self._holds -= 1
+        self._count(False, 0)
+
+    def end(self) -> None:
+        """The save is over, for better or worse. Let the trainer go on, and let go of its tensors."""
+        for file in self.files:
+            file._forget()
+        self._before_copy = []
+        self.released.set()
+        self.staged.set()
+
+    def _admit(self, file: SnapshotFile, count: int) -> None:
+        self._control.advance()
+        if count > self._unread[file.deferred] or self.staged.is_set():
+            raise SaveFailed("the engine read the same bytes twice, when the tensors may have changed")
+        # Hooks bring fenced tensors up to date. If none is deferred, they are among the others.
+        if self._before_copy and (file.deferred or not self.deferred):
+            with self._hook_lock, self._streams.use(), torch.inference_mode(False), torch.no_grad():
+                for hook in self._before_copy:
+                    hook()
+                self._before_copy = []
+
+    def _count(self, deferred: bool, count: int) -> None:
+        with self._lock:
+            self._unread[deferred] -= count
+            if not any(self._unread.values()) and not self._holds:
+                self.released.set()
+                self.staged.set()
+            elif self.deferred and not self._unread[False]:
+                self.released.set()
+
+
+class SnapshotFile:
+    """A safetensors file that exists only as a view of live tensors."""
+
+    def __init__(self, snapshot: Snapshot, layout: FileLayout, leaves: Mapping[str, Leaf]) -> None:
+        self.spec, self.size, self.deferred = layout.spec, layout.spec.size, layout.deferred
+        self._snapshot, self._layout = snapshot, layout
+        self._sources: list[torch.Tensor | _OnDemand] = []
+        self._watched: dict[int, tuple[torch.Tensor, int]] = {}
+        self._devices: set[torch.device] = set()
+        for index, entry in enumerate(layout.entries):
+            leaf = leaves[entry.name]
+            if isinstance(leaf, Sharded):
+                data = leaf.pieces[entry.source].data
+                self._sources.append(data)
+                if not data.is_cpu:
+                    self._devices.add(data.device)
+                if self.deferred and leaf.watch is not None and not leaf.watch.is_inference():
+                    self._watched[index] = leaf.watch, leaf.watch._version
+            else:
+                self._sources.append(_OnDemand(entry, leaf))
+
+    def read_into(self, offset: int, buffer: memoryview | bytearray) -> None:
+        """Fill `buffer` with the file's bytes from `offset` on. Threads may read different parts at once."""
+        view = memoryview(buffer).cast("B")
+        end, header, offsets = offset + len(view), self._layout.header, self.spec.offsets
+        if not 0 <= offset <= end <= self.size:
+            raise SaveFailed(f"the engine read bytes {offset} to {end} of a file of {self.size}")
+        if not view:
+            return
+        sources, entries = self._sources, self._layout.entries
+        self._snapshot._admit(self, len(view))
+        if offset < len(header):
+            view[: min(end, len(header)) - offset] = header[offset:end]
+        first, last = max(bisect.bisect_right(offsets, offset) - 1, 0), bisect.bisect_left(offsets, end)
+        address, awkward = address_of(view) - offset, []
+        for index in range(first, last):
+            source, start = sources[index], offsets[index]
+            low = max(offset, start)
+            high = min(end, offsets[index + 1] if index + 1 < len(offsets) else self.size)
+            if isinstance(source, torch.Tensor) and source.is_cpu and is_packed(source):
+                skip = entries[index].skip * source.element_size()
+                copy_bytes(address + low, source.data_ptr() + skip + low - start, high - low)
+            elif low < high:
+                awkward.append((index, low - start, view[low - offset : high - offset]))
+        if awkward:
+            with self._snapshot._streams.use():
+                for index, skip, target in awkward:
+                    _copy_out(sources[index], entries[index], skip, target)
+        self._check_unchanged(first, last)
+        self._snapshot._count(self.deferred, len(view))
+
+    @contextlib.contextmanager
+    def tensors(self) -> Iterator[dict[str, torch.Tensor]]:
+        """In place of `read_into`, for an engine with a file format of its own: the pieces, in order.
+
+        They are packed CPU tensors, the live ones where possible, and are good until the block ends.
+        """
+        self._snapshot._admit(self, self.size)
+        pieces = {}
+        with self._snapshot._streams.use():
+            for entry, source in zip(self._layout.entries, self._sources, strict=True):
+                whole = source if isinstance(source, torch.Tensor) else source.take(entry.size)
+                label, shape = entry.label()
+                vector = packed_range(whole, entry.skip, entry.skip + entry.region.stop - entry.region.start)
+                pieces[label] = vector.cpu().view(shape)
+        yield pieces
+        self._check_unchanged(0, len(pieces))
+        self._snapshot._count(self.deferred, self.size)
+
+    def _check_unchanged(self, first: int, last: int) -> None:
+        watched = self._watched
+        for index in range(first, last) if watched else ():
+            if index in watched and watched[index][0]._version != watched[index][1]:
+                raise SaveFailed(
+                    f"{self._layout.entries[index].name} was changed before its deferred copy was made. Call "
+                    "wait_staged() on the save's handle before editing it, or set checkpoint.snapshot to eager"
+                )
+
+    def _forget(self) -> None:
+        # Also ends the cycle with the snapshot's list of files from holding any tensor.
+        self._sources, self._watched = [], {}
+
+
+class _OnDemand:
+    """A `Computed` tensor, which lives from the first read of its bytes to the last."""
+
+    def __init__(self, entry: Entry, leaf: Computed) -> None:
+        self._name, self._leaf, self._unread = entry.name, leaf, entry.size
+        self._tensor: torch.Tensor | None = None
+        self._lock = threading.Lock()
+
+    def take(self, count: int) -> torch.Tensor:
+        with self._lock:
+            tensor = self._leaf.compute().detach() if self._tensor is None else self._tensor
+            if (tuple(tensor.shape), tensor.dtype) != (tuple(self._leaf.shape), self._leaf.dtype):
+                raise SaveFailed(f"{self._name} was computed as {tensor.dtype} {tuple(tensor.shape)}, not as declared")
+            self._unread -= count
+            self._tensor = tensor if self._unread else None
+            return tensor
+
+
+def _copy_out(source: torch.Tensor | _OnDemand, entry: Entry, skip: int, target: memoryview) -> None:
+    """Copy a piece's bytes from `skip` on, where a plain memory copy will not do."""
+    tensor = source if isinstance(source, torch.Tensor) else source.take(len(target))
+    width = tensor.element_size()
+    first, last = skip // width, -(-(skip + len(target)) // width)
+    data = byte_view(packed_range(tensor, entry.skip + first, entry.skip + last))
+    data = data[skip - first * width :][: len(target)]
+    if data.is_cpu:
+        copy_bytes(address_of(target), data.data_ptr(), len(target))
+    else:
+        torch.frombuffer(target, dtype=torch.uint8).copy_(data, non_blocking=data.is_cuda)

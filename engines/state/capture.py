@@ -1,0 +1,218 @@
+"""From live objects to a tree of JSON values and a flat set of tensors. Plain values are copied here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from engines.errors import CheckpointError, SaveFailed, StateMismatch
+from engines.format.documents import MAX_DEPTH, MAX_DIMENSIONS, dump
+from engines.state import modules, optimizers
+from engines.state.codecs import Codec, codec_for
+from engines.state.paths import child_name
+from engines.state.protocol import SaveContext
+from engines.state.sharded import Computed, PerRank, Sharded, Spread, is_dtensor
+from engines.state.survey import Survey
+from engines.state.tensors import DTYPE_NAMES
+
+Leaf = Sharded | Computed
+_AS_IS = (str, bool, type(None))
+
+
+class Capture:
+    """One rank's view of a state. The tree refers to tensors by name."""
+
+    def __init__(self, state: Any, *, snapshot: str = "eager", rank: int = 0) -> None:
+        self.tensors: dict[str, Leaf] = {}
+        self.aliases: dict[str, list[str]] = {}
+        self.private: dict[str, Leaf] = {}
+        """The tensors under a `PerRank`."""
+        self.per_rank: dict[str, Any] = {}
+        self.spreads: dict[str, dict[str, tuple[Any, Any]]] = {}
+        """For each `Spread`, the encoded key and value of this rank's entries, by the entry's name."""
+        self.scopes: dict[str, str] = {}
+        """For each tensor in a `Spread`, the name of the entry that it is in."""
+        self.notes: dict[str, dict[str, Any]] = {}
+        self.before_copy: list[Callable[[], None]] = []
+
+        self._rank, self._snapshot = rank, snapshot
+        self._survey = Survey(state, lazy=snapshot == "lazy")
+        self._spread_nodes: dict[str, dict[str, Any]] = {}
+        self._ties: dict[Hashable, str] = {}
+        self._leaves, self._scope, self._in_codec = self.tensors, "", False
+        self._tree = self._encode(state, "", 0)
+
+    def tree(self, foreign: Iterable[dict[str, dict[str, tuple[Any, Any]]]] = ()) -> Any:
+        """The whole tree, given the `Spread` entries that only other ranks have."""
+        merged = {name: dict(entries) for name, entries in self.spreads.items()}
+        for spreads in foreign:
+            for name, entries in spreads.items():
+                merged[name].update(entries)
+        for name, node in self._spread_nodes.items():
+            node.clear()
+            node.update(_mapping(list(merged[name].values())))
+        return self._tree
+
+    def _encode(self, value: Any, name: str, depth: int) -> Any:
+        kind = type(value)
+        if kind is torch.Tensor or kind is nn.Parameter:
+            return self._tensor(value, name, depth)
+        if kind is Sharded or kind is Computed:
+            return {"tensor": self._leaf(value, name)}
+        if kind in _AS_IS:
+            return value
+        if kind is int:
+            return value if abs(value) < 1 << 53 else {"int": hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"float": repr(value)}
+        if depth >= MAX_DEPTH:
+            raise _refusal(name[:200], f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+        depth += 1
+        if kind is dict or (kind is Spread and (self._scope or self._leaves is self.private)):
+            return _mapping([self._item(key, item, name, depth) for key, item in value.items()])
+        if kind is list or kind is tuple:
+            prefix = f"{name}/" if name else ""
+            items = [self._encode(item, f"{prefix}{index}", depth) for index, item in enumerate(value)]
+            return items if kind is list else {"tuple": items}
+        if kind is Spread:
+            return self._spread(value, name, depth)
+        if kind is PerRank:
+            return self._own(value, name, depth)
+        if codec := codec_for(value):
+            return self._coded(codec, value, name, depth)
+        if is_dtensor(value):
+            return self._tensor(value, name, depth)
+        return self._encode(self._state_of(value, name), name, depth)
+
+    def _item(self, key: Any, value: Any, parent: str, depth: int) -> tuple[Any, Any]:
+        name = child_name(parent, key)
+        if type(key) is str:
+            return key, self._encode(value, name, depth)
+        count = len(self._leaves)
+        encoded = self._encode(key, name, depth)
+        if isinstance(key, torch.Tensor) or len(self._leaves) != count:
+            raise _refusal(parent, "it has a tensor as a key. Use the tensor's name or position")
+        return encoded, self._encode(value, name, depth)
+
+    def _tensor(self, tensor: torch.Tensor, name: str, depth: int) -> Any:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            codec = None if tensor.is_nested else codec_for(tensor)
+            if codec is None:
+                raise _refusal(name, f"tensors of layout {tensor.layout}, and nested ones, are not supported")
+            return self._coded(codec, tensor, name, depth + 1)
+        try:
+            stored = self._leaf(Sharded.of(tensor, first_holder=self._in_codec), name)
+        except StateMismatch as error:
+            raise _refusal(name, str(error)) from None
+        if isinstance(tensor, nn.Parameter):
+            return {"parameter" if tensor.requires_grad else "frozen_parameter": stored}
+        return {"variable" if tensor.requires_grad else "tensor": stored}
+
+    def _leaf(self, leaf: Leaf, name: str) -> str:
+        name = name or "%value"
+        identity = (self._leaves is self.private, getattr(leaf, "identity", None) or id(leaf))
+        if (first := self._ties.get(identity)) is not None:
+            if self._leaves is self.tensors:
+                self.aliases.setdefault(first, []).append(name)
+            return first
+        if leaf.dtype not in DTYPE_NAMES or len(leaf.shape) > MAX_DIMENSIONS:
+            raise _refusal(name, f"tensors of {leaf.dtype} with {len(leaf.shape)} dimensions are not supported")
+        if isinstance(leaf, Sharded):
+            _check_pieces(leaf, name)
+        while name in self.tensors or name in self.private:  # Keys such as nan are unequal, yet print alike.
+            name += "%"
+        self._ties[identity], self._leaves[name] = name, leaf
+        if self._scope:
+            self.scopes[name] = self._scope
+        return name
+
+    def _spread(self, spread: Spread, name: str, depth: int) -> Any:
+        entries = self.spreads[name] = {}
+        for key, value in spread.items():
+            self._scope = child_name(name, key)
+            entries[self._scope] = self._item(key, value, name, depth)
+        self._scope = ""
+        return self._spread_nodes.setdefault(name, {})
+
+    def _own(self, marked: PerRank, name: str, depth: int) -> Any:
+        if self._leaves is self.private:
+            return self._encode(marked.value, name, depth)
+        self._leaves = self.private
+        self.per_rank[name] = self._encode(marked.value, name, depth)
+        self._leaves = self.tensors
+        return {"per_rank": name}
+
+    def _coded(self, codec: Codec, value: Any, name: str, depth: int) -> Any:
+        try:
+            encoded = codec.encode(value)
+        except Exception as error:
+            raise _refusal(name, f"{type(error).__name__}: {error}") from error
+        # Arrays and generators are plain values: rank 0's count, and the others' may have any size.
+        plain = codec.name in ("numpy.array", "torch.Generator")
+        if plain and self._rank and not self._scope and self._leaves is self.tensors:
+            return None
+        outer, self._in_codec = self._in_codec, self._in_codec or plain
+        node = {"codec": [codec.name, self._encode(encoded, name, depth)]}
+        self._in_codec = outer
+        return node
+
+    def _state_of(self, value: Any, name: str) -> Any:
+        notes = self.notes.setdefault(name.partition("/")[0], {})
+        context = SaveContext(self._snapshot, self._survey, notes, self.before_copy)
+        inner = modules.unwrap(value) if isinstance(value, nn.Module) else value
+        if hasattr(type(inner), "checkpoint_state"):
+            state = inner.checkpoint_state(context)
+        elif isinstance(value, nn.Module):
+            notes.update(modules.describe(value))
+            try:
+                state = modules.module_state(value, self._survey)
+            except StateMismatch as error:
+                raise _refusal(name, str(error)) from None
+        elif isinstance(value, Optimizer):
+            state = optimizers.optimizer_state(value, self._survey, context)
+        elif is_stateful(value):
+            state = value.state_dict()
+        else:
+            kind = type(value).__qualname__
+            raise _refusal(
+                name,
+                f"a {type(value).__module__}.{kind} could be stored only by pickle. Give it state_dict() and "
+                f"load_state_dict(), or call engines.register_codec({kind}, encode, decode)",
+            )
+        try:
+            dump(notes)
+        except (TypeError, ValueError) as error:
+            raise _refusal(name, f"its notes are not JSON ({error})") from None
+        return state
+
+
+def is_stateful(value: object) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
+
+
+def _mapping(items: list[tuple[Any, Any]]) -> dict[str, Any]:
+    return {"dict": dict(items)} if all(type(key) is str for key, _ in items) else {"pairs": items}
+
+
+def _check_pieces(leaf: Sharded, name: str) -> None:
+    for data, box, start in leaf.pieces:
+        if data.is_meta:
+            raise _refusal(name, "it is on the meta device, so it has no values")
+        room = math.prod(leaf.shape if box is None else box.sizes)
+        if data.dtype != leaf.dtype or not 0 <= start <= room - data.numel():
+            raise _refusal(name, f"a piece of it is not {leaf.dtype}, or lies outside of it")
+        if box is not None and (
+            not len(box.offsets) == len(box.sizes) == len(leaf.shape)
+            or any(not 0 <= at <= n - size for at, size, n in zip(*box, leaf.shape, strict=True))
+        ):
+            raise _refusal(name, f"its piece {box} lies outside of its shape {leaf.shape}")
+
+
+def _refusal(name: str, reason: str) -> CheckpointError:
+    return SaveFailed(f"{name or 'The state'} cannot be saved: {reason}.")

@@ -1,0 +1,300 @@
+"""Planning a load: what to read into where, what does not fit, and what to do once it is all read."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from engines.errors import CheckpointError, printable
+from engines.state import modules, optimizers
+from engines.state.capture import is_stateful
+from engines.state.paths import child_name
+from engines.state.sharded import PerRank, Piece, Sharded, is_dtensor
+from engines.state.stored import Stored, map_leaves
+
+ELSEWHERE: Any = object()
+"""The value of a saved `PerRank` that this rank has no share in, as at another world size."""
+
+
+@dataclass
+class LoadPlan:
+    reads: list[tuple[Stored, Sequence[Piece]]] = field(default_factory=list)
+    callbacks: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
+    unchanged: list[tuple[Stored, Sharded]] = field(default_factory=list)
+    """Tensors that the checkpoint left out, and whose live values must match its fingerprints."""
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    mismatched: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    filled: dict[Hashable, Stored] = field(default_factory=dict)
+    fetched: dict[tuple[str, int | None, str], torch.Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class LoadContext:
+    """What `restore_state` plans its load with. Nothing live changes until every rank's plan is accepted."""
+
+    plan: LoadPlan
+    parameter_names: Mapping[int, str] = field(default_factory=dict)
+    """By `id()`, the name of each parameter that a module in the state owns."""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """What was put in `SaveContext.notes` for this top-level entry."""
+    rank: int = 0
+    world_size: int = 1
+    saved_world_size: int = 1
+    partial: bool = False
+    """The checkpoint was imported from a source that lacks some state."""
+    name: str = ""
+
+    def at(self, *keys: object) -> LoadContext:
+        """The context for what lies under `keys`, so that messages name it."""
+        name = self.name
+        for key in keys:
+            name = child_name(name, key)
+        child = object.__new__(LoadContext)
+        vars(child).update(vars(self), name=name)
+        return child
+
+    def missing(self, key: object) -> None:
+        """The live state has `key`, and the checkpoint does not."""
+        self.plan.missing.append(child_name(self.name, key))
+
+    def unexpected(self, key: object) -> None:
+        """The checkpoint has `key`, and this rank does not. That counts if no rank does."""
+        self.plan.unexpected.append(printable(child_name(self.name, key)))
+
+    def mismatch(self, message: str) -> None:
+        self.plan.mismatched.append(f"{printable(self.name)}: {message}")
+
+    def warn(self, message: str) -> None:
+        self.plan.warnings.append(message)
+
+    def after(self, callback: Callable[[], object]) -> None:
+        """Run `callback` once all ranks have read and verified everything. It may run collectives."""
+        self.plan.callbacks.append((self.name, callback))
+
+    def fetch(self, saved: Any) -> Any:
+        """`saved` with new CPU tensors, which hold their values by the time that callbacks run."""
+        return map_leaves(saved, self._fetch_leaf)
+
+    def fill(self, live: Any, saved: Any) -> Any:
+        """Plan to load tensors and objects in place. Returns what should take the place of `live`."""
+        if isinstance(saved, PerRank) or isinstance(live, PerRank):
+            if not hasattr(type(live), "restore_state"):
+                return self._fill_own(live, saved)
+        elif isinstance(live, torch.Tensor | Sharded):
+            self._fill_tensor(live, saved)
+            return live
+        if not _has_targets(live):
+            return self.fetch(saved)
+        if isinstance(live, dict | list | tuple | deque) and not is_stateful(live):
+            return self._fill_container(live, saved)
+        self._fill_object(live, saved)
+        return live
+
+    def fill_keys(self, live: Mapping[Any, Any], saved: Any) -> dict[Any, Any]:
+        """`fill` by key. Keys that only one side has are reported, and left out of the result."""
+        if not isinstance(saved, dict):
+            self.mismatch(f"a mapping here, but {_kind(saved)} in the checkpoint")
+            return {}
+        filled = {key: self.at(key).fill(value, saved[key]) for key, value in live.items() if key in saved}
+        for key, value in live.items():
+            # Formats that store a tie once have it under one of its names only.
+            if key not in saved and _identity(value) not in self.plan.filled:
+                self.missing(key)
+        for key in saved:
+            if key not in live:
+                self.unexpected(key)
+        return filled
+
+    def adopt(self, live: Any, saved: Any) -> Any:
+        """`fetch` for a `load_state_dict`: `live` only tells where tensors belong, and may differ in form."""
+        if isinstance(saved, PerRank):
+            if saved.value is ELSEWHERE:
+                self._warn_elsewhere()
+                return live
+            return PerRank(self.adopt(live.value if isinstance(live, PerRank) else live, saved.value))
+        if isinstance(saved, Stored) and (is_dtensor(live) or isinstance(live, Sharded)):
+            return self.fill(live, saved)
+        if isinstance(saved, Stored) and isinstance(live, torch.Tensor) and live.device.type not in ("cpu", "meta"):
+            return saved.dress(self.fill(torch.empty(saved.shape, dtype=saved.dtype, device=live.device), saved))
+        if isinstance(saved, dict):
+            adopted, known = copy.copy(saved), live if isinstance(live, dict) else {}
+            for key, value in saved.items():
+                adopted[key] = self.at(key).adopt(known.get(key), value)
+            return adopted
+        if type(saved) in (list, tuple) and type(live) in (list, tuple) and len(saved) == len(live):
+            return type(saved)([self.adopt(*pair) for pair in zip(live, saved, strict=True)])
+        return self.fetch(saved)
+
+    def _fetch_leaf(self, saved: Any) -> Any:
+        if isinstance(saved, PerRank):
+            if saved.value is ELSEWHERE:
+                self._warn_elsewhere()
+                return PerRank(None)
+            return PerRank(self.fetch(saved.value))
+        if not isinstance(saved, Stored):
+            return saved
+        if saved.omitted is not None:
+            self.mismatch(f"trainable_only left {printable(saved.name)} out, and there is no live one to keep")
+            return None
+        fetched, plain = self.plan.fetched, (saved.name, saved.owner, "tensor")
+        if plain not in fetched:
+            try:
+                fetched[plain] = torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
+            except (RuntimeError, MemoryError) as error:
+                raise CheckpointError(
+                    f"There is no memory for {printable(saved.name)}, which has {saved.nbytes:,} bytes."
+                ) from error
+            self.plan.reads.append((saved, (Piece(fetched[plain]),)))
+        key = (saved.name, saved.owner, saved.kind)
+        if key not in fetched:
+            fetched[key] = saved.dress(fetched[plain])
+        return fetched[key]
+
+    def _warn_elsewhere(self) -> None:
+        self.warn(
+            f"{printable(self.name)} is PerRank state of {self.saved_world_size} ranks, and this job has "
+            f"{self.world_size}, so it is left as it is. engines.load gives every rank's value."
+        )
+
+    def _fill_own(self, live: Any, saved: Any) -> Any:
+        if isinstance(saved, PerRank):
+            saved = saved.value
+        if saved is ELSEWHERE:
+            self._warn_elsewhere()
+            return live
+        if not isinstance(live, PerRank):
+            return self.fill(live, saved)
+        value = self.fill(live.value, saved)
+        self.after(lambda: setattr(live, "value", value))
+        return live
+
+    def _fill_tensor(self, live: torch.Tensor | Sharded, saved: Any) -> None:
+        if not isinstance(saved, Stored | torch.Tensor):
+            self.mismatch(f"a tensor here, but {_kind(saved)} in the checkpoint")
+        elif live.shape != saved.shape:
+            self.mismatch(f"shape {tuple(live.shape)} here, but {tuple(saved.shape)} in the checkpoint")
+        elif live.dtype != saved.dtype and not (live.dtype.is_floating_point and saved.dtype.is_floating_point):
+            self.mismatch(f"{live.dtype} here, but {saved.dtype} in the checkpoint")
+        elif isinstance(live, torch.Tensor) and (live.layout != torch.strided or isinstance(saved, torch.Tensor)):
+            if isinstance(saved, torch.Tensor) and saved.layout == live.layout:
+                self.after(lambda: _copy(live, saved))
+            else:
+                self.mismatch("sparse on one side and dense on the other")
+        elif isinstance(saved, Stored):
+            self._read(live if isinstance(live, Sharded) else Sharded.of(live), saved)
+        else:
+            self.mismatch("a sharded tensor here, but a sparse one in the checkpoint")
+
+    def _read(self, live: Sharded, saved: Stored) -> None:
+        for data, _, _ in live.pieces:
+            if data.is_meta:
+                self.mismatch("it is on the meta device; give it memory first, with to_empty()")
+                return
+            if not data.is_contiguous() and any(n > 1 and not s for n, s in zip(data.shape, data.stride(), strict=True)):
+                self.mismatch("it is an expanded tensor, whose elements share memory; clone() it first")
+                return
+        identity = live.identity or live
+        first = self.plan.filled.get(identity)
+        if first is None:
+            self.plan.filled[identity] = saved
+            if saved.omitted is None:
+                self.plan.reads.append((saved, live.pieces))
+            else:
+                self.plan.unchanged.append((saved, live))
+        elif first.name != saved.name and saved.omitted is None:
+            self._compare_tie(live, saved, first)
+
+    def _compare_tie(self, live: Sharded, saved: Stored, first: Stored) -> None:
+        """Tied here but not in the checkpoint, which is harmless only if the two are equal."""
+        copies = [piece._replace(data=torch.empty_like(piece.data)) for piece in live.pieces]
+        self.plan.reads.append((saved, copies))
+
+        def compare() -> None:
+            if not all(torch.equal(a.data, b.data) for a, b in zip(live.pieces, copies, strict=True)):
+                self.warn(
+                    f"{printable(first.name)} and {printable(saved.name)} are tied here but differ in the "
+                    "checkpoint. Both now have the first one's values."
+                )
+
+        self.after(compare)
+
+    def _fill_container(self, live: Any, saved: Any) -> Any:
+        if isinstance(live, dict):
+            grown = {}
+            if isinstance(saved, dict):
+                grown = {key: item for key, item in saved.items() if key not in live and not _has_stored(item)}
+                saved = {key: item for key, item in saved.items() if key not in grown}
+            filled = self.fill_keys(live, saved) | grown
+            self.after(lambda: [live.__setitem__(key, item) for key, item in filled.items()])
+            return live
+        if not isinstance(saved, list | tuple | deque) or len(saved) != len(live):
+            self.mismatch(f"{_kind(live)} here, but {_kind(saved)} in the checkpoint")
+            return live
+        child = (replace(self, name=f"{self.name}/{index}") for index in range(len(live)))
+        items = [context.fill(*pair) for context, *pair in zip(child, live, saved, strict=True)]
+        if isinstance(live, tuple):
+            return tuple(items)
+        self.after(lambda: [live.__setitem__(index, item) for index, item in enumerate(items)])
+        return live
+
+    def _fill_object(self, live: Any, saved: Any) -> None:
+        inner = modules.unwrap(live) if isinstance(live, nn.Module) else live
+        if hasattr(type(inner), "restore_state"):
+            inner.restore_state(saved, self)
+        elif isinstance(live, nn.Module):
+            modules.restore_module(live, saved, self)
+        elif isinstance(live, Optimizer):
+            optimizers.restore_optimizer(live, saved, self)
+        elif isinstance(live, torch.Generator):
+            if isinstance(saved, torch.Generator):
+                self.after(lambda: live.set_state(saved.get_state()))
+            else:
+                self.mismatch(f"a generator here, but {_kind(saved)} in the checkpoint")
+        else:
+            state = self.adopt(live.state_dict(), saved)
+            self.after(lambda: live.load_state_dict(state))
+
+
+def _copy(live: torch.Tensor, saved: torch.Tensor) -> None:
+    with torch.no_grad():
+        live.copy_(saved)
+
+
+def _has_targets(live: Any) -> bool:
+    """Whether anything in `live` is loaded in place."""
+    if isinstance(live, torch.Tensor | Sharded | PerRank | torch.Generator):
+        return True
+    if type(live) in (int, float, str, bool, type(None)):
+        return False
+    if hasattr(type(live), "restore_state") or is_stateful(live):
+        return True
+    if isinstance(live, dict | list | tuple | deque):
+        return any(map(_has_targets, live.values() if isinstance(live, dict) else live))
+    return False
+
+
+def _has_stored(saved: Any) -> bool:
+    if isinstance(saved, dict | list | tuple | deque):
+        return any(map(_has_stored, saved.values() if isinstance(saved, dict) else saved))
+    return isinstance(saved, Stored | PerRank)
+
+
+def _identity(live: Any) -> Hashable | None:
+    if isinstance(live, torch.Tensor) and live.layout == torch.strided:
+        return Sharded.of(live).identity
+    return (live.identity or live) if isinstance(live, Sharded) else None
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, list | tuple | deque):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "a tensor" if isinstance(value, Stored) else f"a {type(value).__name__}"

@@ -1,0 +1,139 @@
+"""What the modules and optimizers of one state know about each other's parameters."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from engines.state.fence import Fence
+from engines.state.modules import plain_key
+from engines.state.sharded import PerRank
+
+_MAX_SEARCH_DEPTH = 8
+_fences: weakref.WeakKeyDictionary[Optimizer, Fence] = weakref.WeakKeyDictionary()
+
+
+class Survey(Mapping[int, str]):
+    """As a mapping: the name of each parameter, by `id()`. Nothing is worked out until it is needed."""
+
+    def __init__(self, state: Any, *, lazy: bool = False) -> None:
+        self._state, self._lazy = state, lazy
+        self._state_dicts: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+
+    def __getitem__(self, key: int) -> str:
+        return self._names[key]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def state_dict(self, module: nn.Module) -> dict[str, Any]:
+        if id(module) not in self._state_dicts:
+            self._state_dicts[id(module)] = module, module.state_dict(keep_vars=True)
+        return self._state_dicts[id(module)][1]
+
+    def fence_of(self, owner: torch.Tensor | Optimizer) -> Fence | None:
+        """The fence that guards a parameter, or an optimizer's state, in a lazy snapshot."""
+        return self._guards.get(id(owner))
+
+    def is_frozen(self, value: torch.Tensor) -> bool:
+        if not isinstance(value, nn.Parameter) or value.requires_grad:
+            return False
+        return value.grad is None and id(value) not in self._stepped
+
+    @cached_property
+    def _objects(self) -> list[tuple[str, nn.Module | Optimizer]]:
+        return list(_find(self._state, "", 0))
+
+    @cached_property
+    def _optimizers(self) -> list[Optimizer]:
+        return [found for _, found in self._objects if isinstance(found, Optimizer)]
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        owners: dict[int, tuple[str, str]] = {}
+        for where, module in self._objects:
+            if isinstance(module, nn.Module):
+                # First, since it makes FSDP2 put back the sharded parameters that optimizers hold.
+                self.state_dict(module)
+                for key, parameter in module.named_parameters():
+                    owners.setdefault(id(parameter), (where, plain_key(module, key)))
+        names = {identity: name for identity, (_, name) in owners.items()}
+        for optimizer in self._optimizers:
+            held = {id(parameter) for parameter in _parameters(optimizer)} & owners.keys()
+            if len({names[identity] for identity in held}) < len(held):  # It spans modules with equal names.
+                names.update({identity: ".".join(owners[identity]) for identity in held})
+        return names
+
+    @cached_property
+    def _stepped(self) -> set[int]:
+        """An optimizer that keeps no state leaves no trace, so all of its parameters count."""
+        return {
+            id(parameter)
+            for optimizer in self._optimizers
+            for parameter in _parameters(optimizer)
+            if optimizer.state.get(parameter) or not any(optimizer.state.values())
+        }
+
+    @cached_property
+    def _guards(self) -> dict[int, Fence]:
+        guards: dict[int, Fence] = {}
+        unguarded: set[int] = set()
+        for optimizer in self._optimizers if self._lazy else ():
+            if not changes_only_in_step(optimizer):
+                unguarded.update(map(id, _parameters(optimizer)))
+                continue
+            guards[id(optimizer)] = fence = _fence(optimizer)
+            for parameter in _parameters(optimizer):
+                if guards.setdefault(id(parameter), fence) is not fence:
+                    unguarded.add(id(parameter))
+        for _, found in self._objects if guards else ():
+            if isinstance(found, nn.Module):
+                unguarded.update(id(layer.weight) for layer in found.modules() if _renormalises(layer))
+        return {identity: fence for identity, fence in guards.items() if identity not in unguarded}
+
+
+def changes_only_in_step(optimizer: Optimizer) -> bool:
+    """Schedule-free optimizers change weights in `eval()`, and SAM in `first_step()`: any such method bars it."""
+    added = {name for name in dir(type(optimizer)) if not name.startswith("_")} - set(dir(Optimizer))
+    return not any(callable(getattr(type(optimizer), name)) for name in added)
+
+
+def _renormalises(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
+
+
+def _fence(optimizer: Optimizer) -> Fence:
+    if optimizer not in _fences:
+        _fences[optimizer] = Fence()
+        optimizer.register_step_pre_hook(_await_copy)
+    return _fences[optimizer]
+
+
+def _await_copy(optimizer: Optimizer, *_: object) -> None:
+    if optimizer in _fences:
+        _fences[optimizer].wait()
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _find(value: Any, where: str, depth: int) -> Iterator[tuple[str, nn.Module | Optimizer]]:
+    if isinstance(value, PerRank):
+        value = value.value
+    if isinstance(value, nn.Module | Optimizer):
+        if not hasattr(type(value), "checkpoint_state"):
+            yield where, value
+    elif isinstance(value, dict | list | tuple) and depth < _MAX_SEARCH_DEPTH:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(item) not in (torch.Tensor, int, float, str):
+                yield from _find(item, f"{where}.{key}" if where else str(key), depth + 1)
