@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.s3 import s3, s3_server  # noqa: F401
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -1,0 +1,195 @@
+"""Multipart uploads. Block number n of a file is part n + 1, so blocks may come in any order."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import errno
+import io
+import logging
+import queue
+import threading
+import uuid
+import zlib
+from collections.abc import AsyncIterator
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING, Any
+
+from engines.storage.location import FileWriter
+from engines.storage.memory import address_of, allocate, copy_bytes
+from engines.storage.remote_store import Address
+from engines.workers import Workers
+
+if TYPE_CHECKING:
+    from engines.storage.remote_s3 import S3Store
+
+log = logging.getLogger("engines")
+
+# S3 takes at most 10,000 parts, of 5 MiB to 5 GiB but for the last. These are the powers of two within that.
+MAX_PARTS, MIN_PART, MAX_PART = 10_000, 8 << 20, 4 << 30
+_SEND_STEP = 1 << 20
+
+
+def part_size_for(size: int) -> int:
+    """Leaves room for a file that turns out a quarter larger than was expected."""
+    least = -(-size * 5 // (4 * MAX_PARTS))
+    return min(max(1 << max(least - 1, 0).bit_length(), MIN_PART), MAX_PART)
+
+
+class PartPool:
+    """The threads that send parts, and a buffer for each, which bounds the memory of all uploads together."""
+
+    def __init__(self, count: int) -> None:
+        self.workers = Workers(count, "upload")
+        self.buffers: queue.LifoQueue[memoryview] = queue.LifoQueue()
+        for _ in range(count):
+            self.buffers.put(memoryview(b""))
+
+
+class _Body:
+    """A file to botocore, which may measure and hash it, and a stream to aiohttp, which sends it uncopied."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._at = data, 0
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def read(self, count: int | None = -1) -> bytes:
+        chunk = self._data[self._at :][: None if count is None or count < 0 else count]
+        self._at += len(chunk)
+        return bytes(chunk)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, len(self._data))[whence]
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
+
+    async def __aiter__(self) -> AsyncIterator[memoryview]:
+        for start in range(0, len(self._data), _SEND_STEP):
+            yield self._data[start : start + _SEND_STEP]
+
+
+def _payload(store: S3Store, data: memoryview) -> dict[str, Any]:
+    if not store.sends_checksums or not data:
+        return {"Body": _Body(data) if data else b""}
+    # botocore would do this on the event loop, for one part at a time.
+    return {"Body": _Body(data), "ChecksumCRC32": base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()}
+
+
+class Multipart:
+    def __init__(self, store: S3Store, file: Address) -> None:
+        self._store, self._file = store, file
+        self._write_id = uuid.uuid4().hex
+        self._tags: dict[int, str] = {}
+        self._id = store.call("create_multipart_upload", file, **store.signed_as(self._write_id))["UploadId"]
+
+    def send_part(self, number: int, data: memoryview) -> None:
+        self._tags[number] = self._part("upload_part", number, **_payload(self._store, data))["ETag"]
+
+    def copy_part(self, number: int, source: dict[str, str], start: int, stop: int) -> None:
+        span = f"bytes={start}-{stop - 1}"
+        answer = self._part("upload_part_copy", number, CopySource=source, CopySourceRange=span)
+        self._tags[number] = answer["CopyPartResult"]["ETag"]
+
+    def _part(self, method: str, number: int, **parameters: Any) -> Any:
+        return self._store.call(method, self._file, UploadId=self._id, PartNumber=number, **parameters)
+
+    def complete(self) -> None:
+        parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
+        request = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
+        self._store.publish("complete_multipart_upload", self._file, self._write_id, **request)
+
+    def abort(self) -> None:
+        try:
+            self._store.abort(self._file, self._id)
+        except OSError as error:
+            log.warning("An unfinished upload could not be aborted: %s", error)
+
+
+class Upload(FileWriter):
+    """`write` returns once it has a copy, so even an engine with one thread sends parts in parallel."""
+
+    def __init__(self, store: S3Store, file: Address, size: int) -> None:
+        self._store, self._file = store, file
+        self.alignment = part_size_for(size)
+        self._lock = threading.Lock()
+        self._multipart: Multipart | None = None
+        self._whole: bytes | None = None
+        self._lengths: dict[int, int] = {}
+        self._sending: list[Future[None]] = []
+        self._error: BaseException | None = None
+
+    def write(self, offset: int, data: memoryview) -> None:
+        if offset % self.alignment:
+            raise OSError(
+                errno.EINVAL, f"A write must start at a multiple of {self.alignment}", self._file.url
+            )
+        if offset + len(data) > MAX_PARTS * self.alignment:
+            raise OSError(errno.EFBIG, f"The file needs more than {MAX_PARTS} parts", self._file.url)
+        for start in range(0, len(data), self.alignment):
+            part = data[start : start + self.alignment]
+            if offset + start == 0 and len(part) < self.alignment:
+                self._whole = bytes(part)
+            else:
+                self._queue((offset + start) // self.alignment + 1, part)
+            self._lengths[offset + start] = len(part)
+
+    def _queue(self, number: int, part: memoryview) -> None:
+        pool = self._store.pool
+        buffer = pool.buffers.get()
+        try:
+            if len(buffer) < self.alignment:
+                buffer = allocate(self.alignment)
+            if part.readonly:
+                buffer[: len(part)] = part
+            else:
+                copy_bytes(address_of(buffer), address_of(part), len(part))
+            with self._lock:
+                self._raise_error()
+                upload = self._multipart = self._multipart or Multipart(self._store, self._file)
+                self._sending.append(pool.workers.submit(self._send, upload, number, buffer, len(part)))
+        except BaseException:
+            pool.buffers.put(buffer)
+            raise
+
+    def _send(self, upload: Multipart, number: int, buffer: memoryview, length: int) -> None:
+        try:
+            if self._error is None:
+                upload.send_part(number, buffer[:length])
+        except BaseException as error:
+            self._error = self._error or error
+        finally:
+            self._store.pool.buffers.put(buffer)
+
+    def _raise_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def finish(self, size: int) -> None:
+        try:
+            wait(self._sending)
+            self._raise_error()
+            # S3 would join the parts around a gap without a word.
+            if self._lengths != {at: min(self.alignment, size - at) for at in range(0, size, self.alignment)}:
+                raise OSError(errno.EINVAL, f"The blocks written do not make up {size} bytes", self._file.url)
+            if self._multipart is not None:
+                self._multipart.complete()
+            else:
+                body = _payload(self._store, memoryview(self._whole or b""))
+                self._store.call("put_object", self._file, **body)
+            self._multipart = None
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        with self._lock:
+            self._error = self._error or OSError(errno.EBADF, "The upload has ended", self._file.url)
+            upload, self._multipart, self._whole = self._multipart, None, None
+        # A part that arrives after the abort would be kept, and billed.
+        wait(self._sending)
+        if upload is not None:
+            with contextlib.suppress(Exception):
+                upload.abort()

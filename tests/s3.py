@@ -1,0 +1,135 @@
+"""An S3 server on loopback, with faults on demand.
+
+The `s3` fixture is a new bucket: pass `s3.url` as the directory and `s3.options` as `storage_options`.
+"""
+
+import io
+import itertools
+import re
+import threading
+from dataclasses import dataclass
+
+import pytest
+
+KEY, SECRET = "dummy-access-key", "dummy/secret+for-tests"
+_numbers = itertools.count()
+
+
+@dataclass
+class Fault:
+    pattern: str
+    status: int
+    code: str
+    times: float
+    message: str
+    after: bool
+    cut: bool
+    hits: int = 0
+
+
+class Server:
+    def __init__(self):
+        import boto3
+        from moto.moto_server.werkzeug_app import create_backend_app
+        from werkzeug.serving import WSGIRequestHandler, make_server
+
+        class Quiet(WSGIRequestHandler):
+            def log(self, *args):
+                pass
+
+        self.requests, self.faults = [], []
+        self.watch = lambda request: None
+        self._app, self._lock = create_backend_app("s3"), threading.Lock()
+        self._http = make_server("127.0.0.1", 0, self._serve, threaded=True, request_handler=Quiet)
+        self.endpoint = f"http://127.0.0.1:{self._http.server_port}"
+        threading.Thread(target=self._http.serve_forever, args=(0.05,), daemon=True).start()
+        self.client = boto3.client(
+            "s3", "us-east-1", endpoint_url=self.endpoint, aws_access_key_id=KEY, aws_secret_access_key=SECRET
+        )
+
+    def stop(self):
+        self._http.shutdown()
+        self._http.server_close()
+
+    def _serve(self, environ, start_response):
+        from werkzeug.wrappers import Request, Response
+
+        environ["wsgi.input"] = io.BytesIO(Request(environ, populate_request=False).get_data())
+        request = f"{environ['REQUEST_METHOD']} {environ['PATH_INFO']}?{environ['QUERY_STRING']}".rstrip("?")
+        self.watch(request)
+        # moto is not safe for threads, and S3 is atomic for each request.
+        with self._lock:
+            self.requests.append(request)
+            fault = next((f for f in self.faults if f.hits < f.times and re.search(f.pattern, request)), None)
+            if fault is None or fault.after or fault.cut:
+                response = Response.from_app(self._app, environ, buffered=True)
+            if fault is not None:
+                fault.hits += 1
+                if fault.cut:
+                    response.response = [response.get_data()[: response.content_length // 2]]
+                else:
+                    error = f"<Error><Code>{fault.code}</Code><Message>{fault.message}</Message></Error>"
+                    response = Response(error, fault.status, content_type="application/xml")
+        return response(environ, start_response)
+
+
+class Bucket:
+    def __init__(self, server):
+        self.server, self.client, self.requests = server, server.client, server.requests
+        self.name = f"bucket-{next(_numbers)}"
+        self.url = f"s3://{self.name}/run"
+        self.options = {
+            "endpoint_url": server.endpoint,
+            "key": KEY,
+            "secret": SECRET,
+            # Without botocore's pauses between attempts, the tests of faults take far less time.
+            "config_kwargs": {"retries": {"total_max_attempts": 1}},
+        }
+        self.client.create_bucket(Bucket=self.name)
+
+    def fail(self, pattern, status=500, code="InternalError", *, times=float("inf"), **how):
+        """Fail the requests whose `METHOD /bucket/key?query` matches.
+
+        With `after=True` the request takes effect first. With `cut=True` its answer breaks off halfway.
+        """
+        how = {"message": "Injected", "after": False, "cut": False} | how
+        self.server.faults.append(Fault(pattern, status, code, times, **how))
+        return self.server.faults[-1]
+
+    def mend(self):
+        self.server.faults.clear()
+        self.server.watch = lambda request: None
+
+    def keys(self):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
+        return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
+
+    def uploads(self):
+        """The keys of unfinished multipart uploads."""
+        return [
+            entry["Key"] for entry in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", ())
+        ]
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+            patch.setenv(name, "/dev/null")
+        for name in ("AWS_PROFILE", "HTTP_PROXY", "http_proxy"):
+            patch.delenv(name, raising=False)
+        server = Server()
+        yield server
+        server.stop()
+
+
+@pytest.fixture
+def s3(s3_server):
+    bucket = Bucket(s3_server)
+    s3_server.requests.clear()
+    yield bucket
+    bucket.mend()
+    keys = [{"Key": key} for key in bucket.keys()]  # noqa: SIM118
+    for start in range(0, len(keys), 1000):
+        bucket.client.delete_objects(Bucket=bucket.name, Delete={"Objects": keys[start : start + 1000]})
