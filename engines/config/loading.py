@@ -9,6 +9,8 @@ from typing import Any
 from pydantic import Field
 
 from engines.config.checkpoint import CheckpointConfig
+from engines.config.deepspeed import translate
+from engines.config.deepspeed_keys import deepspeed_signs
 from engines.config.fields import Section
 from engines.config.files import read_file
 from engines.config.problems import shown, validate
@@ -32,14 +34,19 @@ def load_config(
     *,
     zero: Mapping[str, Any] | ZeroConfig | None = None,
     checkpoint: Mapping[str, Any] | CheckpointConfig | None = None,
+    training: bool = True,
 ) -> Config:
-    """Validate `source`. Each key in `zero` or `checkpoint` replaces that key of it, whole."""
+    """Validate `source`. Each key in `zero` or `checkpoint` replaces that key of it, whole.
+
+    A caller that only saves and loads passes `training=False`. A DeepSpeed file's keys about training are
+    then left alone, since DeepSpeed itself may be the one to use them.
+    """
     origin = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     keywords = {
         "zero": keys_given(zero, "zero", None),
         "checkpoint": keys_given(checkpoint, "checkpoint", None),
     }
-    sections = _sections(source, origin, keywords)
+    sections = _sections(source, origin, keywords, training)
     models: dict[str, Any] = {}
     problems = []
     for name in MODELS:
@@ -55,7 +62,7 @@ def load_config(
     return config
 
 
-def _sections(source: object, origin: str | None, keywords: Sections) -> Sections:
+def _sections(source: object, origin: str | None, keywords: Sections, training: bool) -> Sections:
     if origin is not None:
         source = read_file(origin)
         if not isinstance(source, Mapping):
@@ -71,6 +78,8 @@ def _sections(source: object, origin: str | None, keywords: Sections) -> Section
         source = {"checkpoint": source}
     if not isinstance(source, Mapping):
         raise ConfigError(f"The config is {shown(source)}, but it must be a file's path, a dict or a Config.")
+    if signs := deepspeed_signs(source):
+        return translate(source, signs, origin, keywords, training)
     return find_sections(source, origin)
 
 

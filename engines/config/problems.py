@@ -32,11 +32,11 @@ _MUST_BE = {
 }
 
 
-def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+def nearest(name: object, known: Iterable[str], cutoff: float = 0.6, prefixes: bool = True) -> str | None:
     known = list(known)
     name = re.sub(r"[-\s]+", "_", str(name).strip().lower())
     close = difflib.get_close_matches(name, known, 1, cutoff)
-    longer = [other for other in known if len(name) >= 3 and other.startswith(name)]
+    longer = [other for other in known if prefixes and len(name) >= 3 and other.startswith(name)]
     return next(iter(close or longer), None)
 
 
@@ -90,7 +90,7 @@ def _describe(
     unknown: Callable[[str, list[str]], str | None],
 ) -> str:
     path, owner = _follow(model, problem["loc"])
-    key = printable(".".join([section, *path]))
+    key = printable(".".join([section, *path] if section else path))
     kind, value = problem["type"], problem["input"]
     if kind in ("extra_forbidden", "invalid_key"):
         known = [field.alias or name for name, field in owner.model_fields.items()]

@@ -15,9 +15,8 @@ from zero_core.data.seeding import WorkerStart
 from zero_core.errors import ZeroError, ZeroWarning
 
 if TYPE_CHECKING:
-    from engines.state.restore import LoadContext
-
     from engines.state.protocol import SaveContext
+    from engines.state.restore import LoadContext
 
 
 @dataclass(frozen=True)

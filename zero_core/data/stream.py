@@ -23,9 +23,8 @@ from zero_core.data.seeding import borrowed_generators, derive_seed, seed_genera
 from zero_core.errors import ZeroError
 
 if TYPE_CHECKING:
-    from engines.state.restore import LoadContext
-
     from engines.state.protocol import SaveContext
+    from engines.state.restore import LoadContext
 
 
 class _Batches(IterableDataset[Any]):
