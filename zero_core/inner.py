@@ -1,0 +1,155 @@
+"""The user's optimizer, run on this rank's parts of the parameters.
+
+Between steps its groups and state are keyed by the model's parameters, as the user and a scheduler expect.
+Only while it runs are those exchanged for the slots' handles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from zero_core.errors import ZeroError
+from zero_core.sharding.base import Sharding
+from zero_core.sharding.cuts import Cut
+from zero_core.sharding.slot import Slot
+
+
+class _Guard:
+    """A hook that refuses a direct call of the user's optimizer, which would see no gradients or whole state."""
+
+    def __init__(self) -> None:
+        self.open = False
+
+    def __call__(self, *_: Any) -> None:
+        if not self.open:
+            raise ZeroError(
+                "this optimizer was given to configure(), and holds only parts of its state. "
+                "Use the optimizer that configure() returned."
+            )
+
+
+class Inner:
+    def __init__(self, optimizer: torch.optim.Optimizer, sharding: Sharding, cut: Cut) -> None:
+        self.optimizer, self.sharding, self.cut = optimizer, sharding, cut
+        self._rekey({p: slot.param for p in self.params() if (slot := sharding.slot_of(p))})
+        for group in optimizer.param_groups:
+            group["params"][:] = [self.live(param) for param in group["params"]]
+        for slot in self.slots():
+            if (state := optimizer.state.pop(slot.param, None)) and slot.is_mine:
+                optimizer.state[slot.param] = self.part_of_state(slot, state, initial=True)
+        self._guard = _Guard()
+        optimizer.register_step_pre_hook(self._guard)
+        optimizer.register_state_dict_pre_hook(self._guard)
+        optimizer.register_load_state_dict_pre_hook(self._guard)
+        self._swap: tuple[list[list[Any]], dict[Any, Any]] | None = None
+
+    @staticmethod
+    def is_taken(optimizer: torch.optim.Optimizer) -> bool:
+        return any(isinstance(hook, _Guard) for hook in optimizer._optimizer_step_pre_hooks.values())
+
+    def live(self, param: torch.Tensor) -> torch.Tensor:
+        slot = self.sharding.slot_of(param)
+        return param if slot is None else slot.param
+
+    def params(self) -> list[torch.Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def slots(self) -> list[Slot]:
+        """Checks on the way, since groups may have been added."""
+        slots = []
+        for param in self.params():
+            if (slot := self.sharding.slot_of(param)) is not None or param.requires_grad:
+                slots.append(self.checked(param, slot))
+        return slots
+
+    def checked(self, param: torch.Tensor, slot: Slot | None) -> Slot:
+        if slot is None:
+            raise ZeroError(
+                f"the optimizer has a parameter of shape {tuple(param.shape)} that was not in the model at "
+                "configure(). Add all parameters to the model first; they can stay frozen until they are needed."
+            )
+        if not self.sharding.cut_of(slot).serves(self.cut):
+            raise ZeroError(
+                f"{slot.name} was sharded for another optimizer, more finely than "
+                f"{type(self.optimizer).__name__} allows. Put it in this optimizer before configure()."
+            )
+        return slot
+
+    def part_of_state(self, slot: Slot, state: Any, initial: bool = False) -> Any:
+        """This rank's part of one parameter's whole state."""
+
+        def part(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.shape != slot.shape or not (tensor.ndim or slot.is_cut):
+                return tensor.to(slot.values.device) if initial and tensor.ndim else tensor.clone()
+            if tensor.is_meta:
+                # Adagrad fills in its state when it is made. The checkpoint to come has the values.
+                return slot.values.new_zeros(slot.part_shape)
+            values = slot.part_of(tensor).view(slot.part_shape)
+            follow = (
+                initial
+                and values.is_floating_point()
+                and type(self.optimizer).__module__.startswith("torch.")
+            )
+            return values.to(slot.values.device, slot.values.dtype if follow else None, copy=True)
+
+        return tree_map_only(torch.Tensor, part, state)
+
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        before, self._guard.open = self._guard.open, True
+        try:
+            yield
+        finally:
+            self._guard.open = before
+
+    @contextmanager
+    def on_parts(self, keep_places: bool = False) -> Iterator[None]:
+        """Inside, the optimizer has handles for parameters: this rank's only, unless `keep_places`."""
+        self._swap_in(keep_places)
+        try:
+            with self.unguarded():
+                yield
+        finally:
+            self._swap_out()
+
+    @contextmanager
+    def on_parameters(self) -> Iterator[None]:
+        """Within `on_parts`: go back to the model's parameters for a while, as for a closure."""
+        self._swap_out()
+        try:
+            yield
+        finally:
+            self._swap_in(False)
+
+    def _swap_in(self, keep_places: bool) -> None:
+        groups = self.optimizer.param_groups
+        before, handles = [list(group["params"]) for group in groups], {}
+        for param in self.params():
+            slot = self.sharding.slot_of(param)
+            if slot is None or slot.is_mine or keep_places:
+                handles[id(param)] = param if slot is None else slot.handle()
+        # In place, because LBFGS keeps the list.
+        for group in groups:
+            group["params"][:] = [handles[id(param)] for param in group["params"] if id(param) in handles]
+        pairs = [(param, handles[id(param)]) for params in before for param in params if id(param) in handles]
+        self._rekey(dict(pairs))
+        self._swap = before, {handle: param for param, handle in pairs}
+
+    def _swap_out(self) -> None:
+        if self._swap is None:
+            return
+        (before, params), self._swap = self._swap, None
+        for group, members in zip(self.optimizer.param_groups, before, strict=True):
+            group["params"][:] = members
+        self._rekey(params)
+
+    def _rekey(self, keys: Mapping[Any, Any]) -> None:
+        state = self.optimizer.state
+        entries = [(keys.get(key, key), value) for key, value in state.items()]
+        state.clear()
+        state.update(entries)

@@ -1,0 +1,38 @@
+"""How much memory a rank holds for a model, by kind."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from zero_core.sharding.base import Sharding
+
+_log = logging.getLogger("zero_core")
+
+
+def measure(sharding: Sharding, optimizers: Sequence[torch.optim.Optimizer]) -> dict[str, int]:
+    """Bytes by kind. Whole storages are counted, so padding, and what a view keeps alive, are too."""
+    slots = sharding.slots
+    others = [p for p in sharding.module.parameters() if sharding.slot_of(p) is None]
+    return {
+        "weights": _held([*(slot.weight for slot in slots), *others]),
+        "gradients": _held(part for slot in slots for part in (slot.grad, slot.local)),
+        "master_weights": _held(slot.master for slot in slots),
+        "optimizer_state": _held(tree_leaves([list(optimizer.state.values()) for optimizer in optimizers])),
+        "buffers": _held(sharding.module.buffers()),
+    }
+
+
+def log(sharding: Sharding, optimizers: Sequence[torch.optim.Optimizer], moment: str) -> None:
+    kinds = measure(sharding, optimizers).items()
+    held = ", ".join(f"{kind.replace('_', ' ')} {size / 2**20:.1f} MiB" for kind, size in kinds)
+    _log.info("Rank %d holds %s: %s.", dist.get_rank(), moment, held)
+
+
+def _held(values: Iterable[object]) -> int:
+    storages = [value.untyped_storage() for value in values if isinstance(value, torch.Tensor)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

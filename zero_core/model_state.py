@@ -1,0 +1,237 @@
+"""A sharded model's state under the plain model's keys: for checkpoints, and whole.
+
+A weight is stored once, from its master where it has one. Where the user has edited the half-precision
+weight since the last step, the edit is what is stored, but the master is left as it is: the user may be
+about to put the old weights back, as after evaluating a moving average.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from engines.state import modules
+from engines.state.sharded import Piece, Sharded, Spread, is_dtensor
+from engines.state.stored import Stored
+from engines.state.survey import changes_only_in_step
+from zero_core import collectives, precision
+from zero_core.errors import ZeroError
+from zero_core.sharding.base import Sharding
+from zero_core.sharding.slot import Slot
+
+if TYPE_CHECKING:
+    from engines import LoadContext, SaveContext
+
+
+def plain_names(module: nn.Module) -> dict[nn.Parameter, str]:
+    return {param: modules.plain_key(module, name) for name, param in module.named_parameters()}
+
+
+def sharded(slot: Slot, part: torch.Tensor, **options: Any) -> Sharded:
+    """Describe a tensor of the parameter's shape, of which this rank has `part`."""
+    pieces = [Piece(part, None, slot.span.start)] if slot.is_mine else []
+    return Sharded(tuple(slot.shape), part.dtype, pieces, **options)
+
+
+class ModelState:
+    def __init__(self, sharding: Sharding, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self._sharding, self._module, self._optimizers = sharding, sharding.module, optimizers
+        self._copies: dict[Slot, torch.Tensor] = {}
+
+    @torch.no_grad()
+    def describe(self, context: SaveContext) -> Spread:
+        sharding = self._sharding
+        if sharding.unfilled and any(slot.weight.isnan().any() for slot in sharding.slots):
+            raise ZeroError("the model was made on the meta device and has no values yet. Load some first.")
+        entries = self._entries()
+        for slot in sharding.slots:
+            if slot.param.requires_grad:
+                slot.trained = True
+        # A model with nothing to train, such as a moving average, changes in ways that we cannot see.
+        trains = any(slot.trained for slot in sharding.slots)
+        context.notes.update(modules.describe(self._module))
+        context.notes["untrained"] = [slot.name for slot in sharding.slots if not slot.trained]
+        weights = self._weights(context, trains)
+        quantized = self._quantized_prefixes()
+        state = Spread()
+        for key, (_, value) in entries.items():
+            if (slot := sharding.slot_of(value)) is not None:
+                value = weights[slot]
+            elif _is_dense(value):
+                frozen = trains and key.startswith(quantized)
+                value = Sharded.of(_bare(value), first_holder=True, frozen=frozen)
+            state[key] = value
+        return state
+
+    def restore(self, saved: Any, context: LoadContext) -> None:
+        if not isinstance(saved, dict):
+            context.mismatch(f"a model here, but {type(saved).__name__} in the checkpoint")
+            return
+        sharding, entries = self._sharding, self._entries()
+        sharding.fence.wait()
+        slots = {key: slot for key, (_, value) in entries.items() if (slot := sharding.slot_of(value))}
+        stored = {
+            slot: saved[key] for key, slot in reversed(slots.items()) if isinstance(saved.get(key), Stored)
+        }
+        loaded = [
+            slot
+            for slot in sharding.slots
+            if slot in stored and stored[slot].omitted is None and stored[slot].shape == slot.shape
+        ]
+        trained = self._trained_before(loaded, saved, context)
+        # A layer that an earlier run trained gets its master back, even if it is frozen now.
+        masters = {
+            slot: master
+            for slot in trained
+            if slot.master is None
+            and self._optimizers
+            and (master := sharding.master_for(slot.weight, slot.weight.dtype)) is not None
+        }
+        targets = {}
+        for slot in sharding.slots:
+            compared = slot in stored and stored[slot].omitted and stored[slot].dtype == slot.weight.dtype
+            targets[slot] = sharded(slot, slot.weight if compared else masters.get(slot, slot.values))
+        live = {
+            key: targets[slots[key]] if key in slots else _bare(value) if _is_dense(value) else None
+            for key, (_, value) in entries.items()
+        }
+        filled = context.fill_keys(live, saved)
+        others = {entries[key][0]: value for key, value in filled.items() if key not in slots}
+
+        def apply() -> None:
+            for slot in trained:
+                slot.trained = True
+            for slot, master in masters.items():
+                slot.set_master(master)
+            sharding.publish(loaded)
+            sharding.wait_for_weights()
+            # Buffers are in place by now. This serves modules with hooks or extra state.
+            if others:
+                self._module.load_state_dict(self._with_versions(others), strict=False)
+
+        context.after(apply)
+
+    @torch.no_grad()
+    def gather(self) -> dict[str, Any]:
+        sharding, entries = self._sharding, self._entries()
+        sharding.check_filled()
+        whole = {slot: sharding.whole(slot, slot.reconciled()) for slot in sharding.slots}
+        state, copies = {}, []
+        for key, (_, value) in entries.items():
+            if (slot := sharding.slot_of(value)) is not None:
+                state[key] = whole[slot]
+            elif _is_dense(value):
+                copies.append(_bare(value).detach().to("cpu", copy=True))
+                state[key] = copies[-1]
+            else:
+                state[key] = precision.to_host(value)
+        collectives.broadcast(copies, sharding.topology)
+        return state
+
+    @torch.no_grad()
+    def scatter(self, state: Mapping[str, Any], strict: bool) -> Any:
+        sharding, entries = self._sharding, self._entries()
+        sharding.fence.wait()
+        renamed = OrderedDict(
+            (entries[key][0] if key in entries else key, value) for key, value in state.items()
+        )
+        if hasattr(state, "_metadata"):
+            vars(renamed)["_metadata"] = state._metadata
+        result = self._module.load_state_dict(renamed, strict=strict)
+        for key, (_, value) in entries.items():
+            slot, source = sharding.slot_of(value), state.get(key)
+            if slot is None or slot.master is None or not isinstance(source, torch.Tensor):
+                continue
+            # A source no wider than the weight has no bits for the master, which keeps its own where it can.
+            if source.dtype != slot.weight.dtype and source.shape == slot.shape:
+                slot.master.copy_(
+                    source.to_local().reshape(-1) if is_dtensor(source) else slot.part_of(source)
+                )  # type: ignore[attr-defined]
+                slot.weight.copy_(slot.master)
+        return result
+
+    def _entries(self) -> dict[str, tuple[str, Any]]:
+        """By plain key: the module's own key, and the live value."""
+        self._sharding.ready()
+        state = self._module.state_dict(keep_vars=True)
+        return {modules.plain_key(self._module, key): (key, value) for key, value in state.items()}
+
+    def _with_versions(self, state: dict[str, Any]) -> dict[str, Any]:
+        versioned = OrderedDict(state)
+        names = self._module.named_modules(remove_duplicate=False)
+        vars(versioned)["_metadata"] = {name: {"version": module._version} for name, module in names}
+        return versioned
+
+    def _quantized_prefixes(self) -> tuple[str, ...]:
+        """The keys of quantized weights, and of the scales that come with them, begin with one of these."""
+        prefixes: list[str] = []
+        for name, param in self._module.named_parameters():
+            if self._sharding.slot_of(param) is None and type(param) is not nn.Parameter:
+                prefixes.append(modules.plain_key(self._module, name).rpartition(".")[0] + ".")
+        return tuple(prefixes)
+
+    def _trained_before(self, loaded: list[Slot], saved: dict[str, Any], context: LoadContext) -> list[Slot]:
+        untrained = context.notes.get("untrained")
+        if isinstance(untrained, list):
+            names = set(map(str, untrained))
+            return [slot for slot in loaded if slot.name not in names]
+        # Not ZeRO's checkpoint. If it left weights out, then those that it kept were trained.
+        return loaded if any(isinstance(value, Stored) and value.omitted for value in saved.values()) else []
+
+    def _weights(self, context: SaveContext, trains: bool) -> dict[Slot, Sharded]:
+        sharding = self._sharding
+        defer = context.snapshot != "eager" and all(map(changes_only_in_step, self._optimizers))
+        lazy = defer and context.snapshot == "lazy" and bool(self._optimizers)
+        moved_by_forward = self._renormalised() if lazy else set()
+        if defer and self._copies:
+            # An earlier save may still be comparing against them.
+            sharding.fence.wait()
+        described, later = {}, []
+        for slot in sharding.slots:
+            frozen = trains and not slot.trained
+            untouched = lazy and slot not in moved_by_forward
+            guard = {"fence": sharding.fence, "watch": slot.param if untouched else None}
+            if slot.master is None:
+                described[slot] = sharded(slot, slot.weight, frozen=frozen, **guard if untouched else {})
+            elif not defer:
+                described[slot] = sharded(slot, slot.reconciled())
+            else:
+                alias = slot.master.detach()
+                later.append((slot, alias, slot.weight if untouched else self._copy(slot)))
+                described[slot] = sharded(slot, alias, **guard)
+        if later:
+            context.before_copy.append(partial(_reconcile, later))
+        return described
+
+    def _copy(self, slot: Slot) -> torch.Tensor:
+        if slot not in self._copies:
+            self._copies[slot] = torch.empty_like(slot.weight)
+        return self._copies[slot].copy_(slot.weight)
+
+    def _renormalised(self) -> set[Slot | None]:
+        return {
+            self._sharding.slot_of(layer.weight)
+            for layer in self._module.modules()
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
+        }
+
+
+def _reconcile(pending: Sequence[tuple[Slot, torch.Tensor, torch.Tensor]]) -> None:
+    for slot, alias, weight in pending:
+        if (values := slot.reconciled(weight)) is not slot.master:
+            alias.data = values
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_quantized
+
+
+def _bare(tensor: torch.Tensor) -> torch.Tensor:
+    """Subclasses such as bitsandbytes' parameters redefine what copies rely on."""
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) or is_dtensor(tensor)
+    return tensor if plain else tensor.as_subclass(torch.Tensor)

@@ -1,0 +1,317 @@
+"""The front door."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, overload
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import engines
+from engines.config import CheckpointConfig, Config, ConfigSource, ZeroConfig, load_config
+from zero_core import lora, memory, precision, topology, wrapping
+from zero_core.errors import ZeroError, ZeroWarning
+from zero_core.gradients import Gradients
+from zero_core.interface import Plugin, Support
+from zero_core.loss_scale import LossScale
+from zero_core.model import ZeroModel
+from zero_core.optimizer import ZeroOptimizer
+from zero_core.sharding.cuts import cut_for
+
+if TYPE_CHECKING:
+    from engines import Checkpointer, SaveHandle
+    from zero_core.data.loader import Loader
+
+_FP16_KEYS = (
+    *("initial_scale", "min_scale", "max_scale"),
+    *("growth_factor", "backoff_factor", "growth_interval", "hysteresis"),
+)
+
+
+class ZeroPlugin(Plugin):
+    """Shards models and optimizers, and saves and resumes all that it was given.
+
+    `config` is a YAML, JSON or TOML file, a dict or a `Config`. Each key of its `zero` section is a keyword
+    too, and `checkpoint` overrides keys of that section. Every method is collective.
+    """
+
+    supports = Support(devices=("cpu", "cuda"), precisions=("fp32", "bf16", "fp16"))
+
+    def __init__(
+        self,
+        config: ConfigSource = None,
+        *,
+        checkpoint: Mapping[str, Any] | CheckpointConfig | None = None,
+        on_commit: Callable[..., None] | None = None,
+        **zero: Any,
+    ) -> None:
+        self.config: Config = load_config(config, zero=zero, checkpoint=checkpoint)
+        settings = self.config.zero
+        _warn_of_idle_keys(settings)
+        if settings.verbose:
+            _show_log()
+        self._topology = topology.join(self, settings.extra_dp_size)
+        log = settings.verbose and self._topology.data_rank == 0
+        self._loss_scale = LossScale(settings, log) if settings.precision == "fp16" else None
+        self._on_commit = on_commit
+        self._checkpointer: Checkpointer | None = None
+        self._models: list[ZeroModel] = []
+        self._adapters = lora.Adapters()
+        self._state: dict[str, Any] = {}
+        self._closed = False
+        if self.config.checkpoint.directory is not None:
+            try:
+                # Now, so that a missing engine is found before any training is done.
+                self._open_checkpointer()
+            except BaseException:
+                topology.leave(self)
+                raise
+
+    @property
+    def device(self) -> torch.device:
+        """Where this rank computes."""
+        return self._topology.device
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        """All ranks, along the dimensions "replicate" and "shard"."""
+        return self._topology.mesh
+
+    @property
+    def rank(self) -> int:
+        return self._topology.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._topology.mesh.size()
+
+    @property
+    def checkpointer(self) -> Checkpointer:
+        return self._checkpointer or self._open_checkpointer()
+
+    @property
+    def should_stop(self) -> bool:
+        """True, on every rank, once `maybe_save` has saved because a rank was told to stop."""
+        return self._checkpointer is not None and self._checkpointer.should_stop
+
+    @overload
+    def configure(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, scheduler: Any = None
+    ) -> tuple[ZeroModel, ZeroOptimizer]: ...
+
+    @overload
+    def configure(
+        self, model: nn.Module, optimizer: Sequence[torch.optim.Optimizer], scheduler: Any = None
+    ) -> tuple[ZeroModel, list[ZeroOptimizer]]: ...
+
+    @overload
+    def configure(
+        self, model: nn.Module, optimizer: None = None, scheduler: Any = None
+    ) -> tuple[ZeroModel, None]: ...
+
+    def configure(
+        self, model: nn.Module, optimizer: Any = None, scheduler: Any = None
+    ) -> tuple[ZeroModel, Any]:
+        """Shard `model` in place, with one optimizer, a list of them or none. `scheduler` may be a list too.
+
+        Call it again for another model. The first is saved as "model", the next as "model_1", and so on.
+        """
+        self._check_open()
+        settings = self.config.zero
+        optimizers, schedulers = _listed(optimizer), _listed(scheduler)
+        self._check_arguments(model, optimizers, schedulers)
+        cuts = [cut_for(each, settings.stage) for each in optimizers]
+        self._adapters.hand_to(model, optimizers)
+        wrapping.check(model, optimizers, cuts, settings, self._topology)
+        if settings.use_fp8:
+            model = precision.use_float8(model)
+        sharding = wrapping.shard(model, optimizers, cuts, settings, self._topology, self._loss_scale)
+        gradients = Gradients(sharding)
+        wrapped = [
+            ZeroOptimizer(each, sharding, gradients, cut) for each, cut in zip(optimizers, cuts, strict=True)
+        ]
+        self._models.append(zero_model := ZeroModel(sharding, gradients, self.config.checkpoint))
+        for kind, values in (("model", [zero_model]), ("optimizer", wrapped), ("scheduler", schedulers)):
+            for value in values:
+                self._register(kind, value)
+        if settings.verbose:
+            memory.log(sharding, optimizers, "after configure")
+        return zero_model, wrapped if isinstance(optimizer, Sequence) else next(iter(wrapped), None)
+
+    def prepare_dataloader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
+        """A loader that `resume` puts back at the very next sample, on any number of ranks.
+
+        `batch_size` is per rank; `global_batch_size=` in its place holds the batch steady across world sizes.
+        It also takes `shuffle`, `seed` and `DataLoader`'s keywords.
+        """
+        from zero_core.data import make_loader
+
+        self._check_open()
+        rank, size = self._topology.data_rank, self._topology.data_size
+        loader = make_loader(dataset, rank=rank, world_size=size, batch_size=batch_size, **options)
+        self._register("loader", loader)
+        return loader
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Inside, backward keeps gradients on each rank. The next backward outside, or step, averages them."""
+        with ExitStack() as stack:
+            for model in self._models:
+                stack.enter_context(model.no_sync())
+            yield
+
+    def enable_lora(
+        self,
+        model: nn.Module,
+        lora_config: Any = None,
+        pretrained_dir: str | os.PathLike[str] | None = None,
+        quantization: Any = None,
+    ) -> nn.Module:
+        """Return `model` as a PEFT model, with new adapters or those in `pretrained_dir`, for `configure`.
+
+        `quantization` is "4bit", "8bit" or a `BitsAndBytesConfig`, for the base's linear layers.
+        """
+        self._check_open()
+        self._check_new(model, "enable_lora()")
+        return self._adapters.add(
+            model, lora_config, pretrained_dir, quantization, self.config.zero.precision, self._topology
+        )
+
+    def save(
+        self, step: int, extra: Mapping[str, Any] | None = None, *, metrics: Mapping[str, float] | None = None
+    ) -> SaveHandle:
+        """Save models, optimizers, schedulers, the loss scale, loaders, every rank's RNG, and `extra`."""
+        return self.checkpointer.save(step, self._whole_state(extra), metrics=metrics)
+
+    def maybe_save(
+        self, step: int, extra: Mapping[str, Any] | None = None, *, metrics: Mapping[str, float] | None = None
+    ) -> SaveHandle | None:
+        """`save`, if `every_steps`, `every_seconds` or a signal calls for it."""
+        return self.checkpointer.maybe_save(step, self._whole_state(extra), metrics=metrics)
+
+    def prepare(self, extra: Mapping[str, Any] | None = None) -> None:
+        """Get the engine ready in the background, so that the first save is as quick as the later ones."""
+        self.checkpointer.prepare(self._whole_state(extra))
+
+    def resume(self, extra: dict[str, Any] | None = None, *, strict: bool = True) -> int:
+        """Load the newest sound checkpoint in place, and return its step, or 0 if nothing was ever saved."""
+        if not self._models:
+            raise ZeroError("resume() has no model to load into. Call configure() first.")
+        state = self._whole_state(extra)
+        optional = [key for key in state if key.startswith("loader") and key in self._state]
+        step = self.checkpointer.resume(state, optional=[*optional, "rng", "loss_scale"], strict=strict)
+        if extra:
+            extra.update({key: state[key] for key in extra})
+        return step
+
+    def close(self) -> None:
+        """Finish the saves in flight, and end the process group if this plugin started it."""
+        self._close(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._close(kind, error, trace)
+
+    def _close(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            if self._checkpointer is not None:
+                self._checkpointer.__exit__(kind, error, trace)
+            if error is None:
+                for model in self._models:
+                    model._sharding.wait_for_weights()
+        finally:
+            topology.leave(self)
+
+    def _open_checkpointer(self) -> Checkpointer:
+        self._check_open()
+        self._checkpointer = engines.Checkpointer.from_config(self.config, on_commit=self._on_commit)
+        return self._checkpointer
+
+    def _register(self, kind: str, value: object) -> None:
+        count = sum(key.partition("_")[0] == kind for key in self._state)
+        self._state[f"{kind}_{count}" if count else kind] = value
+
+    def _whole_state(self, extra: Mapping[str, Any] | None) -> dict[str, Any]:
+        self._check_open()
+        state = self._state | {"rng": engines.RngState()}
+        if self._loss_scale is not None:
+            state["loss_scale"] = self._loss_scale
+        if extra is not None and not isinstance(extra, Mapping):
+            raise ZeroError(f"extra must be a dict of further state, not a {type(extra).__name__}.")
+        if taken := [key for key in extra or () if key in state or key == "loss_scale"]:
+            raise ZeroError(
+                f"extra has the key {taken[0]!r}, which the plugin saves itself. Use another name."
+            )
+        return state | dict(extra or {})
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ZeroError("this ZeroPlugin is closed. Make a new one.")
+
+    def _check_new(self, model: object, call: str) -> None:
+        if not isinstance(model, nn.Module):
+            raise ZeroError(f"{call} takes an nn.Module first, not a {type(model).__name__}.")
+        for part in model.modules():
+            if isinstance(part, ZeroModel) or wrapping.is_configured(part):
+                raise ZeroError(
+                    f"{call} needs a plain model, and this {type(part).__name__} has been through configure() "
+                    "already. Call enable_lora() first, and configure() once, with all the optimizers as a list."
+                )
+
+    def _check_arguments(self, model: object, optimizers: list[Any], schedulers: list[Any]) -> None:
+        self._check_new(model, "configure()")
+        for optimizer in optimizers:
+            if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, ZeroOptimizer):
+                raise ZeroError(
+                    f"configure() takes a plain torch optimizer, not a {type(optimizer).__name__}."
+                )
+        if len(set(map(id, optimizers))) < len(optimizers):
+            raise ZeroError("configure() was given the same optimizer twice.")
+        for scheduler in schedulers:
+            if not hasattr(scheduler, "state_dict") or not hasattr(scheduler, "load_state_dict"):
+                raise ZeroError(
+                    f"a scheduler needs state_dict() and load_state_dict(), which {type(scheduler).__name__} lacks."
+                )
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, Sequence) else [value]
+
+
+def _warn_of_idle_keys(config: ZeroConfig) -> None:
+    """A warning, not an error, so that one file serves while its stage or precision is varied."""
+    needs = {
+        "stage 3": (config.stage == 3, ("wrap", "reshard_after_forward")),
+        "stage 1 or 2": (config.stage in (1, 2), ("overlap_allgather",)),
+        "stage 0, 1 or 2": (config.stage < 3, ("overlap_communication",)),
+        "precision fp16": (config.precision == "fp16", _FP16_KEYS),
+        "precision bf16 or fp16": (config.precision != "fp32", ("master_weights", "cast_inputs")),
+    }
+    for need, (met, keys) in needs.items():
+        idle = [f"zero.{key}" for key in keys if getattr(config, key) != ZeroConfig.model_fields[key].default]
+        if idle and not met:
+            warnings.warn(f"{', '.join(idle)}: no effect without {need}.", ZeroWarning, stacklevel=3)
+
+
+def _show_log() -> None:
+    logger = logging.getLogger("zero_core")
+    if not logger.isEnabledFor(logging.INFO):
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())

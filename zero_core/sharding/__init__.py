@@ -1,0 +1,1 @@
+"""Who owns which part of a model's weights and gradients, and how the parts move between ranks."""

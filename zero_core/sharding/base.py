@@ -1,0 +1,226 @@
+"""What the wrappers need from a sharded model, whatever the stage."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from engines.config import ZeroConfig
+from engines.state.fence import Fence
+from zero_core import collectives, precision
+from zero_core.errors import ZeroError
+from zero_core.loss_scale import LossScale
+from zero_core.sharding.cuts import Cut
+from zero_core.sharding.slot import Slot
+from zero_core.topology import Topology
+
+
+class Sharding(ABC):
+    """A model's slots, one for each plain parameter, and the communication that keeps them in step."""
+
+    def __init__(
+        self, module: nn.Module, config: ZeroConfig, topology: Topology, loss_scale: LossScale | None
+    ) -> None:
+        self.module = module
+        self.config = config
+        self.topology = topology
+        self.loss_scale = loss_scale
+        dtype = config.communication_dtype
+        self.wire = collectives.Wire(precision.DTYPES[dtype] if dtype else None, config.fp8_communication)
+        self.slots: list[Slot] = []
+        self.fence = Fence()
+        """Guards masters and optimizer state, and under `lazy` weights, while a save copies them."""
+        self.syncing = True
+        self.reductions = 0
+        """Counts the times that gradients were averaged, which is the same on every rank."""
+        self.unfilled = False
+        """The model came on the meta device, and nothing has yet shown that all of it has values."""
+        self._by_id: dict[int, Slot] = {}
+        self._views: dict[Slot, torch.Tensor] = {}
+        """For parameters that this rank has whole: the memory that each is meant to be."""
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Average every gradient that is still local. Collective."""
+
+    @abstractmethod
+    def recover(self) -> None:
+        """Tidy up after a backward pass that an exception cut short, if there was one."""
+
+    @abstractmethod
+    def wait_for_weights(self) -> None:
+        """End any gather of weights, so that the slots' weights may be read and written."""
+
+    @abstractmethod
+    def spread(self, slots: Sequence[Slot]) -> None:
+        """Let every rank's forward see the new weights of `slots`. Collective."""
+
+    @abstractmethod
+    def cut_of(self, slot: Slot) -> Cut:
+        """How `slot` was split between ranks."""
+
+    @torch.no_grad()
+    def ready(self) -> None:
+        """Make each slot's weight the truth about its parameter, even after `param.data = other`."""
+        self.wait_for_weights()
+        for slot, view in self._views.items():
+            param = slot.param
+            if param.shape != view.shape or param.dtype != view.dtype or param.device != view.device:
+                raise ZeroError(
+                    f"{slot.name} was {view.dtype} {tuple(view.shape)} on {view.device} at configure(), and is "
+                    f"now {param.dtype} {tuple(param.shape)} on {param.device}. Cast, move or resize a model "
+                    "before configure(); zero.precision sets its dtype."
+                )
+            if param.data_ptr() != view.data_ptr() or param.stride() != view.stride():
+                self.fence.wait()
+                param.data = view.copy_(param.detach().clone())
+
+    def backward(self, loss: torch.Tensor, **options: object) -> None:
+        if self.loss_scale is None:
+            loss.backward(**options)
+            return
+        with self.loss_scale.applied():
+            (loss.float() * self.scale).backward(**options)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.syncing = self.syncing, False
+        try:
+            yield
+        finally:
+            self.syncing = before
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.loss_scale is None else self.loss_scale.scale
+
+    def slot_of(self, param: object) -> Slot | None:
+        return self._by_id.get(id(param))
+
+    def collect(self) -> None:
+        scale = self.scale
+        for slot in self.slots:
+            slot.collect(scale)
+
+    def show(self) -> None:
+        for slot in self.slots:
+            slot.show()
+
+    @torch.no_grad()
+    def zero_grad(self, slots: Sequence[Slot], set_to_none: bool) -> None:
+        self.recover()
+        self.collect()
+        for slot in slots:
+            if set_to_none:
+                slot.grad = slot.local = None
+            for part in (slot.grad, slot.local):
+                if part is not None:
+                    part.zero_()
+        self.show()
+
+    @contextmanager
+    def gradients(self) -> Iterator[None]:
+        """Inside, each slot's `grad` is its part of the true gradient, and may be changed. Collective."""
+        self.settle()
+        self.collect()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.show()
+
+    def deliver(self, total: torch.Tensor) -> torch.Tensor:
+        """Turn a sum fresh from the wire into reduced gradients: unscaled, and where they are kept."""
+        if self.loss_scale is not None:
+            total = total.to(torch.promote_types(total.dtype, torch.float32)).div_(self.scale)
+        if self.config.cpu_offload and total.device.type != "cpu":
+            return torch.empty_like(total, device="cpu", pin_memory=True).copy_(total)
+        return total
+
+    @torch.no_grad()
+    def publish(self, slots: Sequence[Slot]) -> None:
+        """After a step or a load: masters to weights, and weights to every rank. Collective."""
+        for slot in slots:
+            slot.write_weight()
+        # The writes went through other views. A graph that saved the old weights must fail, as in PyTorch.
+        torch.autograd.graph.increment_version([slot.param for slot in slots])
+        self.spread(slots)
+
+    def master_for(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
+        """A master that starts from `values`, if a trained weight of `dtype` needs one."""
+        config = self.config
+        wide = config.precision != "fp32" and config.master_weights and dtype.itemsize == 2
+        if not wide and not config.cpu_offload:
+            return None
+        master = torch.empty(
+            values.numel(),
+            dtype=torch.promote_types(values.dtype, torch.float32) if wide else dtype,
+            device="cpu" if config.cpu_offload else self.topology.device,
+            pin_memory=config.cpu_offload and self.topology.device.type != "cpu",
+        )
+        return master.fill_(torch.nan) if values.is_meta else master.copy_(values)
+
+    def begin_training(self, slot: Slot) -> None:
+        """Give a master to a parameter that was frozen until now."""
+        slot.trained = True
+        if slot.master is None and (master := self.master_for(slot.weight, slot.weight.dtype)) is not None:
+            slot.set_master(master)
+
+    def whole(self, slot: Slot, part: torch.Tensor) -> torch.Tensor:
+        """Join each rank's `part` into a new CPU tensor of the parameter's shape. Collective."""
+        if slot.bounds is None:
+            return part.to("cpu", copy=True).view(slot.shape)
+        flat = torch.empty(slot.bounds[-1], dtype=part.dtype, device=self.topology.device)
+        flat[slot.span.start : slot.span.stop] = part.reshape(-1)
+        collectives.start_gather(flat, slot.bounds, self.topology.shard_group)()
+        return flat.cpu().view(slot.shape)
+
+    def saved_buffers(self) -> list[torch.Tensor]:
+        found = {
+            id(buffer): buffer
+            for module in self.module.modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        }
+        return list(found.values())
+
+    def check_filled(self) -> None:
+        """Raise if a model made on the meta device still has a tensor without values. Collective."""
+        if not self.unfilled:
+            return
+        self.ready()
+        tensors = {slot.name: slot.weight for slot in self.slots} | dict(self.module.named_buffers())
+        flags = self.topology.highest([int(tensor.isnan().any()) for tensor in tensors.values()])
+        if empty := [name for name, flag in zip(tensors, flags, strict=True) if flag]:
+            raise ZeroError(
+                f"the model was made on the meta device, and {len(empty)} of its tensors have no values yet, "
+                f"{empty[0]} among them. Fill it first, with zero.resume(), "
+                'zero.checkpointer.load({"model": model}) or model.load_state_dict(...).'
+            )
+        self.unfilled = False
+
+    def _add(self, slot: Slot) -> None:
+        topology = self.topology
+        if slot.bounds is None:
+            slot.counted = len(self.slots) % topology.data_size == topology.data_rank
+            slot.visible = self.loss_scale is None and not self.config.cpu_offload
+        else:
+            slot.counted = topology.replica_rank == 0
+        self.slots.append(slot)
+        self._by_id[id(slot.param)] = slot
+
+
+def move_into(param: nn.Parameter, view: torch.Tensor) -> None:
+    """Make `view` the memory of `param`, which stays the same object."""
+    param.grad = None
+    if not param.is_meta:
+        param.data = view.copy_(param.detach())
+        return
+    # NaN marks what no load has filled yet.
+    real = nn.Parameter(view.fill_(torch.nan), param.requires_grad)
+    vars(real).update(vars(param))
+    torch.utils.swap_tensors(param, real)

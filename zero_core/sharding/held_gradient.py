@@ -1,0 +1,77 @@
+"""What `param.grad` is while no single rank has the gradient."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from zero_core.errors import ZeroError
+
+if TYPE_CHECKING:
+    from zero_core.sharding.slot import Slot
+
+_LINEAR = {"zero_", "mul_", "div_", "neg_"}
+_ELEMENTWISE = {"clamp_", "clamp_min_", "clamp_max_"}
+
+
+class HeldGradient(torch.Tensor):
+    """Has no data. Edits that each rank can make to its own part are passed on, and all else raises.
+
+    Leaving `param.grad` as None would make `zero_grad`, clipping and scaling do nothing, in silence.
+    """
+
+    _slot: weakref.ref[Slot]
+    _name: str
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, slot: Slot) -> HeldGradient:
+        held = torch.Tensor._make_wrapper_subclass(
+            cls, slot.shape, dtype=slot.weight.dtype, device=slot.weight.device
+        )
+        held._slot, held._name = weakref.ref(slot), slot.name
+        return held
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"HeldGradient({self._name!r}, shape={tuple(self.shape)})"
+
+    def refusal(self, operation: str = "this") -> ZeroError:
+        return ZeroError(
+            f"the gradient of {self._name} is held by ZeRO, in parts on several ranks or not yet averaged and "
+            f"unscaled, so {operation} cannot use it. To clip or to get the norm, call "
+            "optimizer.clip_grad_norm_(max_norm) or set zero.max_norm. To read gradients, call "
+            "model.full_grads() on every rank. An optimizer must be given to configure(). "
+            "Zeroing, and scaling in place by a number, work as usual."
+        )
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = func.overloadpacket.__name__.removeprefix("_foreach_")
+        target, rest = args[0], args[1:]
+        if isinstance(target, cls) and name in ("detach", "alias") and (slot := target._slot()):
+            return cls.of(slot)
+        targets = target if isinstance(target, list | tuple) else [target]
+        held = [t for t in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(t, cls)]
+        if name not in _LINEAR | _ELEMENTWISE or not all(map(_is_number, rest)):
+            raise held[0].refusal(f"{name}()")
+        slots = [(t, t._slot()) for t in held]
+        for tensor, slot in slots:
+            if slot is None or (name in _ELEMENTWISE and slot.local is not None):
+                raise tensor.refusal(f"{name}()")
+        parts = [t for t in targets if not isinstance(t, cls)]
+        parts += [part for _, slot in slots if slot for part in (slot.grad, slot.local) if part is not None]
+        for part in parts:
+            operands = [arg.to(part.device) if isinstance(arg, torch.Tensor) else arg for arg in rest]
+            getattr(part, name)(*operands, **(kwargs or {}))
+        return target if isinstance(target, cls) else None
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.ndim == 0 and not isinstance(value, HeldGradient)
+    return value is None or isinstance(value, int | float)

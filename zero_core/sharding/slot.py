@@ -1,0 +1,172 @@
+"""One rank's part of one parameter.
+
+The *weight* is what forward reads. The *master* is what the optimizer steps on, where that is another
+tensor. A *local* gradient is this rank's own, whole and not yet averaged, and under fp16 still scaled; the
+*reduced* gradient is this rank's part of the average, never scaled. The parameter's true gradient is the
+reduced one plus the mean of the ranks' local ones.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from zero_core.sharding.held_gradient import HeldGradient
+
+_CHUNK = 2**18
+
+
+@dataclass(eq=False)
+class Slot:
+    name: str
+    param: nn.Parameter
+    shape: torch.Size
+    bounds: tuple[int, ...] | None
+    """Where the flattened parameter is cut between the ranks of a shard group. None: each has all."""
+    span: range
+    """The flat indices of this rank's part."""
+    weight: torch.Tensor
+    trained: bool
+    master: torch.Tensor | None = None
+    counted: bool = True
+    """Whether this rank, of those with the same part, counts it in a norm."""
+    visible: bool = False
+    """Whether the reduced gradient is whole and fit to be `param.grad`."""
+    grad: torch.Tensor | None = None
+    local: torch.Tensor | None = None
+    _local_scale: float = 1.0
+    _shown: torch.Tensor | None = field(default=None, repr=False)
+    _held: HeldGradient | None = field(default=None, repr=False)
+    _handle: nn.Parameter | None = field(default=None, repr=False)
+
+    @property
+    def values(self) -> torch.Tensor:
+        """This rank's part at its best precision, once `reconcile` has run."""
+        return self.weight if self.master is None else self.master
+
+    @property
+    def is_mine(self) -> bool:
+        return self.bounds is None or len(self.span) > 0
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.span) != math.prod(self.shape)
+
+    @property
+    def part_shape(self) -> tuple[int, ...]:
+        # A slice keeps the number of dimensions, by which some optimizers choose their weight decay.
+        return (1,) * (len(self.shape) - 1) + (len(self.span),) if self.is_cut else tuple(self.shape)
+
+    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.detach().reshape(-1)[self.span.start : self.span.stop]
+
+    def handle(self) -> nn.Parameter:
+        """What the optimizer sees in the place of the parameter."""
+        if self.visible and self.master is None:
+            return self.param
+        if self._handle is None:
+            self._handle = nn.Parameter(self.values.view(self.part_shape))
+            vars(self._handle).update(vars(self.param))
+        return self._handle
+
+    def take_back_gradient(self) -> None:
+        if self._handle is not None:
+            self._handle.grad = None
+        self.param.grad = None
+
+    def write_weight(self) -> None:
+        """Bring the weight up to date with what the optimizer or a load has done."""
+        handle = self._handle
+        if handle is not None and handle.numel() and handle.data_ptr() != self.values.data_ptr():
+            self.values.copy_(handle.detach().reshape(-1))
+            handle.data = self.values.view(self.part_shape)
+        if self.master is not None:
+            self.weight.copy_(self.master)
+
+    def set_master(self, master: torch.Tensor) -> None:
+        self.master, self._handle = master, None
+
+    def reconcile(self) -> None:
+        """Carry into the master whatever the user has done to the weight."""
+        if self.master is not None:
+            for master, weight, edited in _edits(self.master, self.weight):
+                torch.where(edited, weight.to(master.dtype), master, out=master)
+
+    def reconciled(self, weight: torch.Tensor | None = None) -> torch.Tensor:
+        """The values that `reconcile` would leave, given this `weight`, with the master left alone."""
+        weight = self.weight if weight is None else weight
+        if self.master is None:
+            return weight
+        if weight.device == self.master.device and next(_edits(self.master, weight), None) is None:
+            return self.master
+        merged = self.master.clone()
+        for master, part, edited in _edits(merged, weight):
+            torch.where(edited, part.to(master.dtype), master, out=master)
+        return merged
+
+    def add_local(self, grad: torch.Tensor, scale: float) -> None:
+        grad = grad.detach().to_dense() if grad.layout != torch.strided else grad.detach()
+        earlier = self.take_local(scale)
+        self.local, self._local_scale = grad if earlier is None else earlier.add_(grad), scale
+
+    def take_local(self, scale: float) -> torch.Tensor | None:
+        local, self.local = self.local, None
+        if local is not None and scale != self._local_scale:
+            local.mul_(scale / self._local_scale)
+        return local
+
+    def add_reduced(self, part: torch.Tensor) -> None:
+        if self.visible:
+            self.grad = part.to(self.weight.dtype) if self.grad is None else self.grad.add_(part)
+        elif self.grad is None:
+            self.grad = part
+        else:
+            self.grad = self.grad.to(torch.promote_types(self.grad.dtype, self.values.dtype)).add_(part)
+
+    def collect(self, scale: float) -> None:
+        """Take note of what the user has done to `param.grad`, and leave that empty for autograd."""
+        found, shown, self._shown = self.param.grad, self._shown, None
+        if found is not shown:
+            self.grad = self.local = None
+            if isinstance(found, HeldGradient):
+                raise found.refusal()
+            if found is not None:
+                self.add_local(found.detach() * scale, scale)
+        elif found is not None and found is not self._held:
+            self.grad = found.detach().reshape(-1)
+        if found is not None:
+            self.param.grad = None
+
+    def show(self) -> None:
+        """Undo `collect`: set `param.grad` to the gradient, or to a stand-in for it."""
+        if self.grad is None and self.local is None:
+            return
+        if self.visible and self.grad is not None and self.local is None:
+            self._shown = self.grad.view(self.shape)
+        else:
+            if self._held is None:
+                self._held = HeldGradient.of(self)
+            self._shown = self._held
+        self.param.grad = self._shown
+
+
+def _edits(master: torch.Tensor, weight: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """The runs in which the weight is not the rounded master, each with a mask of those elements.
+
+    Only contents can tell: a write through `.data` moves no version counter.
+    """
+    weight = weight.to(master.device)
+    if master.device.type != "cpu":
+        # To ask whether there is any edit would make the host wait for the device.
+        yield master, weight, master.to(weight.dtype) != weight
+        return
+    for start in range(0, master.numel(), _CHUNK):
+        wide, narrow = master[start : start + _CHUNK], weight[start : start + _CHUNK]
+        rounded = wide.to(narrow.dtype)
+        # NumPy compares bytes several times faster than torch.equal does.
+        if (rounded.view(torch.uint8).numpy() != narrow.view(torch.uint8).numpy()).any():
+            yield wide, narrow, rounded != narrow

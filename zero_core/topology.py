@@ -1,0 +1,125 @@
+"""The process group, and the one mesh that says which ranks share what."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from zero_core.errors import ZeroError
+
+
+class Topology:
+    """Ranks along `shard` split a model's state between them. Ranks along `replicate` hold the same part.
+
+    Together the two axes are the *data* ranks, which see different batches and average their gradients.
+    """
+
+    def __init__(self, replicas: int) -> None:
+        world = dist.get_world_size()
+        if world % replicas:
+            fits = ", ".join(str(n) for n in range(1, world + 1) if world % n == 0)
+            raise ZeroError(
+                f"zero.extra_dp_size is {replicas}, which does not divide the world size of {world}. "
+                f"Choose one of: {fits}."
+            )
+        self.rank, self.device = dist.get_rank(), _device()
+        self.mesh = init_device_mesh(
+            self.device.type, (replicas, world // replicas), mesh_dim_names=("replicate", "shard")
+        )
+        self.replica_group, self.shard_group = self.mesh.get_group("replicate"), self.mesh.get_group("shard")
+        self.replica_size, self.replica_rank = replicas, self.replica_group.rank()
+        self.shard_size, self.shard_rank = world // replicas, self.shard_group.rank()
+        # The data ranks get groups of their own, so that a user's collectives cannot fall between ours.
+        # Decisions go over gloo, where reading an answer does not make the host wait for the device.
+        timeout = self.shard_group._get_backend(self.device).options._timeout
+        self.host_group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
+        self.data_group: dist.ProcessGroup = (
+            self.host_group if self.device.type == "cpu" else dist.new_group(timeout=timeout)
+        )
+        self.data_size, self.data_rank = self.data_group.size(), self.data_group.rank()
+
+    def group_for(self, tensor: torch.Tensor) -> dist.ProcessGroup:
+        """The group of the data ranks that can carry `tensor`."""
+        return self.host_group if tensor.device.type == "cpu" else self.data_group
+
+    def highest(self, values: Sequence[int], dtype: torch.dtype = torch.uint8) -> list[int]:
+        """For each position, the highest value that any data rank gives."""
+        if self.data_size == 1 or not values:
+            return list(values)
+        tensor = torch.tensor(values, dtype=dtype, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.host_group)
+        return tensor.tolist()
+
+
+class _World:
+    """What the open plugins of this process share."""
+
+    def __init__(self, owned: bool) -> None:
+        self.group = dist.group.WORLD
+        self.owned = owned
+        self.topologies: dict[int, Topology] = {}
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+_world: _World | None = None
+
+
+def join(user: object, replicas: int) -> Topology:
+    """Start the process group if nobody has, and return the topology. Collective."""
+    global _world
+    if not dist.is_initialized():
+        _start()
+        _world = _World(owned=True)
+    elif _world is None or _world.group is not dist.group.WORLD:
+        _world = _World(owned=False)
+    _world.users.add(user)
+    if replicas not in _world.topologies:
+        try:
+            _world.topologies[replicas] = Topology(replicas)
+        except ZeroError:
+            leave(user)
+            raise
+    return _world.topologies[replicas]
+
+
+def leave(user: object) -> None:
+    """Undo `join`. The last to leave ends a process group that `join` started."""
+    global _world
+    if _world is None or user not in _world.users:
+        return
+    _world.users.discard(user)
+    if _world.owned and not _world.users:
+        if dist.is_initialized() and _world.group is dist.group.WORLD:
+            dist.destroy_process_group()
+        _world = None
+
+
+def _start() -> None:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    backend = "gloo" if accelerator is None else dist.get_default_backend_for_device(accelerator)
+    if backend != "gloo":
+        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")))
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    elif missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise ZeroError(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {', '.join(missing)} is not set. "
+            "Launch with torchrun, or call torch.distributed.init_process_group() first."
+        )
+    else:
+        dist.init_process_group(backend)
+
+
+def _device() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    backends = dict(entry.split(":") for entry in dist.get_backend_config().split(","))
+    if accelerator is None or backends.get(accelerator.type, "gloo") == "gloo":
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ and torch.accelerator.current_device_index() == 0:
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())

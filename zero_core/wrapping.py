@@ -1,0 +1,226 @@
+"""From a plain model and its optimizers to sharded ones: the checks first, so that a refusal changes nothing."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from engines.config import ZeroConfig
+from engines.state.sharded import is_dtensor
+from zero_core import collectives, precision
+from zero_core.errors import ZeroError
+from zero_core.inner import Inner
+from zero_core.loss_scale import LossScale
+from zero_core.model_state import plain_names
+from zero_core.sharding.base import Sharding
+from zero_core.sharding.cuts import Cut
+from zero_core.sharding.flat import FlatSharding
+from zero_core.topology import Topology
+
+_configured: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def is_configured(module: nn.Module) -> bool:
+    return module in _configured
+
+
+def check(
+    module: nn.Module,
+    optimizers: Sequence[torch.optim.Optimizer],
+    cuts: Sequence[Cut],
+    config: ZeroConfig,
+    topology: Topology,
+) -> None:
+    """Refuse, on every rank, what cannot be trained right. Collective."""
+    for part in module.modules():
+        if isinstance(part, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise ZeroError(
+                f"ZeRO takes the place of {type(part).__name__}. Give configure() the plain model."
+            )
+    for name, param in module.named_parameters():
+        _check_parameter(name, param, config)
+    _check_separate(module)
+    names = dict(map(reversed, module.named_parameters()))
+    for optimizer, cut in zip(optimizers, cuts, strict=True):
+        _check_optimizer(optimizer, cut, names, config)
+    _check_same(module, optimizers, names, config, topology)
+
+
+def shard(
+    module: nn.Module,
+    optimizers: Sequence[torch.optim.Optimizer],
+    cuts: Sequence[Cut],
+    config: ZeroConfig,
+    topology: Topology,
+    loss_scale: LossScale | None,
+) -> Sharding:
+    """Give all ranks the first one's weights and buffers, and cut them. Collective."""
+    unfilled = any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
+    _place_buffers(module, topology.device)
+    collectives.broadcast([*filter(precision.is_plain, module.parameters()), *module.buffers()], topology)
+    for part in module.modules():
+        if not all(map(precision.is_plain, part.parameters(recurse=False))):
+            part.to(topology.device)
+    names, training = plain_names(module), bool(optimizers)
+    loss_scale = loss_scale if training else None
+    sharding: Sharding
+    if config.stage == 3 and topology.shard_size > 1:
+        from zero_core.sharding.fully_sharded import FullSharding
+
+        sharding = FullSharding(module, config, topology, loss_scale, names, training)
+    else:
+        by_parameter = _cut_by_parameter(module, optimizers, cuts, config.stage)
+        sharding = FlatSharding(module, config, topology, loss_scale, names, by_parameter, training)
+    sharding.unfilled = unfilled
+    _configured.update(
+        part for part in module.modules() if any(map(precision.is_plain, part.parameters(False)))
+    )
+    return sharding
+
+
+def _cut_by_parameter(
+    module: nn.Module, optimizers: Sequence[torch.optim.Optimizer], cuts: Sequence[Cut], stage: int
+) -> dict[nn.Parameter, Cut]:
+    coarsest = list(Cut).index
+    # A parameter that no optimizer has may yet be added to any of them.
+    default = max(cuts, key=coarsest, default=Cut.ELEMENTWISE if stage else Cut.NONE)
+    needs: dict[nn.Parameter, list[Cut]] = {param: [] for param in module.parameters()}
+    for optimizer, cut in zip(optimizers, cuts, strict=True):
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                needs[param].append(cut)
+    return {param: max(need, key=coarsest, default=default) for param, need in needs.items()}
+
+
+def _check_parameter(name: str, param: nn.Parameter, config: ZeroConfig) -> None:
+    if nn.parameter.is_lazy(param):
+        raise ZeroError(f"{name} has no shape yet. Run one forward pass before configure().")
+    if is_dtensor(param):
+        raise ZeroError(f"{name} is a DTensor already. Give configure() the model before any sharding.")
+    if param.layout != torch.strided:
+        raise ZeroError(f"{name} is sparse, and ZeRO keeps weights dense. Use a dense parameter.")
+    if param.is_meta and config.stage < 3:
+        raise ZeroError(
+            f"{name} is on the meta device, but at stage {config.stage} every rank holds all the weights. "
+            "Make the model on a real device, or use stage 3."
+        )
+    if param.requires_grad and not precision.is_plain(param):
+        raise ZeroError(
+            f"{name} is a {type(param).__name__} of {param.dtype}, and ZeRO trains only plain floating "
+            "parameters. Freeze it, or make it an nn.Parameter."
+        )
+
+
+def _check_separate(module: nn.Module) -> None:
+    """Two parameters on one memory would each get a place of their own, and part ways."""
+    runs = sorted(
+        (str(p.device), p.data_ptr(), p.data_ptr() + (p.nbytes if p.is_contiguous() else 1), name)
+        for name, p in module.named_parameters()
+        if precision.is_plain(p) and p.numel() and not p.is_meta
+    )
+    for (device, _, stop, first), (other_device, start, _, second) in itertools.pairwise(runs):
+        if device == other_device and start < stop:
+            raise ZeroError(
+                f"{first} and {second} are two parameters on the same memory. To tie them, assign the "
+                "parameter itself (b.weight = a.weight); otherwise clone one."
+            )
+
+
+def _check_optimizer(
+    optimizer: torch.optim.Optimizer, cut: Cut, names: dict[nn.Parameter, str], config: ZeroConfig
+) -> None:
+    kind = type(optimizer).__name__
+    if Inner.is_taken(optimizer):
+        raise ZeroError(f"this {kind} has been given to configure() before. Make a new one.")
+    if isinstance(optimizer, torch.optim.LBFGS) and config.precision == "fp16":
+        raise ZeroError("LBFGS cannot skip a step in which fp16 overflows. Use bf16 or fp32.")
+    for number, group in enumerate(optimizer.param_groups):
+        for param in group["params"]:
+            if param not in names:
+                raise ZeroError(
+                    f"group {number} of {kind} has a parameter of shape {tuple(param.shape)} that is not in the "
+                    "model. Build the optimizer from this model; for one optimizer over several models, put "
+                    "them in an nn.ModuleDict and configure that."
+                )
+    if config.precision == "fp16" and not config.master_weights:
+        eps = min((g["eps"] for g in optimizer.param_groups if isinstance(g.get("eps"), float)), default=1.0)
+        if torch.tensor(eps, dtype=torch.float16) == 0:
+            raise ZeroError(
+                f"{kind}'s eps of {eps:g} is 0 in fp16, so without master weights a step divides by zero. "
+                "Keep zero.master_weights, use bf16, or raise eps to 1e-4."
+            )
+
+
+def _check_same(
+    module: nn.Module,
+    optimizers: Sequence[torch.optim.Optimizer],
+    names: dict[nn.Parameter, str],
+    config: ZeroConfig,
+    topology: Topology,
+) -> None:
+    if topology.data_size == 1:
+        return
+    facts = [f"zero.{key} = {value!r}" for key, value in config if key != "verbose"]
+    facts += [
+        f"{name} as {tensor.dtype} {tuple(tensor.shape)}"
+        + (", trainable" if tensor.requires_grad else "")
+        + (", on the meta device" if tensor.is_meta else "")
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+    ]
+    for optimizer in optimizers:
+        for number, group in enumerate(optimizer.param_groups):
+            facts += [f"{names[p]} in group {number} of {type(optimizer).__name__}" for p in group["params"]]
+    first: list[list[str]] = [facts]
+    dist.broadcast_object_list(first, group=topology.host_group, group_src=0)
+    pairs = itertools.zip_longest(first[0], facts, fillvalue="nothing")
+    difference = next((pair for pair in pairs if pair[0] != pair[1]), None)
+    rank = topology.highest([0 if difference is None else topology.data_rank], torch.int64)[0]
+    if rank:
+        found = [difference]
+        dist.broadcast_object_list(found, group=topology.host_group, group_src=rank)
+        expected, other = found[0] or ("", "")
+        raise ZeroError(
+            f"every rank must configure the same model in the same way, but where rank 0 has {expected}, "
+            f"rank {rank} has {other}."
+        )
+
+
+def _place_buffers(module: nn.Module, device: torch.device) -> None:
+    """Move buffers to the device. One on the meta device gets memory, and values if no load will bring any."""
+    moved: dict[torch.Tensor, torch.Tensor] = {}
+    for owner in module.modules():
+        unsaved = []
+        for name, buffer in owner._buffers.items():
+            if buffer is None:
+                continue
+            if buffer not in moved:
+                empty = torch.nan if buffer.is_floating_point() else 0
+                moved[buffer] = (
+                    torch.full_like(buffer, empty, device=device) if buffer.is_meta else buffer.to(device)
+                )
+            owner._buffers[name] = moved[buffer]
+            if buffer.is_meta and name in owner._non_persistent_buffers_set:
+                unsaved.append(name)
+        if unsaved:
+            _initialise(module, owner, unsaved)
+
+
+def _initialise(model: nn.Module, owner: nn.Module, names: list[str]) -> None:
+    """Hugging Face models know how to compute a rotary table anew."""
+    initialisers = [
+        m._init_weights for m in model.modules() if hasattr(type(m), "_init_weights") and owner in m.modules()
+    ]
+    if initialisers:
+        with torch.no_grad():
+            initialisers[-1](owner)
+    for name in names:
+        if not initialisers or owner.get_buffer(name).isnan().any():
+            raise ZeroError(
+                f"the buffer {name} of {type(owner).__name__} is on the meta device and is not persistent, so no "
+                "checkpoint can fill it. Give it its value before configure()."
+            )
