@@ -62,5 +62,16 @@ class Engine(ABC):
         """Places to put before `checkpoint.directory`, fastest first. Tickets are for the first."""
         return ()
 
+    def propose(self) -> Any:
+        """Called on each rank in `save()`. The JSON value goes to `decide`."""
+        return None
+
+    def decide(self, proposals: list[Any]) -> Any:
+        """Called on rank 0 in `save()`. Every rank finds the JSON value in `ticket.agreed`."""
+        return None
+
+    def flush(self) -> None:  # noqa: B027
+        """Finish any work that outlasts `write`, and raise its errors. Called at close and at exit."""
+
     def close(self) -> None:  # noqa: B027
         """Give back threads, processes and memory. No `write` is running, unless one has got stuck."""

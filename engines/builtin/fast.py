@@ -1,13 +1,17 @@
 from __future__ import annotations
 
 from engines.builtin.options import WritingOptions
-from engines.catalog.sink import Sink
-from engines.catalog.ticket import Commit, Ticket
-from engines.config import CheckpointConfig
-from engines.engine import Engine
-from engines.staging.devices import HostBuffer
-from engines.staging.snapshot import Snapshot, SnapshotFile
-from engines.workers import Workers
+from engines.sdk import (
+    CheckpointConfig,
+    Commit,
+    Engine,
+    HostBuffer,
+    Sink,
+    Snapshot,
+    SnapshotFile,
+    Ticket,
+    Workers,
+)
 
 
 class FastEngine(Engine):

@@ -6,8 +6,7 @@ import os
 
 from pydantic import Field
 
-from engines.config import Size
-from engines.engine import EngineOptions
+from engines.sdk import EngineOptions, Size
 
 
 def _copy_threads() -> int:

@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from aiofiles.threadpool.binary import AsyncFileIO
 
 from engines.builtin.options import ArenaOptions
-from engines.catalog.sink import Sink
-from engines.catalog.ticket import Commit, Ticket
-from engines.catalog.transaction import Transaction
-from engines.config import CheckpointConfig
-from engines.engine import Engine
-from engines.staging.arena import Arena
-from engines.staging.snapshot import Snapshot
-from engines.storage.watermark import Watermark
-from engines.workers import Workers
+from engines.sdk import (
+    Arena,
+    CheckpointConfig,
+    Commit,
+    Engine,
+    Sink,
+    Snapshot,
+    Ticket,
+    Transaction,
+    Watermark,
+    Workers,
+)
 
 
 class PinnedEngine(Engine):

@@ -5,11 +5,8 @@ from typing import TYPE_CHECKING, BinaryIO, cast
 
 import torch
 
-from engines.catalog.sink import SinkStream
-from engines.catalog.ticket import Commit, Ticket
-from engines.engine import Engine
 from engines.errors import SaveFailed
-from engines.staging.snapshot import Snapshot
+from engines.sdk import Commit, Engine, SinkStream, Snapshot, Ticket
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

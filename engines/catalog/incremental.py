@@ -47,7 +47,7 @@ class EarlierFile:
             or chunk_sums(data, self._record.chunk) != self._record.sums_of(offset, length)
         ):
             path = self._folder.path(self._record.name)
-            raise SaveFailed(f"{path}, of the checkpoint before, is damaged", path=path)
+            raise SaveFailed(f"{path}, which was to be copied, is damaged", path=path)
         return data
 
     def link_as(self, folder: Location, name: str) -> bool:

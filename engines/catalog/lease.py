@@ -19,6 +19,7 @@ from engines.catalog.liveness import Beat, Identity, Pulse, Ticker, polls, read_
 from engines.errors import DirectoryInUse, printable
 from engines.storage.location import Location
 
+SITE_PREFIX = ".zero-ckpt-site-"
 _PREFIX = ".zero-ckpt-lease-"
 _NAME = re.compile(re.escape(_PREFIX) + r"([0-9]{1,18})")
 _BEAT_SECONDS = 2.0
@@ -53,7 +54,9 @@ class Lease:
         self._ticker = Ticker(self._renew, _BEAT_SECONDS)
         try:
             check_lease(directory, job)
-            directory.delete(*map(_name, earlier))
+            elections = [name for name in directory.names() if name.startswith(SITE_PREFIX)]
+            directory.delete(*map(_name, earlier), *elections)
+            directory.drop_unfinished(SITE_PREFIX)
             for name, _ in step_folders(directory):
                 sweep_folder(directory.child(name), owned=True)
         except BaseException:

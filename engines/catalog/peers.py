@@ -114,6 +114,7 @@ class Peers:
         """Give the others a while to read why the save failed, before its files are cleared."""
         staying = set(self._pulses)
         for waited in polls(0.002):
+            self._ticket.control.progress += 1
             listing = set(self._folder.names())
             staying = {
                 rank

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -67,6 +67,14 @@ class Ticket:
     control: Control = field(default_factory=Control)
     await_turn: Callable[[], None] | None = None
     """With several saves in flight, blocks until the one before has ended."""
+    agreed: Any = None
+    """What `Engine.decide` returned for this save."""
+    spare: Collection[str] = ()
+    """Ids of saves that this one's retention must leave, such as one that is still being copied."""
+    onward: Ticket | None = None
+    """If the engine has tiers: the same save at the next location, for `engines.sdk.replicate`."""
+    persisted: Future[bool] = field(default_factory=Future)
+    """An engine with tiers resolves this: whether the save reached `checkpoint.directory`, or why not."""
 
     @property
     def folder(self) -> Location:
@@ -83,4 +91,8 @@ class Ticket:
         return Transaction(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(dataclasses.replace(self, control=Control(), await_turn=None))
+        local = ("control", "await_turn", "persisted", "onward")
+        return {name: value for name, value in vars(self).items() if name not in local}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Ticket(**state)))

@@ -232,7 +232,7 @@ class Transaction:
         if site.job is None or (site.whole and site.retention.keeps_all):
             return
         try:
-            for _ in prune(site.directory, site.retention, ticket.unsound, {ticket.id}):
+            for _ in prune(site.directory, site.retention, ticket.unsound, {ticket.id, *ticket.spare}):
                 self._control.progress += 1
         except (OSError, CheckpointError) as error:
             log.warning("Could not remove old checkpoints from %s: %s", site.directory.path(), error)

@@ -10,7 +10,9 @@ DATA_FILE = rf"{SAVE_ID}-rank[0-9]{{5,7}}(?:-[0-9]{{1,6}})?\.[a-z0-9]{{1,16}}"
 
 _STEP_FOLDER = re.compile(r"step-([0-9]{8,19})(?:\.again-[0-9]{1,18})?")
 _MARKER = r"pending|failed|(?:beat|receipt|left)-[0-9]{1,7}"
-_OURS = re.compile(rf"(?P<id>{SAVE_ID})(?:-rank[0-9-]{{5,14}}\.[a-z0-9]{{1,16}}|\.damaged|\.(?P<marker>{_MARKER}))")
+_OURS = re.compile(
+    rf"(?P<id>{SAVE_ID})(?:-rank[0-9-]{{5,14}}\.[a-z0-9]{{1,16}}|\.damaged|\.(?P<marker>{_MARKER}))"
+)
 
 
 def step_folder(step: int, again: int | None = None) -> str:

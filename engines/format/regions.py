@@ -7,7 +7,7 @@ which describes a ZeRO slice, a DTensor shard and a ZeRO slice of a DTensor shar
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 
@@ -17,9 +17,7 @@ class Box(NamedTuple):
 
     def intersect(self, other: Box) -> Box | None:
         low = tuple(map(max, self.offsets, other.offsets))
-        sizes = tuple(
-            min(a + m, b + n) - at for a, m, b, n, at in zip(*self, *other, low, strict=True)
-        )
+        sizes = tuple(min(a + m, b + n) - at for a, m, b, n, at in zip(*self, *other, low, strict=True))
         return Box(low, sizes) if all(size > 0 for size in sizes) else None
 
 
@@ -87,3 +85,18 @@ def bounds(shape: Sequence[int], region: Region) -> tuple[int, int]:
         return flat_index(index, shape)
 
     return position(region.start), position(region.stop - 1) + 1
+
+
+def overlap(regions: Iterable[Region]) -> bool:
+    """Whether two regions of the same box have elements in common."""
+    reached: dict[Box | None, int] = {}
+    for start, stop, box in sorted(regions, key=lambda region: region.start):
+        if start < reached.get(box, 0):
+            return True
+        reached[box] = stop
+    return False
+
+
+def tiles(elements: int, regions: Sequence[Region]) -> bool:
+    """Whether the regions make up a tensor of so many elements."""
+    return sum(stop - start for start, stop, _ in regions) == elements and not overlap(regions)

@@ -66,9 +66,13 @@ def encode(files: Sequence[bytes], per_rank: bytes) -> bytes:
     return b'{"files":[%s],\n%s}\n' % (b",\n".join(files), per_rank)
 
 
-def decode(data: bytes, part: Part, path: str) -> Table:
+def check(data: bytes, part: Part, path: str) -> None:
     if len(data) != part.table_size or digest(data) != part.table_digest:
         raise damaged(path, "it does not match its checksum")
+
+
+def decode(data: bytes, part: Part, path: str) -> Table:
+    check(data, part, path)
     table = parse(data, _TABLE, path)
     for file in table.files:
         if file.chunk & (file.chunk - 1) or len(file.sums) != 2 * SUM_SIZE * -(-file.size // file.chunk):

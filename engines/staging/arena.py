@@ -34,7 +34,9 @@ class Arena:
 
     def reserve(self, snapshot: Snapshot) -> list[int]:
         """Make room for the snapshot, and return where each of its files starts."""
-        *starts, size = itertools.accumulate((memory.round_up(f.size, BLOCK) for f in snapshot.files), initial=0)
+        *starts, size = itertools.accumulate(
+            (memory.round_up(f.size, BLOCK) for f in snapshot.files), initial=0
+        )
         if size > len(self._buffer):
             self._free()
             # A little to spare, so that a state that grows slowly does not need a new arena each time.

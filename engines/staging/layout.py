@@ -55,7 +55,9 @@ class FileLayout:
 def lay_out(entries: Sequence[Entry], *, incremental: bool) -> list[FileLayout]:
     """Files that must be copied before `save()` returns come first."""
     groups: dict[Hashable, list[Entry]] = {}
-    large = max(_SMALLEST_OWN_FILE, sum(entry.size for entry in entries) // _MOST_OWN_FILES) if incremental else 0
+    large = (
+        max(_SMALLEST_OWN_FILE, sum(entry.size for entry in entries) // _MOST_OWN_FILES) if incremental else 0
+    )
     name_bytes = 0
     for index, entry in enumerate(entries):
         name_bytes += len(entry.name) + 60

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from engines.errors import StateMismatch
 from engines.format.dtypes import DTYPES
-from engines.format.regions import Box, Region, bounds
+from engines.format.regions import Box, Region, bounds, tiles
 
 _SMALLEST_CUT = 256
 # Each writer of replicated data is one more table that every loading rank must read.
@@ -82,6 +82,10 @@ class Classes:
         self._examples = {index: name for name, index in reversed(self.class_of.items())}
         self._by_pattern = [[self.class_of[entry[0]] for entry in pattern] for pattern in patterns]
 
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(math.prod(shape) * DTYPES[dtype].size for dtype, shape, _ in self.tensors.values())
+
     def _held(self, index: int) -> list[tuple[int, list[Region]]]:
         return sorted(
             (rank, [as_region(region) for region in self._regions[rank][label]])
@@ -106,7 +110,9 @@ class Classes:
             for region, ranks in holders.items():
                 key = (first, tuple(ranks))
                 if key not in groups:
-                    groups[key] = _group(len(groups), ranks, ranks[:1] if first else _one_each(ranks, domains))
+                    groups[key] = _group(
+                        len(groups), ranks, ranks[:1] if first else _one_each(ranks, domains)
+                    )
                 by_region[region] = groups[key]
             for rank, regions in held:
                 answers[rank][str(index)] = [by_region[region][rank] for region in regions]
@@ -119,14 +125,17 @@ class Classes:
         for index in range(len(self._classes)):
             name = self._examples[index]
             shape, written = self.tensors[name][1], [held for held in self._held(index) if held[1]]
-            if not tiles(shape, [region for _, regions in written for region in regions]):
+            if not tiles(math.prod(shape), [region for _, regions in written for region in regions]):
                 raise StateMismatch(
                     f"The pieces of {name} that the ranks hold overlap, or do not make up all of its {shape}.",
                     mismatched=[name],
                 )
             span = tuple((rank, *_extent(shape, regions)) for rank, regions in written)
             span_of.append(spans.setdefault(span, len(spans)))
-        tensors = [(name, dtype, shape, span_of[self.class_of[name]]) for name, (dtype, shape, _) in self.tensors.items()]
+        tensors = [
+            (name, dtype, shape, span_of[self.class_of[name]])
+            for name, (dtype, shape, _) in self.tensors.items()
+        ]
         return {"tensors": tensors, "spans": list(spans)}
 
 
@@ -144,16 +153,6 @@ def _extent(shape: tuple[int, ...], regions: Iterable[Region]) -> tuple[int, int
     return min(lows), max(highs)
 
 
-def tiles(shape: tuple[int, ...], regions: Sequence[Region]) -> bool:
-    """Whether the regions have as many elements as the tensor, and none in one box overlap."""
-    reached: dict[Box | None, int] = {}
-    for start, stop, box in sorted(regions, key=lambda region: region.start):
-        if start < reached.get(box, 0):
-            return False
-        reached[box] = stop
-    return sum(stop - start for start, stop, _ in regions) == math.prod(shape)
-
-
 def cut(holdings: Sequence[Holding], shares: Sequence[Sequence[Share]]) -> list[list[tuple[int, Region]]]:
     """For each tensor, what this rank writes: the index of a region that it holds, and a part of that.
 
@@ -166,7 +165,9 @@ def cut(holdings: Sequence[Holding], shares: Sequence[Sequence[Share]]) -> list[
             if share.writers == 1 and share.place == 0:
                 written[tensor].append((index, region))
             elif share.place is not None:
-                lines.setdefault(share.group, []).append((holding.name, region.start, region.box or (), tensor, index))
+                lines.setdefault(share.group, []).append(
+                    (holding.name, region.start, region.box or (), tensor, index)
+                )
     for line in lines.values():
         items = [(tensor, index) for *_, tensor, index in sorted(line)]
         share = shares[items[0][0]][items[0][1]]

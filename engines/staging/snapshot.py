@@ -183,7 +183,9 @@ class _OnDemand:
         with self._lock:
             tensor = self._leaf.compute().detach() if self._tensor is None else self._tensor
             if (tuple(tensor.shape), tensor.dtype) != (tuple(self._leaf.shape), self._leaf.dtype):
-                raise SaveFailed(f"{self._name} was computed as {tensor.dtype} {tuple(tensor.shape)}, not as declared")
+                raise SaveFailed(
+                    f"{self._name} was computed as {tensor.dtype} {tuple(tensor.shape)}, not as declared"
+                )
             self._unread -= count
             self._tensor = tensor if self._unread else None
             return tensor

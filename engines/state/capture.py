@@ -121,9 +121,15 @@ class Capture:
                 self.aliases.setdefault(first, []).append(name)
             return first
         if leaf.dtype not in DTYPE_NAMES or len(leaf.shape) > MAX_DIMENSIONS:
-            raise _refusal(name, f"tensors of {leaf.dtype} with {len(leaf.shape)} dimensions are not supported")
+            raise _refusal(
+                name, f"tensors of {leaf.dtype} with {len(leaf.shape)} dimensions are not supported"
+            )
         if isinstance(leaf, Sharded):
             _check_pieces(leaf, name)
+            if self._leaves is self.private and sum(p.data.numel() for p in leaf.pieces) != math.prod(
+                leaf.shape
+            ):
+                raise _refusal(name, "it is under a PerRank, but is only a shard. Give its to_local() tensor")
         while name in self.tensors or name in self.private:  # Keys such as nan are unequal, yet print alike.
             name += "%"
         self._ties[identity], self._leaves[name] = name, leaf

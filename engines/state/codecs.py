@@ -110,10 +110,14 @@ def _encode_sparse(tensor: torch.Tensor) -> Any:
 def _decode_sparse(encoded: Any) -> torch.Tensor:
     name, shape, coalesced, parts = encoded
     if _SPARSE_LAYOUTS[name] == torch.sparse_coo:
-        return torch.sparse_coo_tensor(parts[0], parts[1], shape, is_coalesced=coalesced, check_invariants=True)
+        return torch.sparse_coo_tensor(
+            parts[0], parts[1], shape, is_coalesced=coalesced, check_invariants=True
+        )
     compressed, plain, values = parts
     layout = _SPARSE_LAYOUTS[name]
-    return torch.sparse_compressed_tensor(compressed, plain, values, shape, layout=layout, check_invariants=True)
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, shape, layout=layout, check_invariants=True
+    )
 
 
 def _encode_defaults(value: collections.defaultdict[Any, Any]) -> Any:
@@ -147,7 +151,9 @@ _SPARSE_LAYOUTS = {
 _FACTORIES = {"none": None} | {cls.__name__: cls for cls in (bool, dict, float, int, list, set, str, tuple)}
 _ALL_DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 
-_add(collections.OrderedDict, "OrderedDict", dict, lambda d: collections.OrderedDict(d.items()), container=True)
+_add(
+    collections.OrderedDict, "OrderedDict", dict, lambda d: collections.OrderedDict(d.items()), container=True
+)
 _add(collections.Counter, "Counter", dict, lambda d: collections.Counter(dict(d.items())), container=True)
 _add(
     collections.defaultdict,
@@ -165,7 +171,9 @@ _add(
 )
 _add(set, "set", list, lambda items: set(_items(items)))
 _add(frozenset, "frozenset", list, lambda items: frozenset(_items(items)))
-_add(bytes, "bytes", lambda value: base64.b64encode(value).decode(), lambda text: base64.b64decode(_text(text)))
+_add(
+    bytes, "bytes", lambda value: base64.b64encode(value).decode(), lambda text: base64.b64decode(_text(text))
+)
 _add(bytearray, "bytearray", bytes, lambda data: bytearray(memoryview(data)))
 _add(complex, "complex", lambda value: [value.real, value.imag], lambda parts: complex(*_items(parts)))
 _add(range, "range", lambda value: [value.start, value.stop, value.step], lambda parts: range(*_items(parts)))

@@ -77,7 +77,17 @@ def group_settings(live: Mapping[str, Any], saved: Mapping[str, Any], context: L
 
 def _family(group: Mapping[str, Any]) -> set[str]:
     """Leaves out the keys that users label their groups with."""
-    telling = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "momentum_decay", "ns_steps", "amsgrad"}
+    telling = {
+        "betas",
+        "momentum",
+        "alpha",
+        "rho",
+        "lr_decay",
+        "etas",
+        "momentum_decay",
+        "ns_steps",
+        "amsgrad",
+    }
     return telling & group.keys()
 
 
@@ -180,11 +190,15 @@ def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) ->
     listed = {key for group in saved["param_groups"] for key in group["params"]}
     # Some optimizers keep entries of their own among those of the parameters.
     own = context.fetch({k: v for k, v in saved["state"].items() if k not in listed and type(k) is str})
-    loaded = {key: context.adopt(packed.get(key), saved[key]) for key in saved.keys() - {"state", "param_groups"}}
+    loaded = {
+        key: context.adopt(packed.get(key), saved[key]) for key in saved.keys() - {"state", "param_groups"}
+    }
     loaded["state"] = own | {number: dict(entry) for number, entry in state.items()}
     loaded["param_groups"] = [
         live | group_settings(live, stored, context.at("param_groups", index))
-        for index, (live, stored) in enumerate(zip(packed["param_groups"], saved["param_groups"], strict=True))
+        for index, (live, stored) in enumerate(
+            zip(packed["param_groups"], saved["param_groups"], strict=True)
+        )
     ]
 
     def apply() -> None:
@@ -198,7 +212,11 @@ def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) ->
 def _target(parameter: torch.Tensor, live: Any, key: str, saved: Any, context: LoadContext) -> Any:
     if not isinstance(saved, Stored):
         return context.fetch(saved)
-    if isinstance(live, torch.Tensor) and live.ndim and (live.shape, live.dtype) == (saved.shape, saved.dtype):
+    if (
+        isinstance(live, torch.Tensor)
+        and live.ndim
+        and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+    ):
         return context.fill(live, saved)
     if saved.shape == parameter.shape and key != "step":
         like = parameter if is_dtensor(parameter) else parameter.detach().as_subclass(torch.Tensor)

@@ -123,8 +123,14 @@ class LoadContext:
             return PerRank(self.adopt(live.value if isinstance(live, PerRank) else live, saved.value))
         if isinstance(saved, Stored) and (is_dtensor(live) or isinstance(live, Sharded)):
             return self.fill(live, saved)
-        if isinstance(saved, Stored) and isinstance(live, torch.Tensor) and live.device.type not in ("cpu", "meta"):
-            return saved.dress(self.fill(torch.empty(saved.shape, dtype=saved.dtype, device=live.device), saved))
+        if (
+            isinstance(saved, Stored)
+            and isinstance(live, torch.Tensor)
+            and live.device.type not in ("cpu", "meta")
+        ):
+            return saved.dress(
+                self.fill(torch.empty(saved.shape, dtype=saved.dtype, device=live.device), saved)
+            )
         if isinstance(saved, dict):
             adopted, known = copy.copy(saved), live if isinstance(live, dict) else {}
             for key, value in saved.items():
@@ -143,7 +149,9 @@ class LoadContext:
         if not isinstance(saved, Stored):
             return saved
         if saved.omitted is not None:
-            self.mismatch(f"trainable_only left {printable(saved.name)} out, and there is no live one to keep")
+            self.mismatch(
+                f"trainable_only left {printable(saved.name)} out, and there is no live one to keep"
+            )
             return None
         fetched, plain = self.plan.fetched, (saved.name, saved.owner, "tensor")
         if plain not in fetched:
@@ -182,9 +190,13 @@ class LoadContext:
             self.mismatch(f"a tensor here, but {_kind(saved)} in the checkpoint")
         elif live.shape != saved.shape:
             self.mismatch(f"shape {tuple(live.shape)} here, but {tuple(saved.shape)} in the checkpoint")
-        elif live.dtype != saved.dtype and not (live.dtype.is_floating_point and saved.dtype.is_floating_point):
+        elif live.dtype != saved.dtype and not (
+            live.dtype.is_floating_point and saved.dtype.is_floating_point
+        ):
             self.mismatch(f"{live.dtype} here, but {saved.dtype} in the checkpoint")
-        elif isinstance(live, torch.Tensor) and (live.layout != torch.strided or isinstance(saved, torch.Tensor)):
+        elif isinstance(live, torch.Tensor) and (
+            live.layout != torch.strided or isinstance(saved, torch.Tensor)
+        ):
             if isinstance(saved, torch.Tensor) and saved.layout == live.layout:
                 self.after(lambda: _copy(live, saved))
             else:
@@ -199,7 +211,9 @@ class LoadContext:
             if data.is_meta:
                 self.mismatch("it is on the meta device; give it memory first, with to_empty()")
                 return
-            if not data.is_contiguous() and any(n > 1 and not s for n, s in zip(data.shape, data.stride(), strict=True)):
+            if not data.is_contiguous() and any(
+                n > 1 and not s for n, s in zip(data.shape, data.stride(), strict=True)
+            ):
                 self.mismatch("it is an expanded tensor, whose elements share memory; clone() it first")
                 return
         identity = live.identity or live
@@ -231,7 +245,9 @@ class LoadContext:
         if isinstance(live, dict):
             grown = {}
             if isinstance(saved, dict):
-                grown = {key: item for key, item in saved.items() if key not in live and not _has_stored(item)}
+                grown = {
+                    key: item for key, item in saved.items() if key not in live and not _has_stored(item)
+                }
                 saved = {key: item for key, item in saved.items() if key not in grown}
             filled = self.fill_keys(live, saved) | grown
             self.after(lambda: [live.__setitem__(key, item) for key, item in filled.items()])

@@ -33,7 +33,11 @@ class RngState:
         generators = {"torch": torch.get_rng_state()}
         if (device := _device_module()) is not None:
             generators["device"] = device.get_rng_state()
-        state = {"python": (version, python, gaussian), "numpy": np.random.get_state(legacy=False), **generators}
+        state = {
+            "python": (version, python, gaussian),
+            "numpy": np.random.get_state(legacy=False),
+            **generators,
+        }
         seed = xxhash.xxh3_64()
         for tensor in (python, *generators.values()):
             seed.update(host_bytes(tensor))

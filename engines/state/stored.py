@@ -98,7 +98,9 @@ class Decoder:
         ((tag, content),) = node.items()
         if tag in _TENSOR_TAGS:
             stored = self.tensors[content]
-            if tag in ("parameter", "variable") and not (stored.dtype.is_floating_point or stored.dtype.is_complex):
+            if tag in ("parameter", "variable") and not (
+                stored.dtype.is_floating_point or stored.dtype.is_complex
+            ):
                 raise ValueError(f"a {stored.dtype} tensor cannot require a gradient")
             return stored if tag == "tensor" else replace(stored, kind=tag)
         if tag == "dict":
@@ -137,7 +139,9 @@ class Decoder:
         except Exception as error:
             if is_built_in(codec):
                 raise
-            raise CheckpointError(f'The codec "{name}" failed on a value in {self.path}: {error!r}') from error
+            raise CheckpointError(
+                f'The codec "{name}" failed on a value in {self.path}: {error!r}'
+            ) from error
 
     def _value(self, leaf: Any) -> Any:
         if not isinstance(leaf, Stored):

@@ -14,7 +14,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-_PRELOAD = ["torch", "torch._dynamo", "torch.distributed.fsdp", "engines.checkpointer", "zero_core.plugin"]
+_PRELOAD = [
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "engines.checkpointer.front",
+    "zero_core.plugin",
+]
 
 
 class RankError(Exception):

@@ -27,7 +27,9 @@ class Channel:
         data = pickle.dumps(message)
         try:
             with self._sending:
-                socket.send_fds(self._socket, [_LENGTH.pack(len(data))], [] if descriptor is None else [descriptor])
+                socket.send_fds(
+                    self._socket, [_LENGTH.pack(len(data))], [] if descriptor is None else [descriptor]
+                )
                 self._socket.sendall(data)
         except OSError as error:
             raise EOFError from error

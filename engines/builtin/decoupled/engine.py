@@ -10,13 +10,8 @@ import time
 
 from engines.builtin.decoupled.channel import Channel
 from engines.builtin.options import ArenaOptions
-from engines.catalog.control import Abandoned, Failure
-from engines.catalog.ticket import Commit, Ticket
-from engines.config import CheckpointConfig
-from engines.engine import Engine
 from engines.errors import EngineNotFound
-from engines.staging.arena import Arena
-from engines.staging.snapshot import Snapshot
+from engines.sdk import Abandoned, Arena, CheckpointConfig, Commit, Engine, Failure, Snapshot, Ticket
 
 log = logging.getLogger("engines")
 
@@ -69,7 +64,9 @@ class DecoupledEngine(Engine):
             outcome = outcome or writer.follow(ticket, until="ended")
         except EOFError:
             cause = f"its writer process {writer.end()}"
-            raise Abandoned(ticket.control.failure or Failure(ticket.rank, cause, ticket.folder.path())) from None
+            raise Abandoned(
+                ticket.control.failure or Failure(ticket.rank, cause, ticket.folder.path())
+            ) from None
         if isinstance(outcome, Commit):
             return outcome
         ticket.control.begun = True  # The writer has cleared up.
@@ -134,4 +131,6 @@ class _WriterProcess:
         except subprocess.TimeoutExpired:
             self.process.kill()
             code = self.process.wait()
-        return f"(pid {self.process.pid}) " + (f"died of signal {-code}" if code < 0 else f"exited with status {code}")
+        return f"(pid {self.process.pid}) " + (
+            f"died of signal {-code}" if code < 0 else f"exited with status {code}"
+        )

@@ -12,14 +12,18 @@ import threading
 from dataclasses import dataclass, field
 
 from engines.builtin.decoupled.channel import Channel
-from engines.catalog.control import Abandoned, Failure
-from engines.catalog.liveness import Ticker
-from engines.catalog.sink import Sink
-from engines.catalog.ticket import Commit, Ticket
-from engines.catalog.transaction import Transaction
-from engines.storage.memory import map_shared
-from engines.storage.watermark import Watermark
-from engines.workers import Workers
+from engines.sdk import (
+    Abandoned,
+    Commit,
+    Failure,
+    Sink,
+    Ticker,
+    Ticket,
+    Transaction,
+    Watermark,
+    Workers,
+    map_shared,
+)
 
 _REPORT_SECONDS = 0.2
 
@@ -96,7 +100,9 @@ class _Writer(logging.Handler):
             logging.getLogger("engines").error(cause)
         if self._job is not None:
             # A snapshot that is all here is not affected, and goes on to its commit.
-            self._stop_filling(self._job, Failure(self._job.ticket.rank, cause, self._job.ticket.folder.path()))
+            self._stop_filling(
+                self._job, Failure(self._job.ticket.rank, cause, self._job.ticket.folder.path())
+            )
         self._jobs.put(None)
 
     def _obey(self, message: tuple[object, ...]) -> None:

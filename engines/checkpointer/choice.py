@@ -1,0 +1,69 @@
+"""Starting the configured engine, or its fallback."""
+
+from __future__ import annotations
+
+import warnings
+
+from engines.config import CheckpointConfig, WriterConfig
+from engines.engine import Engine
+from engines.errors import CheckpointWarning, ConfigError, EngineNotFound
+from engines.registry import engine_options, load_engine
+from engines.team import Team
+
+
+class EngineChoice:
+    def __init__(self, config: CheckpointConfig) -> None:
+        self._config, self._writer = config, config.writer
+        self._reason: str | None = None
+        self._agreed = config.fallback is None
+        if config.fallback is not None:
+            load_engine(config.fallback, key="checkpoint.fallback")
+        try:
+            self.engine = self._start()
+        except EngineNotFound as error:
+            if config.fallback is None:
+                raise
+            self._fall_back(str(error))
+
+    @property
+    def name(self) -> str:
+        return self._writer.type
+
+    def agree(self, team: Team) -> None:
+        """Collective. If any rank had to fall back, all do."""
+        if self._agreed:
+            return
+        reason = team.agree(
+            "the choice of an engine",
+            self._config.timeout,
+            lambda: self._reason,
+            lambda reasons: next(
+                (f"On rank {r}: {why}" if reasons[1:] else why for r, why in enumerate(reasons) if why), None
+            ),
+        )
+        self._agreed = True
+        if reason and self._reason is None:
+            self.engine.close()
+            self._fall_back(reason)
+
+    def restart(self) -> None:
+        """Leave an engine that has a stuck thread in it, without waiting for that."""
+        self.engine = self._start()
+
+    def _fall_back(self, reason: str) -> None:
+        self._reason, self._writer = reason, WriterConfig.model_validate(self._config.fallback)
+        self.engine = self._start()
+        warnings.warn(f'{reason}\nUsing checkpoint.fallback, "{self.name}".', CheckpointWarning, stacklevel=5)
+
+    def _start(self) -> Engine:
+        cls = load_engine(self.name)
+        options = engine_options(cls, self._writer)
+        try:
+            return cls(options, self._config)
+        except (ConfigError, EngineNotFound):
+            raise
+        except Exception as error:
+            raise EngineNotFound(
+                f'The engine "{self.name}" cannot start: {type(error).__name__}: {error}. Mend that, choose '
+                "another engine, or set checkpoint.fallback."
+            ) from error

@@ -1,0 +1,81 @@
+"""Finishing saves when the interpreter exits, and failing the process if one failed unnoticed."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures.thread  # noqa: F401  (so that its exit hook is registered first, and runs after ours)
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+_closers: dict[Callable[[bool], None], None] = {}
+_hooked = _failed = False
+
+
+def at_exit(close: Callable[[bool], None]) -> None:
+    """Call `close` early in the exit and again at its end, with whether it is the end.
+
+    If it raises, the error is printed and the exit status is not zero.
+    """
+    global _hooked
+    _closers[close] = None
+    if not _hooked:
+        _hooked = True
+        # This private hook runs while thread pools still take work, which fsspec's drivers need. It also
+        # runs in multiprocessing's forked children, where `atexit` does not.
+        with contextlib.suppress(RuntimeError):
+            threading._register_atexit(_finish)  # type: ignore[attr-defined]
+
+
+def not_at_exit(close: Callable[[bool], None]) -> None:
+    _closers.pop(close, None)
+
+
+def _close_all(final: bool) -> None:
+    global _failed
+    for close in tuple(_closers):
+        try:
+            close(final)
+        except Exception as error:
+            _failed = True
+            print(f"{type(error).__name__}: {error}", file=sys.stderr)
+
+
+def _finish() -> None:
+    if multiprocessing.parent_process() is None:
+        _close_all(final=False)
+        if _failed:
+            atexit.register(_end_last)
+    else:
+        _end()
+
+
+def _end_last() -> None:
+    """Registered last, so it runs first. It runs the other handlers itself, which `os._exit` would skip."""
+    atexit.unregister(_end_last)
+    atexit.unregister(_end)
+    atexit._run_exitfuncs()
+    _end()
+
+
+def _end() -> None:
+    _close_all(final=True)
+    if _failed:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        # Nothing else can change the status by now.
+        os._exit(1)
+
+
+def _forget_in_child() -> None:
+    global _failed
+    _closers.clear()
+    _failed = False
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+atexit.register(_end)

@@ -1,0 +1,260 @@
+"""The front door: `Checkpointer` and `save`."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Mapping, MutableMapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from engines.catalog.entries import list_entries
+from engines.checkpointer.handle import SaveHandle
+from engines.checkpointer.loader import Loader, LoadResult
+from engines.checkpointer.recovery import recover
+from engines.checkpointer.saver import Saver, await_all_copies
+from engines.checkpointer.triggers import Triggers
+from engines.config import CheckpointConfig, ConfigSource, load_config
+from engines.errors import CheckpointError, CheckpointNotFound, CheckpointWarning, ConfigError, SaveFailed
+from engines.format.documents import dump
+from engines.storage.resolve import resolve
+from engines.team import Team, team_of
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_MOST_METRIC_BYTES = 1 << 18
+_DIRECTORY_KEYS = ("keep_last", "keep_every", "keep_best", "every_steps", "every_seconds", "save_on_signal")
+
+
+class Checkpointer:
+    """Saves and loads the checkpoints of one directory. Other keywords are keys of the `checkpoint` section.
+
+    Every rank makes the same calls, unless `collective` is false or `process_group` names fewer ranks.
+    `on_commit` is given each committed save's handle, on rank 0 and on the save's own thread.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        collective: bool = True,
+        process_group: ProcessGroup | None = None,
+        on_commit: Callable[[SaveHandle], object] | None = None,
+        _source: ConfigSource = None,
+        **keys: Any,
+    ) -> None:
+        keys = keys if directory is None else {**keys, "directory": directory}
+        self.config: CheckpointConfig = load_config(_source, checkpoint=keys).checkpoint
+        if self.config.directory is None:
+            raise ConfigError("checkpoint.directory is not set. Name the folder or URL for the checkpoints.")
+        if process_group is not None and not collective:
+            raise ConfigError("process_group has no meaning with collective=False. Leave one of them out.")
+        location = resolve(self.config.directory, self.config.storage_options)
+        self.directory = location.path()
+        self.should_stop = False
+        """Set on every rank once `maybe_save` has saved because of a signal."""
+        find_team = (lambda: team_of(process_group)) if collective else Team
+        self._saver = Saver(self.config, location, find_team, leased=True, on_commit=on_commit)
+        weakref.finalize(self, self._saver.close_unwatched).atexit = False
+        self._triggers = Triggers(self.config)
+        self._metric_mentioned = False
+
+    @classmethod
+    def from_config(cls, source: ConfigSource, **overrides: Any) -> Self:
+        """From a YAML, JSON or TOML file, a dict or a config model. Keywords replace its keys."""
+        return cls(_source=source, **overrides)
+
+    @property
+    def engine(self) -> str:
+        """The name of the engine in use, which is the fallback's if it came to that."""
+        return self._saver.choice.name
+
+    def save(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        notes: Mapping[str, Mapping[str, Any]] | None = None,
+        partial: bool = False,
+    ) -> SaveHandle:
+        """Save `state` as it is now. Raises the failure of an earlier save, if nobody has been told of it.
+
+        `metrics` are numbers for `keep_best`. `notes` are JSON values for the manifest, by top-level key.
+        With `partial`, a load only warns of what this checkpoint lacks.
+        """
+        started = time.perf_counter()
+
+        def describe() -> tuple[Any, Any, bool]:
+            _check_state(state, Mapping)
+            try:
+                dump({key: dict(note) for key, note in (notes or {}).items()})
+            except (TypeError, ValueError) as error:
+                raise SaveFailed(f"notes must be a dict of JSON objects: {error}.") from None
+            return self._metrics(metrics or {}), notes or {}, partial
+
+        plain = dict(state) if isinstance(state, Mapping) else state
+        handle = self._saver.save(_step(step), plain, describe, started)
+        self._triggers.saved()
+        return handle
+
+    def maybe_save(
+        self, step: int, state: Mapping[Any, Any], *, metrics: Mapping[str, Any] | None = None
+    ) -> SaveHandle | None:
+        """Save if `every_steps`, `every_seconds` or a signal says so. Call it at every step, on every rank."""
+        due, signalled = self._triggers.due(_step(step), lambda: self._saver.team)
+        if not due:
+            return None
+        handle = self.save(step, state, metrics=metrics)
+        if signalled:
+            handle.wait_staged()
+            self._triggers.saved(for_signal=True)
+            self.should_stop = True
+        return handle
+
+    def prepare(self, state: Mapping[Any, Any]) -> None:
+        """Plan for saves of `state` now, and set up their memory in the background, so that the first is fast."""
+        _check_state(state, Mapping)
+        self._saver.prepare(dict(state))
+
+    def resume(
+        self, state: MutableMapping[Any, Any], *, strict: bool = True, optional: Collection[Any] = ()
+    ) -> int:
+        """Load the newest sound checkpoint in place, and return its step, or 0 if nothing was ever saved."""
+        result = self._load(state, None, strict, optional, fall_back=True)
+        if result is not None and not strict and (result.missing or result.unexpected or result.mismatched):
+            warnings.warn(f"Only a part of the state was resumed: {result}", CheckpointWarning, stacklevel=2)
+        return 0 if result is None else result.step
+
+    def load(
+        self,
+        state: MutableMapping[Any, Any],
+        step: int | None = None,
+        *,
+        strict: bool = True,
+        optional: Collection[Any] = (),
+    ) -> LoadResult:
+        """Load that step, or the newest, in place. Only the entries of `state` are read.
+
+        Without `strict`, what does not fit is left alone and reported in the result. Top-level keys in
+        `optional` bring only a warning if the checkpoint lacks them.
+        """
+        result = self._load(state, None if step is None else _step(step), strict, optional, fall_back=False)
+        if result is None:
+            raise CheckpointNotFound(f"{self.directory} has no checkpoint.")
+        return result
+
+    def steps(self) -> list[int]:
+        """The committed steps that this process can see, oldest save first."""
+        entries = [entry for location, _ in self._saver.places() for entry in list_entries(location)]
+        ordered = sorted(
+            (entry.sequence, entry.step) for entry in entries if entry.summary and entry.step is not None
+        )
+        return list(dict.fromkeys(step for _, step in reversed(ordered)))[::-1]
+
+    def wait(self) -> None:
+        """Block until every save so far is committed. Raises `SaveFailed` if one was not."""
+        self._saver.wait()
+
+    def close(self) -> None:
+        """Wait as `wait` does, and give back the engine's resources and the directory."""
+        try:
+            self._saver.close()
+        finally:
+            self._triggers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            self.close()
+        except CheckpointError as failure:
+            # The exception on its way out matters more, unless it would end the job as a success.
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                raise
+            error.add_note(f"Also: {failure}")
+
+    def _load(
+        self,
+        state: MutableMapping[Any, Any],
+        step: int | None,
+        strict: bool,
+        optional: Collection[Any],
+        fall_back: bool,
+    ) -> LoadResult | None:
+        _check_state(state, MutableMapping)
+        saver = self._saver
+        loader = Loader(saver.team, self.config, state, strict, optional)
+        saver.drain()
+        await_all_copies()
+        locations = [location for location, _ in saver.places()]
+        result = recover(loader, locations, step, saver.damaged, fall_back=fall_back)
+        if saver.frozen is not None:
+            saver.frozen.loaded(loader.loaded)
+            saver.frozen.observe_state(state, loader.team.rank)
+        return result
+
+    def _metrics(self, metrics: Mapping[str, Any]) -> dict[str, float | None]:
+        try:
+            numbers = {
+                str(name): float(getattr(value, "detach", lambda v=value: v)())
+                for name, value in metrics.items()
+            }
+        except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+            raise SaveFailed(f"metrics must map names to numbers: {error}.") from None
+        finite = {name: value if math.isfinite(value) else None for name, value in numbers.items()}
+        if len(dump(finite)) > _MOST_METRIC_BYTES:
+            raise SaveFailed(f"There are too many metrics ({len(finite)}). Put them in the state.")
+        best = self.config.keep_best
+        if best is not None and not self._metric_mentioned:
+            self._metric_mentioned = True
+            if best.metric not in finite:
+                warnings.warn(
+                    f'keep_best goes by "{best.metric}", which this save has no value for, so it cannot be kept '
+                    f'as the best. Pass metrics={{"{best.metric}": ...}} to save.',
+                    CheckpointWarning,
+                    stacklevel=2,
+                )
+        return finite
+
+
+def save(obj: Any, path: str | os.PathLike[str], *, writer: Any = "fast", **keys: Any) -> SaveHandle:
+    """Write `obj` as one checkpoint folder, from this process alone, and return when it is durable.
+
+    A checkpoint that is there already stays whole until this one replaces it.
+    """
+    started = time.perf_counter()
+    config = load_config(checkpoint={**keys, "directory": path, "writer": writer}).checkpoint
+    if refused := [key for key in (*_DIRECTORY_KEYS, "incremental") if getattr(config, key)]:
+        raise ConfigError(f"{', '.join(refused)}: that needs a directory of checkpoints. Use a Checkpointer.")
+    saver = Saver(config, resolve(path, config.storage_options), Team, leased=False)
+    try:
+        return saver.save(None, obj, lambda: ({}, {}, False), started)
+    finally:
+        saver.close()
+
+
+def _step(step: Any) -> int:
+    try:
+        number = -1 if isinstance(step, bool) else operator.index(step)
+    except TypeError:
+        number = -1
+    if not 0 <= number < 1 << 63:
+        shown = repr(step) if isinstance(step, int | float | str | None) else f"a {type(step).__name__}"
+        raise CheckpointError(f"The step must be a whole number from 0 up, not {shown}.")
+    return number
+
+
+def _check_state(state: object, kind: type) -> None:
+    if not isinstance(state, kind):
+        raise CheckpointError(
+            f'The state must be a dict, such as {{"model": model}}, not a {type(state).__name__}.'
+        )

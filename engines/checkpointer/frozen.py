@@ -1,0 +1,128 @@
+"""`trainable_only`: leaving out weights that were never trained, and checking the live ones at load."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from engines.errors import StateMismatch, printable
+from engines.state.capture import Capture
+from engines.state.fingerprints import MODULUS, additive_fingerprints, quick_fingerprint
+from engines.state.sharded import Sharded
+from engines.state.stored import Stored
+from engines.state.tensors import DTYPE_NAMES
+from engines.team import Team
+
+
+class FrozenWeights:
+    """A weight counts as trained once it has been seen trainable, has changed, or came from a checkpoint."""
+
+    def __init__(self) -> None:
+        self._trained: set[str] = set()
+        self._first_seen: dict[str, Any] = {}
+        self._records: dict[str, Any] = {}
+
+    def observe(self, capture: Capture) -> list[str]:
+        """Returns the weights that this rank has newly found changed."""
+        changed = []
+        for name, leaf in capture.tensors.items():
+            if not (isinstance(leaf, Sharded) and leaf.frozen):
+                self._trained.add(name)
+            elif name not in self._trained:
+                seen = [quick_fingerprint(piece.data) for piece in leaf.pieces]
+                if self._first_seen.setdefault(name, seen) != seen:
+                    changed.append(name)
+        return changed
+
+    def observe_state(self, state: Mapping[Any, Any], rank: int) -> None:
+        """At a resume: note how the weights start out, to know later which ones were trained and then frozen."""
+        self.observe(
+            Capture({key: item for key, item in state.items() if isinstance(item, nn.Module)}, rank=rank)
+        )
+
+    def loaded(self, names: Iterable[str]) -> None:
+        self._trained.update(names)
+
+    def omit(self, capture: Capture, team: Team, timeout: float) -> list[Any]:
+        """Collective. Takes the frozen weights out of the capture, and gives rank 0 the manifest's records."""
+
+        def report() -> Any:
+            changed = self.observe(capture)
+            return changed, any(name not in self._records for name in self._frozen(capture))
+
+        def merge(reports: list[Any]) -> Any:
+            return sorted({name for changed, _ in reports for name in changed}), any(
+                new for _, new in reports
+            )
+
+        changed, new = team.agree("a save (frozen weights)", timeout, report, merge)
+        self._trained.update(changed)
+        frozen = self._frozen(capture)
+        if new:
+            described = {name: (DTYPE_NAMES[leaf.dtype], leaf.shape) for name, leaf in frozen.items()}
+            self._records = dict.fromkeys(frozen)
+
+            def record(reports: list[Any]) -> None:
+                totals = _totals([shares for _, shares in reports])
+                for found, _ in reports:
+                    self._records.update({name: (name, *found[name], *totals[name]) for name in found})
+
+            team.agree("a save (frozen weights)", timeout, lambda: (described, _shares(frozen)), record)
+        for name in frozen:
+            del capture.tensors[name]
+        return [record for name, record in self._records.items() if record and name not in self._trained]
+
+    def _frozen(self, capture: Capture) -> dict[str, Sharded]:
+        return {
+            name: leaf
+            for name, leaf in capture.tensors.items()
+            if isinstance(leaf, Sharded) and name not in self._trained
+        }
+
+
+def check_unchanged(pairs: Sequence[tuple[Stored, Sharded]], team: Team, timeout: float, path: str) -> None:
+    """Collective. The live weights that a checkpoint left out must be those that it was saved beside."""
+
+    def report() -> Any:
+        # Across precisions only the bits that bfloat16 keeps can be compared.
+        expected = {s.name: (int(s.dtype != live.dtype), s.omitted) for s, live in pairs}
+        return expected, _shares({stored.name: live for stored, live in pairs})
+
+    def compare(reports: list[Any]) -> None:
+        totals = _totals([shares for _, shares in reports])
+        expected = {name: value for found, _ in reports for name, value in found.items()}
+        differing = [name for name, (kind, prints) in expected.items() if totals[name][kind] != prints[kind]]
+        if differing:
+            raise StateMismatch(
+                f"{path} was saved with trainable_only beside other frozen weights than this model has: "
+                f"{printable(', '.join(differing[:5]))}{' and more' if differing[5:] else ''}. "
+                "Load the same base model first. Nothing was changed.",
+                mismatched=differing,
+            )
+
+    team.agree("a load (frozen weights)", timeout, report, compare)
+
+
+def _shares(leaves: Mapping[str, Sharded]) -> dict[str, dict[str, tuple[int, int]]]:
+    return {
+        name: {
+            f"{piece.box}/{piece.start}": additive_fingerprints(tuple(leaf.shape), piece)
+            for piece in leaf.pieces
+            if piece.data.numel()
+        }
+        for name, leaf in leaves.items()
+    }
+
+
+def _totals(ranks: list[dict[str, dict[str, Any]]]) -> dict[str, list[str]]:
+    """Replicas of a piece count once. If they differ, the total must match nothing."""
+    pieces: dict[str, set[tuple[str, int, int]]] = {}
+    for shares in ranks:
+        for name, own in shares.items():
+            pieces.setdefault(name, set()).update((where, *prints) for where, prints in own.items())
+    return {
+        name: [f"{total % MODULUS:016x}" for total in (sum(p[1] for p in own), sum(p[2] for p in own))]
+        for name, own in pieces.items()
+    }

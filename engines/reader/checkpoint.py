@@ -1,0 +1,160 @@
+"""Reading a checkpoint folder in one process, with no live state to load into."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+
+from engines.catalog.entries import list_entries, look_at
+from engines.errors import CheckpointNotFound, CorruptCheckpoint, printable
+from engines.format import names
+from engines.format.documents import damaged
+from engines.format.regions import tiles
+from engines.gc_pause import gc_paused
+from engines.reader.plan import whole_file
+from engines.reader.session import Session
+from engines.reader.source import Source, Vanished
+from engines.state.restore import LoadContext, LoadPlan
+from engines.state.sharded import Piece
+from engines.state.stored import Stored, top_level
+from engines.storage.location import Location
+from engines.storage.resolve import resolve
+from engines.team import Team
+
+_ATTEMPTS = 5
+
+
+class Checkpoint:
+    """One committed checkpoint. Everything that is read from it is verified."""
+
+    def __init__(self, folder: Location) -> None:
+        with gc_paused():
+            self._source = Source([folder])
+        self._session = Session(self._source, Team(), 0)
+        self.path = folder.path()
+        self.summary = self._source.summary
+        self.notes: Mapping[str, Mapping[str, Any]] = self._source.manifest.notes
+        self.tensors: Mapping[str, Stored] = self._source.tensors
+        """By name, each tensor but those under a `PerRank`. A tie is listed once."""
+        self.aliases: Mapping[str, list[str]] = self._source.manifest.aliases
+        self.omitted: Mapping[str, Stored] = self._source.omitted
+        """The frozen weights that `trainable_only` left out."""
+        self.file_bytes = sum(part.table_size + part.data_size for part in self._source.manifest.parts)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def tree(self, *keys: Any) -> Any:
+        """The state, or only the given top-level entries of it, with a `Stored` for each tensor.
+
+        `PerRank` state is a list with each rank's value.
+        """
+        ranks, tree = range(self.summary.world_size), self._source.manifest.tree
+
+        def build(decode: Callable[[Any], Any]) -> Any:
+            if not keys:
+                return decode(tree)
+            return {
+                key: decode(node) for coded, node in top_level(tree) or () if (key := decode(coded)) in keys
+            }
+
+        with gc_paused():
+            state = self._session.decode(build, lambda share: [share(rank) for rank in ranks])
+            return _without_omitted(state) if self.omitted else state
+
+    def read(self, tree: Any) -> Any:
+        """`tree` with whole CPU tensors in the place of each `Stored`."""
+        with gc_paused():
+            context = LoadContext(LoadPlan())
+            values = context.fetch(tree)
+            blocks = self._session.plan(context.plan.reads)
+        self._session.read(blocks)
+        return values
+
+    def read_range(self, stored: Stored, start: int, stop: int) -> Any:
+        """Elements `start` to `stop` of a tensor, in row-major order, as a vector."""
+        if not 0 <= start <= stop <= stored.nbytes // stored.dtype.itemsize:
+            raise IndexError(f"elements {start} to {stop} are not within {stored.name}")
+        vector = torch.empty(stop - start, dtype=stored.dtype, device="cpu")
+        self._session.read(self._session.plan([(stored, [Piece(vector, None, start)])]))
+        return vector
+
+    def verify(self, progress: Callable[[int, int], object] | None = None) -> None:
+        """Check every byte in this folder. `progress` is given the bytes done and the bytes in all."""
+        source, transfer, done = self._source, self._session.transfer, 0
+        blocks = [
+            block
+            for rank in source.reachable
+            for index, record in enumerate(source.table(rank).files)
+            for block in whole_file(rank, index, record, transfer.block_size)
+        ]
+        total = sum(block.high - block.low for block in blocks)
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            if progress is not None:
+                progress(done, total)
+
+        transfer.check_files(blocks)
+        transfer.run(blocks, advance)
+        for stored in self.tensors.values() if self.summary.ranks is None else ():
+            ranks = {rank for rank, _, _ in source.manifest.spans[stored.span]}
+            pieces = [piece for rank in ranks for piece in source.table(rank).pieces.get(stored.name, ())]
+            if not tiles(stored.nbytes // stored.dtype.itemsize, [piece.region for piece in pieces]):
+                raise damaged(source.path, f"its pieces do not make up {printable(stored.name)}")
+
+
+def _without_omitted(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        for key in [key for key, item in tree.items() if isinstance(item, Stored) and item.omitted]:
+            del tree[key]
+    if isinstance(tree, dict | list | tuple):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            _without_omitted(item)
+    return tree
+
+
+def open_checkpoint(
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+) -> Checkpoint:
+    """Open a checkpoint folder. Use the result in a `with` block."""
+    folder = resolve(path, storage_options)
+    entry = look_at(folder)
+    if entry is None:
+        raise CheckpointNotFound(_nothing_at(folder))
+    if entry.problem is not None:
+        raise entry.problem
+    return Checkpoint(folder)
+
+
+def load(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Any:
+    """Read any checkpoint folder as plain containers and whole CPU tensors."""
+    for _ in range(_ATTEMPTS):
+        with open_checkpoint(path, storage_options) as checkpoint:
+            try:
+                return checkpoint.read(checkpoint.tree())
+            except CorruptCheckpoint:
+                now = look_at(resolve(path, storage_options))
+                if now is not None and now.id == checkpoint.summary.id:
+                    raise
+    raise Vanished(f"{checkpoint.path} is being replaced faster than it can be read.")
+
+
+def _nothing_at(folder: Location) -> str:
+    if not folder.remote and os.path.isfile(folder.path()):
+        return f"{folder.path()} is a file, and a checkpoint is a folder. `zero-ckpt import` reads other formats."
+    if entries := list_entries(folder):
+        return (
+            f"{folder.path()} is a directory of checkpoints. Name one, such as {entries[-1].folder.path()}."
+        )
+    return f"There is no checkpoint at {folder.path()}: it has no {names.MANIFEST}."

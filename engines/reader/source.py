@@ -1,0 +1,172 @@
+"""The metadata of one checkpoint, from the folders that hold it or parts of it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from engines.catalog.entries import reading
+from engines.errors import CheckpointNotFound, CheckpointWarning, CorruptCheckpoint, printable
+from engines.format import documents, manifest, names, table
+from engines.format.documents import damaged
+from engines.format.manifest import Manifest, Part
+from engines.format.regions import Box, Region
+from engines.state.stored import Stored
+from engines.state.tensors import TORCH_DTYPES
+from engines.storage.location import Location
+
+
+class Vanished(CheckpointNotFound):
+    """A running job replaced or pruned the checkpoint while it was being read. That is not damage."""
+
+
+class Placed(NamedTuple):
+    """A stored piece: its region, and where its bytes start."""
+
+    region: Region
+    file: int
+    offset: int
+
+
+class RankTable:
+    """A rank's piece table, checked against the tensors that it speaks of."""
+
+    def __init__(self, data: bytes, part: Part, path: str, shared: dict[str, Stored]) -> None:
+        decoded = table.decode(data, part, path)
+        self.path, self.files, self.values = path, decoded.files, decoded.values
+        self.tensors = {
+            name: Stored(name, shape, TORCH_DTYPES[dtype], owner=part.rank)
+            for name, dtype, shape in decoded.tensors
+        }
+        self.pieces: dict[str, list[Placed]] = {}
+        for index, file in enumerate(decoded.files):
+            reached = 0
+            for (name, start, stop, box), offset in zip(file.pieces, file.offsets, strict=True):
+                if start == stop:
+                    continue
+                stored = self.tensors.get(name) or shared.get(name)
+                region = Region(start, stop, box and Box(*box))
+                if stored is None or not _fits(region, stored.shape):
+                    raise damaged(path, f"a piece of {printable(name)} lies outside of that tensor")
+                width = stored.dtype.itemsize
+                if offset < reached or offset % width or offset + (stop - start) * width > file.size:
+                    raise damaged(path, f"a piece of {printable(name)} is misplaced in {file.name}")
+                reached = offset + (stop - start) * width
+                self.pieces.setdefault(name, []).append(Placed(region, index, offset))
+
+
+def _fits(region: Region, shape: tuple[int, ...]) -> bool:
+    start, stop, box = region
+    if box is None:
+        return start < stop <= math.prod(shape)
+    return (
+        len(box.offsets) == len(box.sizes) == len(shape)
+        and all(at + size <= limit for at, size, limit in zip(*box, shape, strict=True))
+        and start < stop <= math.prod(box.sizes)
+    )
+
+
+def read_manifest(folder: Location) -> bytes:
+    path = folder.path(names.MANIFEST)
+    with reading(path), contextlib.closing(folder.open(names.MANIFEST)) as file:
+        if reason := documents.excess(file.size):
+            raise damaged(path, reason)
+        data = bytearray(file.size)
+        # Through the one open file, since a save to the same name may replace it at any moment.
+        return bytes(memoryview(data)[: file.read_into(0, memoryview(data))])
+
+
+class Source:
+    """`folders` are copies of one save, fastest first. Each thing is read from the first that has it sound."""
+
+    def __init__(
+        self, folders: Sequence[Location], save: str | None = None, sent: tuple[bytes, str] | None = None
+    ) -> None:
+        """`sent` is a manifest and its path from another rank, for a rank that has no folder."""
+        self._holders: dict[int, list[tuple[Location, Part]]] = {}
+        self._tables: dict[int, RankTable] = {}
+        self.folders: list[Location] = []
+        found: list[tuple[Manifest, str]] = []
+        problems: list[CorruptCheckpoint] = []
+        for folder in folders:
+            try:
+                copy = manifest.decode(read_manifest(folder), folder.path(names.MANIFEST))
+            except CorruptCheckpoint as error:
+                problems.append(error)
+                continue
+            if copy.summary.id != (save or copy.summary.id):
+                raise Vanished(f"{folder.path()} was replaced while it was being read.")
+            found.append((copy, folder.path(names.MANIFEST)))
+            self.folders.append(folder)
+            for part in copy.parts:
+                self._holders.setdefault(part.rank, []).append((folder, part))
+        if sent is not None:
+            found.append((manifest.decode(*sent), sent[1]))
+        if not found:
+            raise problems[0]
+        passed_over(problems)
+        self.manifest, self.path = found[0]
+        self.summary = self.manifest.summary
+        self.tensors = {
+            name: Stored(name, shape, TORCH_DTYPES[dtype], span)
+            for name, dtype, shape, span in self.manifest.tensors
+        }
+        self.omitted = {
+            name: Stored(name, shape, TORCH_DTYPES[dtype], omitted=(exact, rounded))
+            for name, dtype, shape, exact, rounded in self.manifest.omitted
+        }
+
+    @property
+    def remote(self) -> bool:
+        return any(folder.remote for folder in self.folders[:1])
+
+    @property
+    def reachable(self) -> list[int]:
+        """The saving ranks whose files this process can see."""
+        return sorted(self._holders)
+
+    def folders_of(self, rank: int) -> list[Location]:
+        return [folder for folder, _ in self._holders.get(rank, ())]
+
+    def has_table(self, rank: int) -> bool:
+        return rank in self._tables or rank in self._holders
+
+    def table(self, rank: int) -> RankTable:
+        if rank not in self._tables:
+            self.add_table(*self.read_table(rank))
+        return self._tables[rank]
+
+    def add_table(self, data: bytes, part: Part, path: str) -> None:
+        self._tables[part.rank] = RankTable(data, part, path, self.tensors)
+
+    def read_table(self, rank: int) -> tuple[bytes, Part, str]:
+        name, problems = names.table_file(self.summary.id, rank), []
+        for folder, part in self._holders.get(rank, ()):
+            path = folder.path(name)
+            try:
+                if reason := documents.excess(part.table_size):
+                    raise damaged(path, reason)
+                with reading(path):
+                    data = folder.read(name, part.table_size + 1)
+                table.check(data, part, path)
+            except CorruptCheckpoint as error:
+                problems.append(error)
+                continue
+            passed_over(problems)
+            return data, part, path
+        raise (
+            problems[0]
+            if problems
+            else CheckpointNotFound(
+                f"{self.path} holds only one node's part of a checkpoint on node-local disks, and {name} is on "
+                "another. Load it from a job that runs on those nodes."
+            )
+        )
+
+
+def passed_over(problems: Sequence[CorruptCheckpoint]) -> None:
+    for problem in problems:
+        warnings.warn(f"{problem} Reading another copy of it.", CheckpointWarning, stacklevel=2)
