@@ -19,12 +19,6 @@ def _precision(value: Any) -> Any:
     return value
 
 
-def _stage(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be 0, 1, 2 or 3")
-    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
-
-
 _Precision = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(_precision)]
 _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -32,56 +26,76 @@ _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 class ZeroConfig(Section):
     """How a model is sharded, and in what precision it trains."""
 
-    stage: Annotated[Literal[0, 1, 2, 3], BeforeValidator(_stage)] = Field(
-        1, description="What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too."
+    stage: Literal[0, 1, 2, 3] = Field(
+        default=1,
+        description="What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too.",
     )
     extra_dp_size: int = Field(
-        1, ge=1, description="The number of replica groups. State is sharded within a group only."
+        default=1, ge=1, description="The number of replica groups. State is sharded within a group only."
     )
     wrap: tuple[str, ...] | None = Field(
-        None,
+        default=None,
         description="Stage 3: the blocks that are gathered one at a time, as class names or as module "
         "names with wildcards. By default, the model's repeated blocks.",
     )
     reshard_after_forward: bool = Field(
-        True, description="Stage 3: free a block's weights after its forward, and gather them again."
+        default=True, description="Stage 3: free a block's weights after its forward, and gather them again."
     )
 
-    precision: _Precision = Field("fp32", description="The dtype of forward and backward.")
-    master_weights: bool = Field(True, description="Under bf16 and fp16, step on fp32 copies of the weights.")
-    cast_inputs: bool = Field(True, description="Under bf16 and fp16, cast the model's floating inputs.")
+    precision: _Precision = Field(default="fp32", description="The dtype of forward and backward.")
+    master_weights: bool = Field(
+        default=True, description="Under bf16 and fp16, step on fp32 copies of the weights."
+    )
+    cast_inputs: bool = Field(
+        default=True, description="Under bf16 and fp16, cast the model's floating inputs."
+    )
     communication_dtype: _Precision | None = Field(
-        None, description="The dtype in which gradients travel. By default, their own."
+        default=None, description="The dtype in which gradients travel. By default, their own."
     )
-    fp8_communication: bool = Field(False, description="Send gradients as scaled float8.")
-    use_fp8: bool = Field(False, description="Compute linear layers in float8, with torchao.")
+    fp8_communication: bool = Field(default=False, description="Send gradients as scaled float8.")
+    use_fp8: bool = Field(default=False, description="Compute linear layers in float8, with torchao.")
 
-    initial_scale: _Scale = Field(2.0**16, description="fp16: the loss scale at the start.")
-    min_scale: _Scale = Field(1.0, description="fp16: the loss scale never falls below this.")
-    max_scale: _Scale = Field(2.0**32, description="fp16: the loss scale never grows above this.")
+    initial_scale: _Scale = Field(default=2.0**16, description="fp16: the loss scale at the start.")
+    min_scale: _Scale = Field(default=1.0, description="fp16: the loss scale never falls below this.")
+    max_scale: _Scale = Field(default=2.0**32, description="fp16: the loss scale never grows above this.")
     growth_factor: float = Field(
-        2.0, ge=1, allow_inf_nan=False, description="fp16: what the scale grows by after enough good steps."
+        default=2.0,
+        ge=1,
+        allow_inf_nan=False,
+        description="fp16: what the scale grows by after enough good steps.",
     )
-    backoff_factor: float = Field(0.5, gt=0, le=1, description="fp16: what the scale falls by on overflow.")
-    growth_interval: int = Field(1000, ge=1, description="fp16: the good steps in a row before it grows.")
-    hysteresis: int = Field(2, ge=1, description="fp16: the overflows that it takes to lower the scale.")
+    backoff_factor: float = Field(
+        default=0.5, gt=0, le=1, description="fp16: what the scale falls by on overflow."
+    )
+    growth_interval: int = Field(
+        default=1000, ge=1, description="fp16: the good steps in a row before it grows."
+    )
+    hysteresis: int = Field(
+        default=2, ge=1, description="fp16: the overflows that it takes to lower the scale."
+    )
 
     max_norm: float | None = Field(
-        None, ge=0, description="Clip the gradients to this norm at each step. 0 or unset: no clipping."
+        default=None,
+        ge=0,
+        description="Clip the gradients to this norm at each step. 0 or unset: no clipping.",
     )
-    norm_type: float = Field(2.0, gt=0, description="The p of that norm; may be inf.")
+    norm_type: float = Field(default=2.0, gt=0, description="The p of that norm; may be inf.")
 
     reduce_bucket_size: Size = Field(
-        16 * 2**20, gt=0, description="Stages 0 to 2: the bytes of gradients that are reduced together."
+        default=16 * 2**20,
+        gt=0,
+        description="Stages 0 to 2: the bytes of gradients that are reduced together.",
     )
-    overlap_communication: bool = Field(True, description="Reduce gradients while backward goes on.")
+    overlap_communication: bool = Field(default=True, description="Reduce gradients while backward goes on.")
     overlap_allgather: bool = Field(
-        False, description="Stages 1 and 2: gather the updated weights while the next forward goes on."
+        default=False,
+        description="Stages 1 and 2: gather the updated weights while the next forward goes on.",
     )
     cpu_offload: bool = Field(
-        False, description="Keep reduced gradients, master weights and optimizer state in host memory."
+        default=False,
+        description="Keep reduced gradients, master weights and optimizer state in host memory.",
     )
-    verbose: bool = Field(False, description="Log overflows, and each rank's memory by kind.")
+    verbose: bool = Field(default=False, description="Log overflows, and each rank's memory by kind.")
 
     @field_validator("wrap", mode="before")
     @classmethod
