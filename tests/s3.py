@@ -1,18 +1,23 @@
 """An S3 server on loopback, with faults on demand.
 
 The `s3` fixture is a new bucket: pass `s3.url` as the directory and `s3.options` as `storage_options`.
+The server is moto. To test another one that runs on this machine and accepts `KEY` and `SECRET`, set
+ZERO_CKPT_TEST_S3_PORT: requests are then passed on to it, and faults still work.
 """
 
+import contextlib
+import http.client
 import io
-import itertools
+import os
 import re
 import threading
+import uuid
 from dataclasses import dataclass
 
 import pytest
 
 KEY, SECRET = "dummy-access-key", "dummy/secret+for-tests"
-_numbers = itertools.count()
+OTHER_PORT = os.environ.get("ZERO_CKPT_TEST_S3_PORT")
 
 
 @dataclass
@@ -27,6 +32,22 @@ class Fault:
     hits: int = 0
 
 
+def _pass_on(environ, start_response):
+    from werkzeug.datastructures import EnvironHeaders
+
+    headers = {name: value for name, value in EnvironHeaders(environ) if name != "Expect"}
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", int(OTHER_PORT))) as connection:
+        connection.request(
+            environ["REQUEST_METHOD"], environ["RAW_URI"], environ["wsgi.input"].read(), headers
+        )
+        answer = connection.getresponse()
+        kept = [
+            item for item in answer.getheaders() if item[0] not in ("Transfer-Encoding", "Date", "Server")
+        ]
+        start_response(f"{answer.status} {answer.reason}", kept)
+        return [answer.read()]
+
+
 class Server:
     def __init__(self):
         import boto3
@@ -39,7 +60,9 @@ class Server:
 
         self.requests, self.faults = [], []
         self.watch = lambda request: None
-        self._app, self._lock = create_backend_app("s3"), threading.Lock()
+        self._app = _pass_on if OTHER_PORT else create_backend_app("s3")
+        # moto is not safe for threads, and S3 is atomic for each request.
+        self._lock = contextlib.nullcontext() if OTHER_PORT else threading.Lock()
         self._http = make_server("127.0.0.1", 0, self._serve, threaded=True, request_handler=Quiet)
         self.endpoint = f"http://127.0.0.1:{self._http.server_port}"
         threading.Thread(target=self._http.serve_forever, args=(0.05,), daemon=True).start()
@@ -57,7 +80,6 @@ class Server:
         environ["wsgi.input"] = io.BytesIO(Request(environ, populate_request=False).get_data())
         request = f"{environ['REQUEST_METHOD']} {environ['PATH_INFO']}?{environ['QUERY_STRING']}".rstrip("?")
         self.watch(request)
-        # moto is not safe for threads, and S3 is atomic for each request.
         with self._lock:
             self.requests.append(request)
             fault = next((f for f in self.faults if f.hits < f.times and re.search(f.pattern, request)), None)
@@ -76,7 +98,7 @@ class Server:
 class Bucket:
     def __init__(self, server):
         self.server, self.client, self.requests = server, server.client, server.requests
-        self.name = f"bucket-{next(_numbers)}"
+        self.name = f"bucket-{uuid.uuid4().hex[:8]}"
         self.url = f"s3://{self.name}/run"
         self.options = {
             "endpoint_url": server.endpoint,
@@ -133,3 +155,5 @@ def s3(s3_server):
     keys = [{"Key": key} for key in bucket.keys()]  # noqa: SIM118
     for start in range(0, len(keys), 1000):
         bucket.client.delete_objects(Bucket=bucket.name, Delete={"Objects": keys[start : start + 1000]})
+    if OTHER_PORT:
+        bucket.client.delete_bucket(Bucket=bucket.name)

@@ -31,7 +31,7 @@ _MODE_OF_WORD = {
 
 
 def _engine_name(value: object) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"[\w.-]+", value.strip()):
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.-]*\w", value.strip(), re.ASCII):
         raise ValueError("must be an engine's name: torch, fast, pinned, decoupled or an add-on's")
     return value.strip().lower()
 
@@ -80,7 +80,7 @@ class KeepBest(Section):
     """A key of the `metrics` passed to `save`."""
     mode: Literal["min", "max"]
     """Whether the lowest or the highest value is best. It may be left out where the name tells."""
-    count: int = Field(1, ge=1)
+    count: int = Field(default=1, ge=1)
     """How many to keep."""
 
     @model_validator(mode="before")
@@ -112,9 +112,9 @@ class CheckpointConfig(Section):
     """The engine's name, or a mapping with `type` and that engine's options."""
     fallback: _EngineName | None = None
     """The engine to use, with a warning, when `writer` is not installed or cannot start."""
-    keep_last: int | None = Field(None, ge=1)
+    keep_last: int | None = Field(default=None, ge=1)
     """Keep this many of the most recently saved checkpoints. With no `keep_` key, all are kept."""
-    keep_every: int | None = Field(None, ge=1)
+    keep_every: int | None = Field(default=None, ge=1)
     """Keep the checkpoints whose step is a multiple of this."""
     keep_best: KeepBest | None = None
     """Keep the checkpoints with the best value of a metric: its name, or a mapping."""
@@ -126,7 +126,7 @@ class CheckpointConfig(Section):
     """Leave out weights that were never trained."""
     timeout: Seconds = 1800.0
     """Seconds to wait for a rank that does not join a call, or for a writer that makes no progress."""
-    every_steps: int | None = Field(None, ge=1)
+    every_steps: int | None = Field(default=None, ge=1)
     """`maybe_save` saves every so many steps."""
     every_seconds: Seconds | None = None
     """`maybe_save` saves once this long has passed since the last save."""

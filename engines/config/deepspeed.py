@@ -91,8 +91,9 @@ def _precision(top: Block, findings: Findings) -> dict[str, Any]:
     enabled = [name for name, block in blocks.items() if block.take("enabled", bool, keyword="precision")]
     if len(enabled) > 1:
         findings.errors.append("fp16.enabled and bf16.enabled are both true. Enable one of them.")
+    chosen = findings.keywords.get("precision", enabled[0] if enabled else "fp32")
     try:
-        precision = ZeroConfig(precision=findings.keywords.get("precision", [*enabled, "fp32"][0])).precision
+        precision = ZeroConfig.model_validate({"precision": chosen}).precision
     except ValueError:
         precision = "fp32"  # The keyword's fault is reported when its section is validated.
     # Both are read, so that a mistake in the block that is switched off shows too.
@@ -112,7 +113,7 @@ def _fp16(block: Block, used: bool) -> dict[str, Any]:
     zero = {
         "initial_scale": initial,
         "min_scale": static or min(least, initial),
-        "max_scale": static or max(initial, ZeroConfig().max_scale),
+        "max_scale": static or max(initial, ZeroConfig.model_fields["max_scale"].default),
         "growth_interval": block.take("loss_scale_window", _Count) or 1000,
         "hysteresis": block.take("hysteresis", _Count) or 2,
         "cast_inputs": block.take("auto_cast", bool),

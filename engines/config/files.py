@@ -67,12 +67,16 @@ def _decode(data: bytes) -> str:
         raise _Malformed(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
         raise _Malformed("this is not a UTF-8 text file; save it as UTF-8")
-    return re.sub(r"\r\n?", "\n", text).removesuffix("\x1a")
+    text = re.sub(r"\r\n?", "\n", text).removesuffix("\x1a")
+    if text.lstrip().startswith("```"):
+        raise _Malformed("the file starts with a Markdown fence; remove the ``` lines")
+    # Text from a web page has no-break spaces, and YAML would take an indent of them for part of the key.
+    return re.sub(r"(?m)(?:^|(?<=[:=]))[ \xa0]+|[ \xa0]+(?=[=#]|$)", lambda run: " " * len(run[0]), text)
 
 
 def _guess(text: str) -> Any:
     """For a name such as `train.cfg` or `/dev/stdin`."""
-    if text.lstrip().startswith("{") and re.match(r'\s*\{\s*"', text):
+    if re.match(r'\s*\{\s*"', text):
         return _json
     return _toml if re.search(r"^\[[\w.]+\]\s*(#.*)?$", text, re.MULTILINE) else _yaml
 

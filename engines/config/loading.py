@@ -22,7 +22,7 @@ from engines.errors import ConfigError
 class Config(Section):
     """Both sections. Other top-level sections of a file are the user's, and are not kept."""
 
-    zero: ZeroConfig = Field(default_factory=ZeroConfig)
+    zero: ZeroConfig = Field(default_factory=lambda: ZeroConfig.model_validate({}))
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
 
 

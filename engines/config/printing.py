@@ -25,6 +25,7 @@ def json_schema() -> dict[str, Any]:
     checkpoint["writer"]["default"] = "fast"
     checkpoint["keep_best"]["anyOf"].insert(0, {"type": "string"})
     checkpoint["storage_options"]["type"] = ["object", "null"]
+    models["ZeroConfig"]["properties"]["wrap"]["anyOf"].insert(0, {"type": "string"})
     models["KeepBest"]["required"] = ["metric"]
     for section in schema["properties"].values():
         section["anyOf"] = [{"$ref": section.pop("$ref")}, {"type": "null"}]

@@ -39,13 +39,13 @@ _MAY_PASS = {
 
 
 class S3Store(Store):
-    def __init__(self, options: Mapping[str, Any], secrets: list[str], loop: Any) -> None:
+    def __init__(self, given: Mapping[str, Any], secrets: list[str], loop: Any) -> None:
         import s3fs
         from fsspec.asyn import sync
         from fsspec.config import apply_config
 
         super().__init__(secrets)
-        options = apply_config(s3fs.S3FileSystem, dict(options))
+        options: dict[str, Any] = apply_config(s3fs.S3FileSystem, dict(given))
         options.setdefault("max_concurrency", 8)
         config = options["config_kwargs"] = {
             "read_timeout": 30,
@@ -92,7 +92,8 @@ class S3Store(Store):
         return {"Metadata": {**self._fs.s3_additional_kwargs.get("Metadata", {}), _WRITE_ID: write_id}}
 
     def names(self, folder: Address) -> list[str]:
-        prefix, found = self._prefix(folder), set()
+        prefix = self._prefix(folder)
+        found: set[str] = set()
         tokens = {"ContinuationToken": "NextContinuationToken"}
         for page in self._pages("list_objects_v2", folder, tokens, Prefix=prefix, Delimiter="/"):
             found.update(entry["Key"] for entry in page.get("Contents", ()))

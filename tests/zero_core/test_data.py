@@ -1,11 +1,15 @@
 import itertools
 import random
+import warnings
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_worker_info
 
+import engines
+from engines.testing.ranks import run_ranks
 from zero_core.data import make_loader
 from zero_core.errors import ZeroError, ZeroWarning
 
@@ -316,3 +320,36 @@ def test_an_exhausted_stream_is_an_error_and_no_endless_loop():
 def test_what_cannot_work_is_refused(options, message):
     with pytest.raises(ZeroError, match=message):
         loader(**options)
+
+
+def through_a_checkpoint(folder, save):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    loaders = {
+        "indexed": loader(None, rank, size, global_batch_size=6, shuffle=True),
+        "dealt": loader(Rewinding(), rank, size, global_batch_size=6, sharded=False),
+        "sharded": loader(Rewinding(range(rank, 24, size)), rank, size, global_batch_size=6, sharded=True),
+    }
+    with engines.Checkpointer(folder) as checkpointer, warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        if save:
+            for each in loaders.values():
+                take(each, 1)
+            checkpointer.save(1, loaders)
+        else:
+            checkpointer.resume(loaders)
+    return {name: take(each, 2) for name, each in loaders.items()}, [str(each.message) for each in said]
+
+
+def save_and_resume(folder):
+    return through_a_checkpoint(folder, True), through_a_checkpoint(folder, False)
+
+
+def test_positions_travel_in_a_checkpoint(tmp_path):
+    two = run_ranks(save_and_resume, 2, tmp_path)
+    assert all(before == after and not after[1] for before, after in two)
+    three = run_ranks(through_a_checkpoint, 3, tmp_path, False)
+    for name in ("indexed", "dealt"):
+        for step in range(2):
+            assert flat(got[name][step] for got, _ in three) == flat(got[name][step] for (got, _), _ in two)
+    for rank, (got, (warning,)) in enumerate(three):
+        assert "epoch 0 starts again" in warning and indices(got["sharded"])[0] == rank

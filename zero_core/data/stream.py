@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from engines.state.protocol import SaveContext
     from engines.state.restore import LoadContext
 
+# In place of the positions that the ranks of another world size had.
+_LOST = "lost"
+
 
 class _Batches(IterableDataset[Any]):
     def __init__(self, dataset: Any, batching: Batching) -> None:
@@ -194,7 +197,8 @@ class StreamLoader(Loader):
     def _move_to(self, state: Mapping[str, Any]) -> None:
         self._epoch, self._ended, self._running = state["epoch"], state["ended"], None
         self._inner.load_state_dict({})
-        if (state["shards"], state["workers"]) == (self._shards, self._inner.num_workers):
+        same = (state["shards"], state["workers"]) == (self._shards, self._inner.num_workers)
+        if same and state["streams"] != _LOST:
             self._last = copy.deepcopy(state["streams"])
             return
         if not self._ended and state["streams"] is not None:
@@ -207,7 +211,12 @@ class StreamLoader(Loader):
 
     def checkpoint_state(self, context: SaveContext) -> Any:
         state = self.state_dict()
-        return state if self._shards == 1 else {**state, "streams": PerRank(state["streams"])}
+        return state if self._shards == 1 else state | {"streams": PerRank(state["streams"])}
 
     def restore_state(self, saved: Any, context: LoadContext) -> None:
+        if isinstance(saved, Mapping) and isinstance(own := saved.get("streams"), PerRank):
+            saved = {
+                **saved,
+                "streams": own.value if context.saved_world_size == context.world_size else _LOST,
+            }
         super().restore_state(saved, context)

@@ -61,6 +61,7 @@ def test_files_as_editors_save_them(read, suffix, text):
         text.replace("\n", "\r\n"),
         text.replace("\n", "\r"),
         text.encode("utf-16"),
+        text.replace(" ", "\xa0").replace(",\xa0", ", "),
         text.replace("decoupled", "Decoupled").replace("bf16", "BF16"),
     ):
         assert read(content, f"train.{suffix}") == load_config(VALUES)
@@ -150,6 +151,8 @@ def test_a_key_beside_its_section_is_reported():
         ("zero: {}\n'zero': {}", "given twice"),
         ("zero:\n\tstage: 1", "line 2.*indent with spaces"),
         ("zero: {}\n---\nzero: {}", "several YAML documents"),
+        ("```yaml\nzero: {}\n```", "Markdown fence"),
+        ("checkpoint: {writer: fast.}", "must be an engine's name"),
         ("# nothing", "the file is empty"),
         ("- zero", "does not hold a mapping"),
         ("zero: {}\n# caf\xe9".encode("cp1252"), "line 2 is not UTF-8"),
