@@ -165,7 +165,7 @@ def owned(prefix: str | None) -> str:
 
 
 def write(export: Export) -> None:
-    model, optimizer = export.model, export.state.get("optimizer")
+    model, optimizer = export.model(), export.state.get("optimizer")
     optimizer = _numbered(plain_data(optimizer)) if is_optimizer(optimizer) else None
     export.meter.expect(size_of([model, optimizer]))
     write_model = write_safetensors if export.safetensors else write_archive
@@ -222,7 +222,7 @@ def _write_shards(
     folder = export.out / role
     folder.mkdir()
     base, _, extension = with_prefix(stem, export.prefix).rpartition(".")
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(pack(entries, export.max_shard_size or 1024 * _MIB, size), 1):
         name = f"{base}-{number:05d}.{extension}"
         write_shard(folder / name, shard, export.meter)

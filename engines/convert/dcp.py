@@ -19,7 +19,7 @@ from engines.convert.files import missing, named_by, parsing
 from engines.convert.lazy import Lazy, replaced
 from engines.convert.pickles import Record, Unpickler
 from engines.convert.shards import pack, size_of
-from engines.convert.source import Imported, Source, from_saved_dict, is_optimizer, is_state_dict
+from engines.convert.source import Imported, Source, from_saved_dict, is_optimizer
 from engines.convert.target import Export
 from engines.convert.torch_archive import read_archive
 from engines.convert.values import plain_data
@@ -131,7 +131,8 @@ def _tensor(name: str, entry: dict[str, Any], chunks: dict[Any, _Place], folder:
     )
     if not _tiles(shape, list(chunks)):
         raise CorruptCheckpoint(
-            f"The pieces of {printable(name)} in {folder} do not make up the tensor. A rank's files may be missing.",
+            f"The pieces of {printable(name)} in {folder} do not make up the tensor. "
+            "A rank's files may be missing.",
             str(folder),
         )
 
@@ -211,12 +212,9 @@ def write(export: Export) -> None:
 
     state = plain_data(export.state)
     optimizer = state.get("optimizer")
-    if is_optimizer(optimizer) and is_state_dict(state.get("model")):
-        if any(isinstance(name, int) for name in optimizer["state"]):
-            message = (
-                "The optimizer's state has numbers for names, which DCP's get_state_dict does not match."
-            )
-            warnings.warn(f"{message} Resume and save once to name it.", CheckpointWarning, stacklevel=3)
+    if is_optimizer(optimizer) and any(isinstance(name, int) for name in optimizer["state"]):
+        message = "The optimizer's state has numbers for names, which DCP's get_state_dict does not match."
+        warnings.warn(f"{message} Resume and save once to name it.", CheckpointWarning, stacklevel=3)
 
     tensors: dict[torch.Tensor, Lazy] = {}
 

@@ -14,7 +14,7 @@ from engines.convert.files import missing, named_by
 from engines.convert.huggingface import read_configs
 from engines.convert.lazy import Lazy, held
 from engines.convert.pickles import Record
-from engines.convert.source import Imported, Source
+from engines.convert.source import RESERVED_KEYS, Imported, Source
 from engines.convert.torch_archive import read_archive
 from engines.errors import CorruptCheckpoint, printable
 
@@ -93,7 +93,7 @@ def read(source: Source) -> Imported:
     if (loss_scale := _loss_scale(wrapper or {})) is not None:
         imported.state["loss_scale"] = loss_scale
     for key in [key for key in first if key not in _OWN_KEYS]:
-        imported.state[f"source_{key}" if key in imported.state else key] = first[key]
+        imported.state[f"source_{key}" if key in RESERVED_KEYS else key] = first[key]
     return imported
 
 

@@ -49,7 +49,7 @@ def stage0(first: dict[str, Any], remarks: list[str]) -> Merged:
     if unnamed.guessed:
         remarks.append(
             "Stage 0 saves no parameter names, so masters were matched to weights by value. Where weights "
-            f"are equal, as {unnamed.guessed[0]} is to another, groups were taken to follow the model's order."
+            f"are equal, as {unnamed.guessed[0]} is to another, the model's order was assumed."
         )
     return Merged(masters, {"state": state, "param_groups": groups})
 
@@ -60,9 +60,8 @@ class _UnnamedMasters:
     def __init__(self, first: dict[str, Any]) -> None:
         buffers, names = set(first["buffer_names"]), dict[Lazy, str]()
         for name, weight in first["module"].items():
-            if isinstance(weight, Lazy) and weight.numel and weight.dtype.is_floating_point:
-                if name not in buffers:
-                    names.setdefault(weight, name)
+            if isinstance(weight, Lazy) and weight.numel and name not in buffers:
+                names.setdefault(weight, name)
         self._order = {name: position for position, name in enumerate(names.values())}
         self._free = {
             name: (weight, _range(weight, 0, min(weight.numel, 8))) for weight, name in names.items()
@@ -80,9 +79,9 @@ class _UnnamedMasters:
         ]
         if not matches:
             raise ConversionError(
-                "This stage 0 checkpoint has an fp32 master that matches none of its weights, and no names to "
-                "go by. To import the half-precision weights alone, give its mp_rank_00_model_states.pt as "
-                "the source, with weights_only (--weights-only)."
+                "This stage 0 checkpoint has an fp32 master that matches none of its weights, and no names "
+                "to go by. To import the half-precision weights alone, give its mp_rank_00_model_states.pt "
+                "as the source, with weights_only (--weights-only)."
             )
         last = self._order[before[-1]] if before else -1
         name = next((name for name in matches if self._order[name] > last), matches[0])
@@ -177,7 +176,7 @@ def _cut_state(states: list[Any], masters: list[Lazy], cut: _Cut) -> dict[str, A
         elif value.shape == () and (key == "step" or masters[0].shape != ()):
             result[key] = Lazy((), value.dtype, value.read)
         # Masters are saved without the padding at their tail, and moments with it.
-        elif value.dtype.is_floating_point and 0 <= value.numel - masters[0].numel < 2 * len(states):
+        elif value.dtype.is_floating_point and value.numel >= masters[0].numel:
             result[key] = cut([state[key] for state in states])
         else:
             raise ConversionError(

@@ -14,6 +14,7 @@ from typing import Any
 import pydantic
 import torch
 
+from engines.catalog.entries import list_entries, look_at
 from engines.config import Size
 from engines.convert import colossalai, dcp, huggingface, peft, torch_file
 from engines.convert.errors import ConversionError
@@ -23,6 +24,9 @@ from engines.convert.publish import publishing
 from engines.convert.source import is_state_dict
 from engines.convert.target import Export
 from engines.errors import CheckpointWarning, ConfigError, printable
+from engines.reader.checkpoint import Checkpoint, open_checkpoint
+from engines.state.stored import Stored
+from engines.storage.resolve import resolve
 
 _WRITERS = {"hf": huggingface, "peft": peft, "torch": torch_file, "colossalai": colossalai, "dcp": dcp}
 EXPORT_FORMATS = tuple(_WRITERS)
@@ -42,7 +46,7 @@ _DTYPES = {
 class ExportResult:
     path: str
     format: str
-    step: int
+    step: int | None
     nbytes: int
     files: tuple[str, ...]
     """The files that were written, relative to `path`, or its own name where it is one file."""
@@ -77,12 +81,12 @@ def export_checkpoint(
     """Write a checkpoint, or a directory's newest, at the local path `out`, where it appears whole.
 
     Args:
-        to: `hf` or `peft` for the weights, `colossalai` for weights and optimizer, `torch` (one file) or `dcp`
-            for the whole state.
+        to: `hf` or `peft` for the weights, `colossalai` for weights and optimizer, `torch` (one file) or
+            `dcp` for the whole state.
         dtype: Cast the model's floating-point tensors, such as to `"bf16"`. By default they are as stored.
         max_shard_size: Such as `"2GB"`. By default the reading library's own.
         prefix: ColossalAI's file prefix, or Hugging Face's variant.
-        config: A Hugging Face or PEFT config (a file, its folder or a dict), in the place of the checkpoint's.
+        config: A Hugging Face or PEFT config (a file, its folder or a dict), in place of the stored one.
         model: The top-level key of the model, where it is not `model`.
         safetensors, sharded: ColossalAI's kinds of file. By default it is given shards of `.bin`.
         storage_options: For a `checkpoint` that is a URL.
@@ -100,34 +104,61 @@ def export(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> ExportResult:
-    from engines import Stored, open_checkpoint
-
     writer, meter = _WRITERS[options.to], Meter(progress)
-    with open_checkpoint(checkpoint, storage_options=storage_options) as opened:
-        state = replaced(
-            opened.tree(), Stored, lambda s: Lazy(tuple(s.shape), s.dtype, functools.partial(opened.read, s))
-        )
-        if not isinstance(state, dict):
-            raise ConversionError(f"The checkpoint holds a {type(state).__name__}, not a dict of state.")
+    with _open_newest(checkpoint, storage_options) as opened:
+        state, omitted = _lazy_state(opened)
         key = _model_key(state, model)
         notes = {**opened.notes.get(key, {}), **options.notes}
         whole_state = options.to in ("torch", "dcp")
-        if options.dtype is not None and key is None and not is_state_dict(state):
-            raise ConfigError(
-                "dtype applies to the model, and none was found. Name its key with model= (--model)."
-            )
         if key is not None:
             state[key if whole_state else "model"] = _cast(state[key], options.dtype)
         elif is_state_dict(state):
             state = _cast(state, options.dtype) if whole_state else {"model": _cast(state, options.dtype)}
+        elif options.dtype is not None:
+            raise ConfigError(
+                "dtype applies to the model, and none was found. Name it with model= (--model)."
+            )
+        if whole_state and (lacking := [name for names in omitted.values() for name in names]):
+            message = (
+                f"The checkpoint was saved with trainable_only, and lacks {printable(', '.join(lacking))}."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
         with publishing(out, writer.owned(options.prefix)) as staged:
             shape = (options.max_shard_size, options.prefix, options.safetensors, options.sharded)
-            writer.write(Export(state, notes, staged, meter, *shape))
+            writer.write(Export(state, notes, omitted.get(key, []), staged, meter, *shape))
             files = sorted(file for file in [staged, *staged.rglob("*")] if file.is_file())
             names = tuple(out.name if file == staged else str(file.relative_to(staged)) for file in files)
             nbytes = sum(file.stat().st_size for file in files)
         meter.finish()
         return ExportResult(str(out), options.to, opened.summary.step, nbytes, names)
+
+
+def _open_newest(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Checkpoint:
+    """Damage is an error here: an export of an older checkpoint would pass for the newest."""
+    location = resolve(path, storage_options)
+    entries = [] if look_at(location) else list_entries(location)
+    if not entries:
+        return open_checkpoint(path, storage_options)
+    if entries[-1].problem is not None:
+        raise entries[-1].problem
+    return Checkpoint(entries[-1].folder)
+
+
+def _lazy_state(opened: Checkpoint) -> tuple[dict[Any, Any], dict[Any, list[str]]]:
+    """The tree, and by top-level key the weights that `trainable_only` left out of it."""
+    tree, tensors = opened.tree(), dict[tuple[str, int | None], Lazy]()
+    if not isinstance(tree, dict):
+        raise ConversionError(f"The checkpoint holds a {type(tree).__name__}, not a dict of state.")
+    omitted: dict[Any, list[str]] = {}
+    for name in opened.omitted:
+        key, _, rest = name.partition("/")
+        omitted.setdefault(key, []).append(rest)
+
+    def lazy(stored: Stored) -> Lazy:
+        made = Lazy(stored.shape, stored.dtype, lambda: opened.read(stored).detach())
+        return tensors.setdefault((stored.name, stored.owner), made)
+
+    return replaced(tree, Stored, lazy), omitted
 
 
 def checked_options(
@@ -202,10 +233,10 @@ def _cast(model: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
     def read(key: str, tensor: Lazy) -> torch.Tensor:
         stored = tensor.read()
         result = stored.to(dtype)
-        if dtype == torch.float16 and result.numel() and max(map(abs, torch.aminmax(result))) == torch.inf:
-            if (result.isinf() & stored.isfinite()).any():
-                message = f"{printable(key)} has values beyond the range of fp16, which become infinite."
-                warnings.warn(f"{message} bf16 would hold them.", CheckpointWarning, stacklevel=1)
+        risky = dtype == torch.float16 and result.numel() and max(map(abs, result.aminmax())) == torch.inf
+        if risky and (result.isinf() & stored.isfinite()).any():
+            message = f"{printable(key)} has values beyond the range of fp16, which become infinite."
+            warnings.warn(f"{message} bf16 would hold them.", CheckpointWarning, stacklevel=1)
         return result
 
     casts: dict[int, Lazy] = {}

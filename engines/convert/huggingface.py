@@ -84,26 +84,26 @@ def owned(prefix: str | None) -> str:
 
 
 def write(export: Export) -> None:
-    model = export.model
     if "peft_config" in export.notes:
         raise ConversionError(
             "The checkpoint is of a PEFT model, whose keys transformers would not recognise. Export it to "
             "peft; PeftModel.merge_and_unload() then makes a plain model of the adapter and its base."
         )
+    model = export.model()
     if "hf_config" in export.notes:
         for alias in names.restored_ties(model, export.notes["hf_config"]):
             del model[alias]
     else:
         warnings.warn(
-            "The checkpoint has no Hugging Face config, so the export has no config.json, which from_pretrained "
-            "needs. Give one with config= (--config).",
+            "The checkpoint has no Hugging Face config, so the export has no config.json, which "
+            "from_pretrained needs. Give one with config= (--config).",
             CheckpointWarning,
             stacklevel=3,
         )
     export.meter.expect(size_of(model))
     shards = pack(model, export.max_shard_size or _SHARD_SIZE)
     single = with_prefix(_WEIGHTS[0], export.prefix)
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         count = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
         name = f"{single.removesuffix('.safetensors')}{count}.safetensors"

@@ -6,11 +6,16 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from engines.catalog.entries import list_entries
+from engines.checkpointer.front import Checkpointer
 from engines.convert import colossalai, dcp, deepspeed, huggingface, peft, torch_file
 from engines.convert.errors import ConversionError
 from engines.convert.files import local_path, parsing
@@ -18,10 +23,19 @@ from engines.convert.lazy import Lazy, Meter, Progress, leaves, replaced
 from engines.convert.shards import size_of
 from engines.convert.source import Imported, Source, is_optimizer, renamed_optimizer
 from engines.convert.values import without_records
-from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, printable
+from engines.errors import (
+    CheckpointError,
+    CheckpointNotFound,
+    CheckpointWarning,
+    ConfigError,
+    SaveFailed,
+    printable,
+)
 from engines.state.sharded import Computed
+from engines.storage.location import Location
+from engines.storage.resolve import resolve
 
-# In order of detection. Trainer's folders hold DeepSpeed's files beside Hugging Face's, which have no masters.
+# In order of detection. Trainer puts DeepSpeed's files beside Hugging Face's, which have no masters.
 _READERS = {
     "torch": torch_file,
     "deepspeed": deepspeed,
@@ -71,8 +85,6 @@ def import_checkpoint(
         storage_options: For a `directory` that is a URL.
         progress: Called with the bytes done and the bytes in all.
     """
-    from engines.checkpointer import Checkpointer
-
     if step is not None and (type(step) is not int or step < 0):
         raise ConfigError(f"step must be a whole number from 0 up, not {step!r}.")
     if weights_only and optimizer is not None:
@@ -80,28 +92,69 @@ def import_checkpoint(
     classes = [ignore_classes] if isinstance(ignore_classes, str) else list(ignore_classes)
     names = [None if name is None else os.fspath(name) for name in (model, optimizer)]
     options = Source(local_path(source, "The source"), names[0], names[1], prefix, weights_only, classes)
-    kind, imported = read_source(options)
-    step = imported.step or 0 if step is None else step
-
-    meter = Meter(progress)
+    kind, imported = _read_source(options)
+    step = (imported.step or 0) if step is None else step
     nbytes = size_of(list(dict.fromkeys(leaves(imported.state))))
-    state = replaced(
-        imported.state, Lazy, lambda t: Computed(t.shape, t.dtype, functools.partial(meter.read, t))
-    )
     notes = {"model": {**imported.notes, "imported_from": kind}}
-    with Checkpointer(
-        directory, collective=False, storage_options=dict(storage_options or {})
-    ) as checkpointer:
-        meter.expect(nbytes)
-        handle = checkpointer.save(step, state, notes=notes, partial=True)
-        handle.wait()
+    location = resolve(directory, storage_options)
+    _refuse_to_replace(location, step)
+    meter = Meter(progress)
+    meter.expect(nbytes)
+    with (
+        _removed_on_failure(location),
+        _as_computed(imported.state, meter) as state,
+        Checkpointer(directory, collective=False, storage_options=storage_options) as checkpointer,
+    ):
+        path = checkpointer.save(step, state, notes=notes, partial=True).path
     meter.finish()
     said = f"{options.path} lacks: {'; '.join(imported.lacks)}. A resume leaves these as they are."
     warnings.warn(" ".join([said, *imported.remarks]), CheckpointWarning, stacklevel=2)
-    return ImportResult(str(handle.path), kind, step, nbytes, tuple(imported.lacks), tuple(imported.remarks))
+    return ImportResult(path, kind, step, nbytes, tuple(imported.lacks), tuple(imported.remarks))
 
 
-def read_source(source: Source) -> tuple[str, Imported]:
+def _refuse_to_replace(directory: Location, step: int) -> None:
+    for entry in list_entries(directory):
+        if entry.step == step and not (entry.summary and entry.summary.partial):
+            raise ConversionError(
+                f"{entry.folder.path()} is a checkpoint of step {step} already, and the import would replace "
+                "it. Choose another directory, or another step with step= (--step)."
+            )
+
+
+@contextmanager
+def _removed_on_failure(directory: Location) -> Iterator[None]:
+    path = Path(directory.path()).absolute()
+    new = [] if directory.remote else [folder for folder in (path, *path.parents) if not folder.exists()]
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for folder in new:
+                folder.rmdir()
+        raise
+
+
+@contextmanager
+def _as_computed(state: dict[Any, Any], meter: Meter) -> Iterator[dict[Any, Any]]:
+    """A save reports whatever goes wrong as its own failure, but damage in the source is not that."""
+    damage: list[CheckpointError] = []
+
+    def read(tensor: Lazy) -> torch.Tensor:
+        try:
+            return meter.read(tensor)
+        except CheckpointError as error:
+            damage.append(error)
+            raise
+
+    try:
+        yield replaced(state, Lazy, lambda t: Computed(t.shape, t.dtype, functools.partial(read, t)))
+    except SaveFailed:
+        if damage:
+            raise damage[0] from None
+        raise
+
+
+def _read_source(source: Source) -> tuple[str, Imported]:
     """The format's name, and the state in this library's layout. No large tensor is read yet."""
     if source.path.is_file() and source.optimizer is not None and source.model is None:
         # A model's file, with its optimizer in another.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -137,7 +138,7 @@ def replaced(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
             for key, value in node.items():
                 mapping[key] = visit(value)
             return mapping
-        if type(node) in (list, tuple):
+        if type(node) in (list, tuple, deque):
             return type(node)(map(visit, node))
         return node
 

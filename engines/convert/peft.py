@@ -1,8 +1,9 @@
-"""Reads and writes PEFT's adapter folders. A live model's keys hold the adapter's name, and the files' do not."""
+"""Reads and writes PEFT's adapter folders, whose keys lack the adapter's name that a live model's have."""
 
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from engines.convert.safetensors_file import write_safetensors
 from engines.convert.shards import read_weights, size_of
 from engines.convert.source import Imported, Source, is_optimizer
 from engines.convert.target import Export
-from engines.errors import printable
+from engines.errors import CheckpointWarning, printable
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -47,8 +48,8 @@ def read(source: Source) -> Imported:
         for key, tensor in read_weights(file, source.ignore_classes).items():
             if not tensor.numel:
                 raise ConversionError(
-                    f"{printable(key)} in {file} is empty: the adapter was saved from ungathered ZeRO-3 shards. "
-                    "Import the DeepSpeed checkpoint of that run."
+                    f"{printable(key)} in {file} is empty: the adapter was saved from ungathered ZeRO-3 "
+                    "shards. Import the DeepSpeed checkpoint of that run."
                 )
             model[_live_key(key, adapter, config)] = tensor
     imported = Imported({"model": model}, notes={"peft_config": configs}, lacks=["the base model's weights"])
@@ -98,12 +99,16 @@ def file_keys(
 def _travels_along(key: str, config: dict[str, Any]) -> bool:
     """Whether PEFT saves this tensor of the base model with the adapter."""
     bias = config.get("bias", "none")
-    if key.endswith(".bias") and ".original_module." not in key:
-        if bias == "all" or (bias.endswith("_only") and key.endswith(".base_layer.bias")):
-            return True
+    if bias != "none" and key.endswith(".bias" if bias == "all" else ".base_layer.bias"):
+        return ".original_module." not in key
     # An adapted embedding may have been resized.
     tokens = config.get("trainable_token_indices") is not None
     return not tokens and any(f".{name}.base_layer." in key for name in _EMBEDDINGS)
+
+
+def _under_peft_model(key: str) -> str:
+    """A model with adapters from transformers' `add_adapter` has no PeftModel around it."""
+    return key if key.startswith("base_model.") else f"base_model.model.{key}"
 
 
 def owned(prefix: str | None) -> str:
@@ -111,22 +116,29 @@ def owned(prefix: str | None) -> str:
 
 
 def write(export: Export) -> None:
-    model, optimizer = export.model, export.state.get("optimizer")
+    model, optimizer = export.model(whole=False), export.state.get("optimizer")
     if "peft_config" not in export.notes:
         raise ConversionError(
             "The checkpoint has no PEFT config, so it is not known to hold an adapter. If it does, give its "
             f"{CONFIG} with config= (--config). A plain model exports to hf."
         )
-    groups = optimizer["param_groups"] if optimizer is not None and is_optimizer(optimizer) else []
+    groups = optimizer["param_groups"] if is_optimizer(optimizer) else []
     trained = [*export.notes.get("trained", ()), *(name for group in groups for name in group["params"])]
     files = {}
     for adapter, config in export.notes["peft_config"].items():
         keys = file_keys(model, adapter, config, trained)
+        lost = [key for key, name in file_keys(export.omitted, adapter, config, ()).items() if key != name]
+        if lost:
+            message = f"An adapter is left out, since trainable_only did not save {printable(lost)}."
+            warnings.warn(message, CheckpointWarning, stacklevel=4)
+            continue
         if all(key == name for key, name in keys.items()):
             raise ConversionError(f"The checkpoint has no weights of the adapter {printable(adapter)!r}.")
         if not re.fullmatch(r"[^/.\0]+", adapter):
             raise ConversionError(f"The adapter's name {printable(adapter)!r} cannot be a folder's.")
-        files[adapter] = {name: model[key] for key, name in keys.items()}
+        files[adapter] = {_under_peft_model(name): model[key] for key, name in keys.items()}
+    if not files:
+        raise ConversionError("The checkpoint holds no whole adapter.")
     export.meter.expect(size_of(files))
     for adapter, tensors in files.items():
         folder = export.out if adapter == "default" else export.out / adapter

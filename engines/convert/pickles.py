@@ -182,9 +182,9 @@ class Unpickler(pickle.Unpickler):
         if dotted in _RECORDS or dotted in self._records:
             return type("Record", (Record,), {"origin": dotted})
         raise ConversionError(
-            f"{self._path} holds a pickled {printable(dotted)}, which is refused: an import runs no code from "
-            "its source. If the values of that class are not needed, name it in ignore_classes "
-            "(--ignore-class) and they are left out. If they are, save them again as plain tensors and dicts."
+            f"{self._path} holds a pickled {printable(dotted)}, which is refused: an import runs no code "
+            "from its source. If the values of that class are not needed, name it in ignore_classes "
+            "(--ignore-class) and they are left out. Otherwise save them again as tensors and dicts."
         )
 
     def persistent_load(self, identity: Any) -> Storage:

@@ -8,7 +8,7 @@ the new one comes last, so that no reader ever finds a mix of two exports.
 from __future__ import annotations
 
 import errno
-import fcntl
+import json
 import os
 import re
 import shutil
@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from engines.catalog.liveness import Identity
 from engines.convert.shards import is_index
 from engines.errors import ConfigError, StorageError
 
@@ -31,25 +32,22 @@ def scratch_beside(out: Path) -> Path:
 @contextmanager
 def claimed(scratch: Path) -> Iterator[None]:
     """Make a scratch folder, and remove it afterwards, along with those that killed exports left."""
-    scratch.mkdir(parents=True, exist_ok=True)
+    scratch.mkdir(parents=True)
     try:
-        with open(scratch / "lock", "w") as lock:
-            # Without locks in the filesystem nothing is claimed, and nothing is cleared either.
-            with suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                (scratch / "claimed").touch()
-            for marker in scratch.parent.glob(f"{_SCRATCH}*/claimed"):
-                if marker.parent != scratch:
-                    _clear_if_abandoned(marker.parent)
-            yield
+        (scratch / "owner").write_text(json.dumps(Identity.own()))
+        for owner in scratch.parent.glob(f"{_SCRATCH}*/owner"):
+            with suppress(OSError, ValueError, TypeError):
+                if Identity(*json.loads(owner.read_text())).alive() is False:
+                    shutil.rmtree(owner.parent)
+        yield
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _clear_if_abandoned(scratch: Path) -> None:
-    with suppress(OSError), open(scratch / "lock", "r+") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(scratch)
+def check_kind(out: Path, *, folder: bool) -> None:
+    if out.exists() and out.is_dir() != folder:
+        kinds = ("a file", "a folder") if folder else ("a folder", "one file")
+        raise ConfigError(f"{out} is {kinds[0]}, and this export is {kinds[1]}. Choose another path.")
 
 
 @contextmanager
@@ -58,9 +56,7 @@ def publishing(out: Path, owned: str | None) -> Iterator[Path]:
 
     `owned` matches the relative paths that an export of this kind may have. None means a single file.
     """
-    if out.exists() and out.is_dir() == (owned is None):
-        kinds = ("a folder", "one file") if owned is None else ("a file", "a folder")
-        raise ConfigError(f"{out} is {kinds[0]}, and this export is {kinds[1]}. Choose another path.")
+    check_kind(out, folder=owned is not None)
     scratch = scratch_beside(out)
     try:
         with claimed(scratch):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from engines.convert.errors import ConversionError
 from engines.convert.lazy import Lazy
@@ -22,6 +22,7 @@ _USUAL_KEYS = {
         "lr_schedulers",
     ),
 }
+RESERVED_KEYS = ("model", "optimizer", "scheduler", "loss_scale", "loader", "rng")
 _STEP_KEYS = ("step", "global_step", "global_steps", "iteration", "iter_num", "iter")
 
 
@@ -51,7 +52,7 @@ class Imported:
     remarks: list[str] = field(default_factory=list)
 
 
-def is_optimizer(value: Any) -> bool:
+def is_optimizer(value: Any) -> TypeGuard[dict[str, Any]]:
     return isinstance(value, dict) and "param_groups" in value
 
 
@@ -72,13 +73,13 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
         raise ConversionError(
             f"{source.path} holds a {type(saved).__name__}, not a state dict or a dict of them."
         )
-    if len(saved) == 1 and isinstance(inner := next(iter(saved.values())), dict):
+    inner = next(iter(saved.values())) if len(saved) == 1 else None
+    if isinstance(inner, dict) and not is_state_dict(inner) and any(map(is_state_dict, inner.values())):
         # One stateful object around everything, as in DCP's tutorials.
-        if not is_state_dict(inner) and any(map(is_state_dict, inner.values())):
-            saved = inner
+        saved = inner
     rest, state = dict(saved), {}
     chosen = {"model": source.model, "optimizer": source.optimizer}
-    tests = {"model": is_state_dict, "optimizer": is_optimizer, "scheduler": lambda x: isinstance(x, dict)}
+    tests = {"model": is_state_dict, "optimizer": is_optimizer, "scheduler": _is_dict}
     for role, fits in tests.items():
         candidates = {key: _only(value) for key, value in rest.items() if fits(_only(value))}
         key = _choose(role, chosen.get(role), list(candidates), list(saved), source.path)
@@ -86,14 +87,20 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
             state[role] = candidates[key]
             del rest[key]
     step = next((rest[key] for key in _STEP_KEYS if _is_count(rest.get(key))), None)
-    for key in [key for key in rest if key in _USUAL_KEYS]:
+    # Under these keys a resume expects this library's own layouts.
+    for key in [key for key in rest if key in RESERVED_KEYS]:
         if (displaced := rest.pop(key)) is not None:
             rest[f"source_{key}"] = displaced
     scalers = [value for value in rest.values() if isinstance(value, dict) and "_growth_tracker" in value]
     if len(scalers) == 1:
         scale, good_steps = scalers[0]["scale"], scalers[0]["_growth_tracker"]
         state["loss_scale"] = {"scale": float(scale), "good_steps": good_steps, "hysteresis": 1}
-    return Imported(state | rest | state, int(step.read()) if isinstance(step, Lazy) else step)
+    state |= {key: value for key, value in rest.items() if key not in state}
+    return Imported(state, int(step.read()) if isinstance(step, Lazy) else step)
+
+
+def _is_dict(value: Any) -> bool:
+    return isinstance(value, dict)
 
 
 def _only(value: Any) -> Any:

@@ -18,6 +18,8 @@ class Export:
     """The checkpoint's tree, with `Lazy` tensors."""
     notes: dict[str, Any]
     """The model's."""
+    omitted: list[str]
+    """The model's keys that `trainable_only` left out."""
     out: Path
     meter: Meter
     max_shard_size: int | None
@@ -25,11 +27,15 @@ class Export:
     safetensors: bool
     sharded: bool
 
-    @property
-    def model(self) -> dict[str, Any]:
+    def model(self, *, whole: bool = True) -> dict[str, Any]:
+        if whole and self.omitted:
+            raise ConversionError(
+                f"This trainable_only checkpoint lacks {printable(', '.join(self.omitted))}. "
+                "Load it onto its base model and save that whole, or export what there is to torch."
+            )
         if not is_state_dict(self.state.get("model")):
             raise ConversionError(
-                f"The checkpoint has no model's weights under 'model'. Its keys are {printable(list(self.state))}. "
+                f"The checkpoint has no weights under 'model'. Its keys are {printable(list(self.state))}. "
                 "Name the model's with model= (--model)."
             )
         return dict(self.state["model"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-
 from engines.convert.lazy import leaves
 from engines.convert.shards import read_weights, size_of
 from engines.convert.source import Imported, Source, from_saved_dict

@@ -1,0 +1,111 @@
+import copy
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import engines
+from engines.convert import ConversionError, export_checkpoint
+from tests.engines.convert.peers import CASES, assert_same, gpt2, imported, logits
+from tests.engines.convert.test_huggingface import build
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TARGETS = {"target_modules": ["q_proj", "up_proj"], "r": 2}
+CONFIGS = {
+    "lora": lambda: peft.LoraConfig(**TARGETS),
+    "dora": lambda: peft.LoraConfig(**TARGETS, use_dora=True),
+    "saved modules": lambda: peft.LoraConfig(**TARGETS, modules_to_save=["lm_head", "norm"]),
+    "embedding": lambda: peft.LoraConfig(target_modules=["embed_tokens", "q_proj"], r=2),
+    "tokens": lambda: peft.LoraConfig(**TARGETS, trainable_token_indices=[1, 5]),
+    "ia3": lambda: peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
+    "loha": lambda: peft.LoHaConfig(**TARGETS),
+    "lokr": lambda: peft.LoKrConfig(**TARGETS),
+    "all biases": lambda: peft.LoraConfig(target_modules=["c_attn"], r=2, bias="all"),
+    "own biases": lambda: peft.LoraConfig(target_modules=["c_attn"], r=2, bias="lora_only"),
+}
+
+
+def trained(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * 0.1 * parameter.requires_grad
+    return model
+
+
+def save(state, directory, **keys):
+    with engines.Checkpointer(directory, **keys) as checkpointer:
+        checkpointer.save(1, state)
+    return directory
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_both_ways_agree_with_peft(name, tmp_path):
+    base = gpt2() if "biases" in name else build("untied")
+    model = trained(peft.get_peft_model(copy.deepcopy(base), CONFIGS[name]()))
+    model.save_pretrained(tmp_path / "theirs")
+
+    imported(tmp_path / "theirs", tmp_path / "in")
+    fresh = peft.get_peft_model(copy.deepcopy(base), CONFIGS[name]())
+    with engines.Checkpointer(tmp_path / "in") as checkpointer:
+        checkpointer.resume({"model": fresh})
+    assert_same(logits(fresh), logits(model))
+
+    theirs = load_file(tmp_path / "theirs/adapter_model.safetensors")
+    for source in (tmp_path / "in", save({"model": model}, tmp_path / "saved")):
+        export_checkpoint(source, tmp_path / "ours", to="peft")
+        assert_same(load_file(tmp_path / "ours/adapter_model.safetensors"), theirs)
+    assert_same(logits(peft.PeftModel.from_pretrained(base, tmp_path / "ours")), logits(model))
+
+
+def test_the_shared_adapter_loads_onto_its_base(tmp_path):
+    theirs = peft.PeftModel.from_pretrained(gpt2("hf_sharded"), CASES / "peft_lora/checkpoint")
+    model = peft.get_peft_model(gpt2("hf_sharded"), theirs.peft_config["default"])
+    assert "the base model's weights" in imported("peft_lora", tmp_path).lacks
+    with engines.Checkpointer(tmp_path) as checkpointer, pytest.warns(engines.CheckpointWarning):
+        checkpointer.resume({"model": model})
+    assert_same(logits(model), logits(theirs))
+
+
+def test_further_adapters_have_folders_of_their_own(tmp_path):
+    model = trained(peft.get_peft_model(build("untied"), CONFIGS["saved modules"]()))
+    model.add_adapter("other", CONFIGS["dora"]())
+    model.save_pretrained(tmp_path / "theirs")
+    export_checkpoint(save({"model": model}, tmp_path / "saved"), tmp_path / "ours", to="peft")
+    for name in ("adapter_model.safetensors", "other/adapter_model.safetensors"):
+        assert_same(load_file(tmp_path / "ours" / name), load_file(tmp_path / "theirs" / name))
+    weights = engines.load(imported(tmp_path / "ours", tmp_path / "in").path)["model"]
+    live = model.state_dict()
+    assert_same(dict(weights), {key: live[key] for key in live if ".other." in key or ".default." in key})
+
+
+def test_a_trainable_only_checkpoint_is_enough(tmp_path):
+    base = build("tied")
+    model = trained(peft.get_peft_model(copy.deepcopy(base), CONFIGS["lora"]()))
+    export_checkpoint(
+        save({"model": model}, tmp_path / "saved", trainable_only=True), tmp_path / "out", to="peft"
+    )
+    assert_same(logits(peft.PeftModel.from_pretrained(base, tmp_path / "out")), logits(model))
+
+
+def test_a_base_weight_that_was_unfrozen_is_not_lost(tmp_path):
+    base = build("untied")
+    model = peft.get_peft_model(copy.deepcopy(base), CONFIGS["lora"]())
+    model.base_model.model.model.norm.requires_grad_()
+    optimizer = torch.optim.AdamW([p for p in trained(model).parameters() if p.requires_grad])
+    export_checkpoint(
+        save({"model": model, "optimizer": optimizer}, tmp_path / "in"), tmp_path / "out", to="peft"
+    )
+    assert_same(logits(peft.PeftModel.from_pretrained(base, tmp_path / "out")), logits(model))
+
+
+def test_the_wrong_kind_of_model_is_refused(tmp_path):
+    with pytest.raises(ConversionError, match="Export it to peft"):
+        export_checkpoint(imported("peft_lora", tmp_path / "a").path, tmp_path / "out", to="hf")
+    with pytest.raises(ConversionError, match="no PEFT config"):
+        export_checkpoint(imported("hf_sharded", tmp_path / "b").path, tmp_path / "out", to="peft")
+    assert not (tmp_path / "out").exists()
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    peft.get_peft_model(gpt2(), prompt).save_pretrained(tmp_path / "prompt")
+    with pytest.raises(ConversionError, match="PROMPT_TUNING"):
+        imported(tmp_path / "prompt", tmp_path / "c")
