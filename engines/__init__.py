@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from engines.lazy import exports
 
 if TYPE_CHECKING:
-    from engines.checkpointer.front import Checkpointer, save
+    from engines.checkpointer.folders import FolderWriter, save
+    from engines.checkpointer.front import Checkpointer
     from engines.checkpointer.handle import SaveHandle
     from engines.checkpointer.loader import LoadResult
     from engines.engine import Engine, EngineOptions
@@ -36,7 +37,8 @@ else:
     __getattr__, __dir__ = exports(
         __name__,
         {
-            "engines.checkpointer.front": ["Checkpointer", "save"],
+            "engines.checkpointer.folders": ["FolderWriter", "save"],
+            "engines.checkpointer.front": ["Checkpointer"],
             "engines.checkpointer.handle": ["SaveHandle"],
             "engines.checkpointer.loader": ["LoadResult"],
             "engines.engine": ["Engine", "EngineOptions"],
@@ -81,6 +83,7 @@ __all__ = [
     "EngineNotFound",
     "EngineOptions",
     "Fence",
+    "FolderWriter",
     "LoadContext",
     "LoadResult",
     "PerRank",

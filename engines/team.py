@@ -66,7 +66,7 @@ class Team:
 class StoreTeam(Team):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size = group.rank(), group.size()
-        self.store = dist.PrefixStore("zero-ckpt", group.get_group_store())
+        self.store = dist.PrefixStore("zero-ckpt", group.get_group_store())  # type: ignore[attr-defined]
         self._group = weakref.ref(group)
         self._token = secrets.token_hex(8)
         self._prefix = self._token if self.rank == 0 else None
@@ -255,7 +255,7 @@ class StoreTeam(Team):
             yield
         except RuntimeError as error:
             raise RankMismatch(
-                f"The ranks' store went away during {purpose}, so rank 0 or the launcher has probably exited. "
+                f"The ranks' store went away during {purpose}, so rank 0 has probably exited. "
                 "Every rank must make this call."
             ) from error
 
@@ -281,8 +281,8 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 def _absent(ranks: Sequence[int], purpose: str, timeout: float) -> str:
     return (
-        f"{name_ranks(ranks)} did not join {purpose} within {timeout:g} s (checkpoint.timeout). Every rank must "
-        "make this call. For a checkpoint of one rank's own, pass collective=False or use engines.save."
+        f"{name_ranks(ranks)} did not join {purpose} within {timeout:g} s (checkpoint.timeout). Every rank "
+        "must make this call. For a checkpoint of one rank's own, pass collective=False or use engines.save."
     )
 
 

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
+from typing import BinaryIO, cast
 
 from aiofiles.threadpool.binary import AsyncFileIO
 
@@ -72,7 +73,7 @@ class PinnedEngine(Engine):
                     sink, offset, low, high = block
                     if not filled.reached(high):
                         await loop.run_in_executor(self._writers, filled.wait, high)
-                    file = AsyncFileIO(sink.stream(offset), loop, self._writers)
+                    file = AsyncFileIO(cast(BinaryIO, sink.stream(offset)), loop, self._writers)
                     await file.write(self._arena.view[low:high])
                     if high - low + offset == sink.spec.size:
                         await file.close()  # Only the last block of a file leaves a remainder to write.

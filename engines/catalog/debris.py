@@ -27,7 +27,7 @@ def mark_unfinished(folder: Location, *saves: str) -> None:
 
 
 def discard(folder: Location, save: str) -> None:
-    """End an unfinished save that nobody is writing: remove its markers and, unless it committed, its files."""
+    """End a save that nobody is writing: remove its markers and, unless it committed, its files."""
     committed = committed_id(folder) == save
     ours = {name: parsed[1] for name in folder.names() if (parsed := names.parse(name)) and parsed[0] == save}
     if not committed and (files := [name for name, marker in ours.items() if not marker]):

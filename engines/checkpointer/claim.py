@@ -61,8 +61,8 @@ class Claim:
         self.steps: set[int] = set(found["steps"])
         if not self.sites[-1].whole and team.rank == 0:
             warnings.warn(
-                f"{self.sites[-1].directory.path()} is not shared by all ranks. Each node keeps its own part, "
-                "so these checkpoints resume only on the same nodes.",
+                f"{self.sites[-1].directory.path()} is not shared by all ranks. Each node keeps its own "
+                "part, so these checkpoints resume only on the same nodes.",
                 CheckpointWarning,
                 stacklevel=2,
             )

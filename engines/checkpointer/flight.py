@@ -44,9 +44,8 @@ class Flight:
         except BaseException as cause:
             error = self._fail(cause)
         self.on_end(ticket, commit)
-        if error is not None or ticket.onward is None:
-            if not ticket.persisted.done():
-                ticket.persisted.set_result(error is None)
+        if (error is not None or ticket.onward is None) and not ticket.persisted.done():
+            ticket.persisted.set_result(error is None)
         if error is None:
             handle.duration = time.perf_counter() - self.started
             if not self.engine.asynchronous:

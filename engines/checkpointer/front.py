@@ -1,9 +1,7 @@
-"""The front door: `Checkpointer` and `save`."""
+"""The front door."""
 
 from __future__ import annotations
 
-import math
-import operator
 import os
 import time
 import warnings
@@ -16,19 +14,16 @@ from engines.catalog.entries import list_entries
 from engines.checkpointer.handle import SaveHandle
 from engines.checkpointer.loader import Loader, LoadResult
 from engines.checkpointer.recovery import recover
+from engines.checkpointer.request import Request, check_state, check_step
 from engines.checkpointer.saver import Saver, await_all_copies
 from engines.checkpointer.triggers import Triggers
 from engines.config import CheckpointConfig, ConfigSource, load_config
-from engines.errors import CheckpointError, CheckpointNotFound, CheckpointWarning, ConfigError, SaveFailed
-from engines.format.documents import dump
+from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError
 from engines.storage.resolve import resolve
 from engines.team import Team, team_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-_MOST_METRIC_BYTES = 1 << 18
-_DIRECTORY_KEYS = ("keep_last", "keep_every", "keep_best", "every_steps", "every_seconds", "save_on_signal")
 
 
 class Checkpointer:
@@ -49,7 +44,7 @@ class Checkpointer:
         **keys: Any,
     ) -> None:
         keys = keys if directory is None else {**keys, "directory": directory}
-        self.config: CheckpointConfig = load_config(_source, checkpoint=keys).checkpoint
+        self.config: CheckpointConfig = load_config(_source, checkpoint=keys, training=False).checkpoint
         if self.config.directory is None:
             raise ConfigError("checkpoint.directory is not set. Name the folder or URL for the checkpoints.")
         if process_group is not None and not collective:
@@ -59,7 +54,8 @@ class Checkpointer:
         self.should_stop = False
         """Set on every rank once `maybe_save` has saved because of a signal."""
         find_team = (lambda: team_of(process_group)) if collective else Team
-        self._saver = Saver(self.config, location, find_team, leased=True, on_commit=on_commit)
+        self._saver = Saver(self.config, location, find_team)
+        self._on_commit = on_commit
         weakref.finalize(self, self._saver.close_unwatched).atexit = False
         self._triggers = Triggers(self.config)
         self._metric_mentioned = False
@@ -88,26 +84,19 @@ class Checkpointer:
         `metrics` are numbers for `keep_best`. `notes` are JSON values for the manifest, by top-level key.
         With `partial`, a load only warns of what this checkpoint lacks.
         """
-        started = time.perf_counter()
-
-        def describe() -> tuple[Any, Any, bool]:
-            _check_state(state, Mapping)
-            try:
-                dump({key: dict(note) for key, note in (notes or {}).items()})
-            except (TypeError, ValueError) as error:
-                raise SaveFailed(f"notes must be a dict of JSON objects: {error}.") from None
-            return self._metrics(metrics or {}), notes or {}, partial
-
-        plain = dict(state) if isinstance(state, Mapping) else state
-        handle = self._saver.save(_step(step), plain, describe, started)
+        request = Request(
+            state, time.perf_counter(), check_step(step), None, metrics, notes, partial, self._on_commit
+        )
+        handle = self._saver.save(request)
+        self._mention_metric(metrics or {})
         self._triggers.saved()
         return handle
 
     def maybe_save(
         self, step: int, state: Mapping[Any, Any], *, metrics: Mapping[str, Any] | None = None
     ) -> SaveHandle | None:
-        """Save if `every_steps`, `every_seconds` or a signal says so. Call it at every step, on every rank."""
-        due, signalled = self._triggers.due(_step(step), lambda: self._saver.team)
+        """Save if `every_steps`, `every_seconds` or a signal says so. Every rank calls it at each step."""
+        due, signalled = self._triggers.due(check_step(step), lambda: self._saver.team)
         if not due:
             return None
         handle = self.save(step, state, metrics=metrics)
@@ -118,9 +107,8 @@ class Checkpointer:
         return handle
 
     def prepare(self, state: Mapping[Any, Any]) -> None:
-        """Plan for saves of `state` now, and set up their memory in the background, so that the first is fast."""
-        _check_state(state, Mapping)
-        self._saver.prepare(dict(state))
+        """Plan saves of `state` and set up their memory in the background, so that the first is fast."""
+        self._saver.prepare(Request(state, time.perf_counter()))
 
     def resume(
         self, state: MutableMapping[Any, Any], *, strict: bool = True, optional: Collection[Any] = ()
@@ -144,7 +132,9 @@ class Checkpointer:
         Without `strict`, what does not fit is left alone and reported in the result. Top-level keys in
         `optional` bring only a warning if the checkpoint lacks them.
         """
-        result = self._load(state, None if step is None else _step(step), strict, optional, fall_back=False)
+        result = self._load(
+            state, None if step is None else check_step(step), strict, optional, fall_back=False
+        )
         if result is None:
             raise CheckpointNotFound(f"{self.directory} has no checkpoint.")
         return result
@@ -175,12 +165,9 @@ class Checkpointer:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         try:
-            self.close()
-        except CheckpointError as failure:
-            # The exception on its way out matters more, unless it would end the job as a success.
-            if error is None or (isinstance(error, SystemExit) and not error.code):
-                raise
-            error.add_note(f"Also: {failure}")
+            self._saver.close_during(error)
+        finally:
+            self._triggers.close()
 
     def _load(
         self,
@@ -190,7 +177,7 @@ class Checkpointer:
         optional: Collection[Any],
         fall_back: bool,
     ) -> LoadResult | None:
-        _check_state(state, MutableMapping)
+        check_state(state, MutableMapping)
         saver = self._saver
         loader = Loader(saver.team, self.config, state, strict, optional)
         saver.drain()
@@ -202,59 +189,14 @@ class Checkpointer:
             saver.frozen.observe_state(state, loader.team.rank)
         return result
 
-    def _metrics(self, metrics: Mapping[str, Any]) -> dict[str, float | None]:
-        try:
-            numbers = {
-                str(name): float(getattr(value, "detach", lambda v=value: v)())
-                for name, value in metrics.items()
-            }
-        except (TypeError, ValueError, RuntimeError, AttributeError) as error:
-            raise SaveFailed(f"metrics must map names to numbers: {error}.") from None
-        finite = {name: value if math.isfinite(value) else None for name, value in numbers.items()}
-        if len(dump(finite)) > _MOST_METRIC_BYTES:
-            raise SaveFailed(f"There are too many metrics ({len(finite)}). Put them in the state.")
+    def _mention_metric(self, metrics: Mapping[str, Any]) -> None:
         best = self.config.keep_best
         if best is not None and not self._metric_mentioned:
             self._metric_mentioned = True
-            if best.metric not in finite:
+            if best.metric not in metrics:
                 warnings.warn(
-                    f'keep_best goes by "{best.metric}", which this save has no value for, so it cannot be kept '
-                    f'as the best. Pass metrics={{"{best.metric}": ...}} to save.',
+                    f'keep_best goes by "{best.metric}", which this save has no value for, so it cannot be '
+                    f'kept as the best. Pass metrics={{"{best.metric}": ...}} to save.',
                     CheckpointWarning,
-                    stacklevel=2,
+                    stacklevel=3,
                 )
-        return finite
-
-
-def save(obj: Any, path: str | os.PathLike[str], *, writer: Any = "fast", **keys: Any) -> SaveHandle:
-    """Write `obj` as one checkpoint folder, from this process alone, and return when it is durable.
-
-    A checkpoint that is there already stays whole until this one replaces it.
-    """
-    started = time.perf_counter()
-    config = load_config(checkpoint={**keys, "directory": path, "writer": writer}).checkpoint
-    if refused := [key for key in (*_DIRECTORY_KEYS, "incremental") if getattr(config, key)]:
-        raise ConfigError(f"{', '.join(refused)}: that needs a directory of checkpoints. Use a Checkpointer.")
-    saver = Saver(config, resolve(path, config.storage_options), Team, leased=False)
-    try:
-        return saver.save(None, obj, lambda: ({}, {}, False), started)
-    finally:
-        saver.close()
-
-
-def _step(step: Any) -> int:
-    try:
-        number = -1 if isinstance(step, bool) else operator.index(step)
-    except TypeError:
-        number = -1
-    if not 0 <= number < 1 << 63:
-        shown = repr(step) if isinstance(step, int | float | str | None) else f"a {type(step).__name__}"
-        raise CheckpointError(f"The step must be a whole number from 0 up, not {shown}.")
-    return number
-
-
-def _check_state(state: object, kind: type) -> None:
-    if not isinstance(state, kind):
-        raise CheckpointError(
-            f'The state must be a dict, such as {{"model": model}}, not a {type(state).__name__}.'
-        )

@@ -37,7 +37,7 @@ class FrozenWeights:
         return changed
 
     def observe_state(self, state: Mapping[Any, Any], rank: int) -> None:
-        """At a resume: note how the weights start out, to know later which ones were trained and then frozen."""
+        """Note how the weights start out, to know later which ones were trained and then frozen."""
         self.observe(
             Capture({key: item for key, item in state.items() if isinstance(item, nn.Module)}, rank=rank)
         )
@@ -46,7 +46,7 @@ class FrozenWeights:
         self._trained.update(names)
 
     def omit(self, capture: Capture, team: Team, timeout: float) -> list[Any]:
-        """Collective. Takes the frozen weights out of the capture, and gives rank 0 the manifest's records."""
+        """Collective. Takes the frozen weights out of the capture, and gives rank 0 their records."""
 
         def report() -> Any:
             changed = self.observe(capture)
@@ -121,7 +121,7 @@ def _totals(ranks: list[dict[str, dict[str, Any]]]) -> dict[str, list[str]]:
     pieces: dict[str, set[tuple[str, int, int]]] = {}
     for shares in ranks:
         for name, own in shares.items():
-            pieces.setdefault(name, set()).update((where, *prints) for where, prints in own.items())
+            pieces.setdefault(name, set()).update((where, a, b) for where, (a, b) in own.items())
     return {
         name: [f"{total % MODULUS:016x}" for total in (sum(p[1] for p in own), sum(p[2] for p in own))]
         for name, own in pieces.items()

@@ -1,4 +1,4 @@
-"""From each rank's capture to its files and the manifest's body. A plan is kept until the state changes form."""
+"""From each rank's capture to its files and the manifest. A plan is kept until the state changes form."""
 
 from __future__ import annotations
 
@@ -125,8 +125,8 @@ class Planner:
                     keys = [key.partition(":")[2] for key in differing]
                     raise StateMismatch(
                         f"{', '.join(keys[:5])}{' and more' if keys[5:] else ''}: not the same on rank "
-                        f"{which.index(first[differing[0]][1])} and rank {which.index(index)}, but only one copy "
-                        f"would be saved. {_ADVICE}",
+                        f"{which.index(first[differing[0]][1])} and rank {which.index(index)}, but only "
+                        f"one copy would be saved. {_ADVICE}",
                         mismatched=keys,
                     )
 

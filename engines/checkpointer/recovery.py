@@ -18,7 +18,7 @@ _OVERWRITTEN = "The live state has been partly overwritten, so do not train on w
 def recover(
     loader: Loader, locations: Sequence[Location], step: int | None, damaged: set[str], *, fall_back: bool
 ) -> LoadResult | None:
-    """Collective. `None` only if nothing was ever saved. Adds the saves that it finds damaged to `damaged`."""
+    """Collective. `None` only if nothing was ever saved. Damaged saves are added to `damaged`."""
     purpose = "resume()" if fall_back else f"load(step={step})"
     try:
         for _ in range(_LISTINGS):

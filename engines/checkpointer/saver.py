@@ -20,12 +20,14 @@ from engines.checkpointer.frozen import FrozenWeights
 from engines.checkpointer.handle import SaveHandle
 from engines.checkpointer.notices import Notices
 from engines.checkpointer.planner import Planner, per_rank_members
+from engines.checkpointer.request import Request
 from engines.checkpointer.tickets import Order, issue
 from engines.config import CheckpointConfig
-from engines.errors import CheckpointError, SaveFailed
+from engines.errors import CheckpointError
 from engines.gc_pause import gc_paused
 from engines.staging.snapshot import Snapshot
 from engines.state.capture import Capture
+from engines.state.fence import Fence
 from engines.state.sharded import Sharded
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
@@ -44,19 +46,12 @@ def await_all_copies() -> None:
 
 
 class Saver:
-    """With `leased`, `directory` holds a folder for each step. Without, it is one checkpoint's folder."""
+    """Without a `directory`, each request names a folder of its own."""
 
     def __init__(
-        self,
-        config: CheckpointConfig,
-        directory: Location,
-        find_team: Callable[[], Team],
-        *,
-        leased: bool,
-        on_commit: Callable[[SaveHandle], object] | None = None,
+        self, config: CheckpointConfig, directory: Location | None, find_team: Callable[[], Team]
     ) -> None:
         self._config, self._directory, self._find_team = config, directory, find_team
-        self._leased, self._on_commit = leased, on_commit
         self.choice = EngineChoice(config)
         self.frozen = FrozenWeights() if config.trainable_only else None
         self.damaged: set[str] = set()
@@ -88,63 +83,61 @@ class Saver:
             self._team = team
         return self._team
 
-    def places(self) -> list[tuple[Location, Retention]]:
+    def places(self, folder: Location | None = None) -> list[tuple[Location, Retention]]:
+        """Where saves go and loads look, fastest first, and what is kept there."""
+        if self._directory is None:
+            return [(folder, Retention())] if folder else []
         config, best = self._config, self._config.keep_best
         rules = (best.metric, best.mode == "max", best.count) if best else ()
-        tiers = self.choice.engine.tiers() if self._leased else ()
         return [
-            *((resolve(tier.path), Retention(tier.keep_last)) for tier in tiers),
+            *((resolve(tier.path), Retention(tier.keep_last)) for tier in self.choice.engine.tiers()),
             (self._directory, Retention(config.keep_last, config.keep_every, *rules)),
         ]
 
-    def save(
-        self, step: int | None, state: Any, describe: Callable[[], tuple[Any, Any, bool]], started: float
-    ) -> SaveHandle:
-        """`describe` gives the metrics, the notes and `partial`. An error in it reaches every rank."""
-        team = self.team
+    def save(self, request: Request) -> SaveHandle:
+        team, config = self.team, self._config
         self.drain(self.choice.engine.max_in_flight - 1)
         with gc_paused():
-            described: list[Any] = []
-            capture, claim, planner, agreed, omitted = self._agree(
-                f"save(step={step})", state, lambda: described.extend(describe()), proposing=True
-            )
-            metrics, notes, partial = described
-            per_rank = per_rank_members(capture)
+            capture, claim, planner, agreed, omitted = self._agree(request, proposing=True)
             layouts = planner.layouts(capture)
-            body = self._body(claim, lambda: planner.body(capture, notes, omitted))
-            specs = [layout.spec for layout in layouts]
             order = Order(
-                step, self.choice.name, metrics, partial, planner.tensor_bytes, specs, per_rank, body
+                request.step,
+                self.choice.name,
+                dict(request.metrics or {}),
+                request.partial,
+                planner.tensor_bytes,
+                [layout.spec for layout in layouts],
+                per_rank_members(capture),
+                self._body(claim, lambda: planner.body(capture, request.notes or {}, omitted)),
             )
-            base = self._last if self._config.incremental else None
-            ticket = issue(claim, order, team.rank, team.size, self._config.timeout, base)
+            ticket = issue(
+                claim, order, team.rank, team.size, config.timeout, self._last if config.incremental else None
+            )
             ticket.agreed = agreed
             leaves = capture.tensors | capture.private
             snapshot = Snapshot(layouts, leaves, ticket.control, capture.before_copy)
-        handle = SaveHandle(step, ticket, snapshot, Notices(team, ticket.id))
-        fences = (
-            {leaf.fence for leaf in leaves.values() if isinstance(leaf, Sharded)} if snapshot.deferred else ()
-        )
-        self._launch(handle, ticket, snapshot, [fence for fence in fences if fence], started)
-        if not self.choice.engine.asynchronous:
+            fenced = leaves.values() if snapshot.deferred else ()
+            fences = {leaf.fence for leaf in fenced if isinstance(leaf, Sharded) and leaf.fence}
+        handle = self._launch(request, ticket, snapshot, list(fences))
+        if self.choice.engine.asynchronous:
+            handle._await_whole(snapshot.released)
+            handle.stall = time.perf_counter() - request.started
+        else:
             handle._await_whole(handle._ended)
             handle.wait()
-            return handle
-        handle._await_whole(snapshot.released)
-        handle.stall = time.perf_counter() - started
         return handle
 
-    def prepare(self, state: Any) -> None:
-        self.drain(0)
-        capture, _, planner, _, _ = self._agree("prepare()", state, lambda: None, proposing=False)
+    def prepare(self, request: Request) -> None:
+        self.drain()
+        capture, _, planner, _, _ = self._agree(request, proposing=False)
         snapshot = Snapshot(planner.layouts(capture), capture.tensors | capture.private, Control())
         snapshot.end()
         self._warming = self._workers().submit(self.choice.engine.prepare, snapshot)
 
-    def _agree(
-        self, purpose: str, state: Any, check: Callable[[], None], *, proposing: bool
-    ) -> tuple[Capture, Claim, Planner, Any, list[Any]]:
+    def _agree(self, request: Request, *, proposing: bool) -> tuple[Capture, Claim, Planner, Any, list[Any]]:
+        """In the steady state this is one exchange, of a few flags."""
         team, config, engine = self.team, self._config, self.choice.engine
+        purpose = f"save(step={request.step})" if proposing else "prepare()"
         mode = config.snapshot if engine.asynchronous else "eager"
         planner = self._planner = self._planner or Planner(
             team, config.timeout, incremental=config.incremental, defers=mode != "eager"
@@ -153,13 +146,13 @@ class Saver:
 
         def capture() -> None:
             self._raise_unreported()
-            check()
-            captures.append(Capture(state, snapshot=mode, rank=team.rank))
+            request.check()
+            captures.append(Capture(request.state, snapshot=mode, rank=team.rank))
 
         def report() -> Any:
             if not captures:
                 capture()
-            unclaimed = self._claim is None or not self._claim.held
+            unclaimed = self._claim is None or not self._claim.held or request.folder is not None
             return unclaimed, *planner.look(captures[0]), engine.propose() if proposing else None
 
         def decide(reports: list[Any]) -> Any:
@@ -167,19 +160,13 @@ class Saver:
             return *map(any, flags), engine.decide(list(proposals)) if proposing else None
 
         omitted = []
-        try:
-            if self.frozen is not None:
-                team.agree(purpose, config.timeout, capture)
-                omitted = self.frozen.omit(captures[0], team, config.timeout)
-            unclaimed, replan, news, agreed = team.agree(purpose, config.timeout, report, decide)
-        except SaveFailed:
-            # Every rank has now been told, also those whose own copy of the error is still unread.
-            for handle in self._handles:
-                handle._reported = handle._reported or handle._error is not None
-            raise
+        if self.frozen is not None:
+            team.agree(purpose, config.timeout, capture)
+            omitted = self.frozen.omit(captures[0], team, config.timeout)
+        unclaimed, replan, news, agreed = team.agree(purpose, config.timeout, report, decide)
         if unclaimed or self._claim is None:
             self._release()
-            self._claim = Claim(team, config, self.places(), leased=self._leased)
+            self._claim = Claim(team, config, self.places(request.folder), leased=request.folder is None)
         self._claim.note_damage(self.damaged)
         self.damaged = set()
         if replan:
@@ -207,8 +194,9 @@ class Saver:
         return self._threads
 
     def _launch(
-        self, handle: SaveHandle, ticket: Ticket, snapshot: Snapshot, fences: Any, started: float
-    ) -> None:
+        self, request: Request, ticket: Ticket, snapshot: Snapshot, fences: list[Fence]
+    ) -> SaveHandle:
+        handle = SaveHandle(request.step, ticket, snapshot, Notices(self.team, ticket.id))
         if self._handles and not self._handles[-1]._ended.is_set():
             ticket.await_turn = _after(self._handles[-1], ticket.control)
         for fence in fences:
@@ -219,8 +207,8 @@ class Saver:
             ticket,
             handle,
             fences,
-            started,
-            self._on_commit,
+            request.started,
+            request.on_commit,
             self._ended,
             lambda: self._closing,
         )
@@ -228,6 +216,7 @@ class Saver:
             self._claim.unsound.add(ticket.id)
         self._handles.append(handle)
         self._workers().submit(flight.run)
+        return handle
 
     def _ended(self, ticket: Ticket, commit: Commit | None) -> None:
         if commit is not None:
@@ -271,6 +260,11 @@ class Saver:
         if error is not None:
             raise error
 
+    def await_path(self, path: str) -> None:
+        for handle in tuple(self._handles):
+            if handle.path == path and handle._runner is not threading.current_thread():
+                handle._await(handle._ended.wait)
+
     def wait(self) -> None:
         self.drain()
         self._raise_unreported()
@@ -281,6 +275,15 @@ class Saver:
             self._shut_down()
             exit.not_at_exit(self._at_exit)
             self._raise_unreported()
+
+    def close_during(self, error: BaseException | None) -> None:
+        """Close at the end of a `with` block, without masking the exception that is leaving it."""
+        try:
+            self.close()
+        except CheckpointError as failure:
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                raise
+            error.add_note(f"Also: {failure}")
 
     def close_unwatched(self) -> None:
         """The Checkpointer was dropped. A failure is kept for the exit, where it sets the status."""

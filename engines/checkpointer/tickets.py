@@ -6,6 +6,7 @@ import contextlib
 import functools
 import getpass
 import importlib.metadata
+import itertools
 import socket
 import time
 from collections.abc import Sequence
@@ -71,7 +72,7 @@ def issue(
         )
         for site in claim.sites
     ]
-    for ticket, onward in zip(tickets, tickets[1:], strict=False):
+    for ticket, onward in itertools.pairwise(tickets):
         ticket.onward = onward
     tickets[0].base = base
     return tickets[0]

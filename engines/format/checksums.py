@@ -13,7 +13,7 @@ def digest(data: bytes | memoryview) -> str:
 
 
 def chunk_size_for(file_size: int) -> int:
-    """About a thousand chunks a file: few enough to be cheap, small enough that a reshard reads little more."""
+    """About a thousand chunks a file: few enough to be cheap, and small enough for partial reads."""
     return min(max(1 << (file_size >> 10).bit_length(), MIN_CHUNK), MAX_CHUNK)
 
 

@@ -73,7 +73,7 @@ class Manifest:
     """Each rank that wrote pieces of a tensor, with the flat range of the tensor that they lie within."""
     aliases: dict[str, Items[str]]
     omitted: Items[tuple[str, str, Shape, Digest, Digest]]
-    """Frozen tensors that were left out: name, dtype, shape, and fingerprints as they were and in bfloat16."""
+    """Frozen tensors that were left out: name, dtype, shape, and fingerprints, exact and in bfloat16."""
     notes: dict[str, dict[str, Any]]
     tree: Any
 

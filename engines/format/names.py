@@ -16,7 +16,7 @@ _OURS = re.compile(
 
 
 def step_folder(step: int, again: int | None = None) -> str:
-    """`again` sets a repeated step apart, on node-local disks, where no one rename can replace the old one."""
+    """`again` sets a repeated step apart, on node-local disks, where no one rename can replace it."""
     return f"step-{step:08d}" + ("" if again is None else f".again-{again}")
 
 

@@ -152,7 +152,7 @@ def load(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | N
 
 def _nothing_at(folder: Location) -> str:
     if not folder.remote and os.path.isfile(folder.path()):
-        return f"{folder.path()} is a file, and a checkpoint is a folder. `zero-ckpt import` reads other formats."
+        return f"{folder.path()} is a file, not a checkpoint folder. `zero-ckpt import` reads other formats."
     if entries := list_entries(folder):
         return (
             f"{folder.path()} is a directory of checkpoints. Name one, such as {entries[-1].folder.path()}."

@@ -87,7 +87,7 @@ class Session:
         def share(name: str, saver: int) -> Any:
             table = source.table(saver)
             # A rank's own tree has no PerRank in it, so one there is damage.
-            decoder = Decoder(table.path, table.tensors, {}.__getitem__, values, wanted)
+            decoder = Decoder(table.path, table.tensors, dict[str, Any]().__getitem__, values, wanted)
             return decoder.decode(table.values.get(name))
 
         decoder = Decoder(

@@ -80,7 +80,7 @@ def read_manifest(folder: Location) -> bytes:
 
 
 class Source:
-    """`folders` are copies of one save, fastest first. Each thing is read from the first that has it sound."""
+    """`folders` are copies of one save, fastest first. All is read from the first that has it sound."""
 
     def __init__(
         self, folders: Sequence[Location], save: str | None = None, sent: tuple[bytes, str] | None = None
@@ -161,7 +161,7 @@ class Source:
             problems[0]
             if problems
             else CheckpointNotFound(
-                f"{self.path} holds only one node's part of a checkpoint on node-local disks, and {name} is on "
+                f"{self.path} is one node's part of a checkpoint on node-local disks, and {name} is on "
                 "another. Load it from a job that runs on those nodes."
             )
         )

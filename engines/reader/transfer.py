@@ -49,9 +49,10 @@ class Transfer:
 
     def close(self) -> None:
         self._workers.shutdown()
-        for closable in (*self._ring, *self._open.values()):
-            closable.close()
-        self._open.clear()
+        for buffer in self._ring:
+            buffer.close()
+        while self._open:
+            self._open.popitem()[1].close()
 
     def each(self, function: Callable[[T], object], items: Iterable[T]) -> None:
         self._workers.each(lambda item, lane: function(item), items)

@@ -163,7 +163,7 @@ class SnapshotFile:
             if index in watched and watched[index][0]._version != watched[index][1]:
                 raise SaveFailed(
                     f"{self._layout.entries[index].name} was changed before its deferred copy was made. Call "
-                    "wait_staged() on the save's handle before editing it, or set checkpoint.snapshot to eager"
+                    "wait_staged() on its handle before editing it, or set checkpoint.snapshot to eager"
                 )
 
     def _forget(self) -> None:

@@ -170,7 +170,7 @@ class Capture:
     def _state_of(self, value: Any, name: str) -> Any:
         notes = self.notes.setdefault(name.partition("/")[0], {})
         context = SaveContext(self._snapshot, self._survey, notes, self.before_copy)
-        inner = modules.unwrap(value) if isinstance(value, nn.Module) else value
+        inner: Any = modules.unwrap(value) if isinstance(value, nn.Module) else value
         if hasattr(type(inner), "checkpoint_state"):
             state = inner.checkpoint_state(context)
         elif isinstance(value, nn.Module):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -250,7 +250,7 @@ class LoadContext:
                 }
                 saved = {key: item for key, item in saved.items() if key not in grown}
             filled = self.fill_keys(live, saved) | grown
-            self.after(lambda: [live.__setitem__(key, item) for key, item in filled.items()])
+            self.after(lambda: _assign(live, filled.items()))
             return live
         if not isinstance(saved, list | tuple | deque) or len(saved) != len(live):
             self.mismatch(f"{_kind(live)} here, but {_kind(saved)} in the checkpoint")
@@ -259,11 +259,11 @@ class LoadContext:
         items = [context.fill(*pair) for context, *pair in zip(child, live, saved, strict=True)]
         if isinstance(live, tuple):
             return tuple(items)
-        self.after(lambda: [live.__setitem__(index, item) for index, item in enumerate(items)])
+        self.after(lambda: _assign(live, enumerate(items)))
         return live
 
     def _fill_object(self, live: Any, saved: Any) -> None:
-        inner = modules.unwrap(live) if isinstance(live, nn.Module) else live
+        inner: Any = modules.unwrap(live) if isinstance(live, nn.Module) else live
         if hasattr(type(inner), "restore_state"):
             inner.restore_state(saved, self)
         elif isinstance(live, nn.Module):
@@ -278,6 +278,11 @@ class LoadContext:
         else:
             state = self.adopt(live.state_dict(), saved)
             self.after(lambda: live.load_state_dict(state))
+
+
+def _assign(container: Any, items: Iterable[tuple[Any, Any]]) -> None:
+    for key, item in items:
+        container[key] = item
 
 
 def _copy(live: torch.Tensor, saved: torch.Tensor) -> None:

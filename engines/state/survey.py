@@ -102,7 +102,7 @@ class Survey(Mapping[int, str]):
 
 
 def changes_only_in_step(optimizer: Optimizer) -> bool:
-    """Schedule-free optimizers change weights in `eval()`, and SAM in `first_step()`: any such method bars it."""
+    """Schedule-free optimizers change weights in `eval()`, and SAM in `first_step()`, for example."""
     added = {name for name in dir(type(optimizer)) if not name.startswith("_")} - set(dir(Optimizer))
     return not any(callable(getattr(type(optimizer), name)) for name in added)
 

@@ -93,7 +93,7 @@ def _rank(call: bytes, rank: int, world_size: int, backend: str, folder: str, en
     try:
         if backend == "nccl":
             torch.cuda.set_device(rank)
-        store = dist.FileStore(os.path.join(folder, "store"), -1)
+        store = dist.FileStore(os.path.join(folder, "store"), -1)  # type: ignore[attr-defined]
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=120)
         )

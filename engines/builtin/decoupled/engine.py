@@ -25,7 +25,7 @@ _GIVE_UP_SECONDS = 15.0
 
 
 class DecoupledEngine(Engine):
-    """Returns once the snapshot is in shared memory. A separate process writes it, even if the trainer dies."""
+    """Returns once the snapshot is in shared memory. A process writes it, even if the trainer dies."""
 
     api_version = 1
     Options = ArenaOptions

@@ -1,0 +1,84 @@
+"""Checkpoints as single folders with names of the caller's choosing: the stand-ins for `torch.save`."""
+
+from __future__ import annotations
+
+import os
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+from engines.catalog.debris import remove_checkpoint
+from engines.catalog.entries import look_at
+from engines.checkpointer.handle import SaveHandle
+from engines.checkpointer.request import Request
+from engines.checkpointer.saver import Saver
+from engines.config import load_config
+from engines.errors import ConfigError, StorageError
+from engines.storage.resolve import resolve
+from engines.team import Team
+
+_NEED_A_DIRECTORY = (
+    "directory",
+    "keep_last",
+    "keep_every",
+    "keep_best",
+    "every_steps",
+    "every_seconds",
+    "save_on_signal",
+    "incremental",
+)
+
+
+class FolderWriter:
+    """Saves objects to folders, from this process alone, through one long-lived engine.
+
+    Keywords are keys of the `checkpoint` section. For trainers that name and prune checkpoints themselves.
+    """
+
+    def __init__(self, **keys: Any) -> None:
+        self.config = load_config(checkpoint=keys).checkpoint
+        if refused := [key for key in _NEED_A_DIRECTORY if getattr(self.config, key)]:
+            raise ConfigError(f"{', '.join(refused)}: that is for a directory of steps. Use a Checkpointer.")
+        self._saver = Saver(self.config, None, Team)
+        weakref.finalize(self, self._saver.close_unwatched).atexit = False
+
+    def save(
+        self,
+        obj: Any,
+        path: str | os.PathLike[str],
+        *,
+        on_commit: Callable[[SaveHandle], object] | None = None,
+    ) -> SaveHandle:
+        """A checkpoint that is at `path` already stays whole until this one replaces it."""
+        folder = resolve(path, self.config.storage_options)
+        return self._saver.save(Request(obj, time.perf_counter(), folder=folder, on_commit=on_commit))
+
+    def remove(self, path: str | os.PathLike[str]) -> None:
+        """Remove the checkpoint at `path`, if any, once a save to it has ended. Foreign files stay."""
+        folder = resolve(path, self.config.storage_options)
+        self._saver.await_path(folder.path())
+        try:
+            if (entry := look_at(folder)) is not None and entry.id is not None:
+                remove_checkpoint(folder)
+        except OSError as error:
+            raise StorageError(f"{folder.path()} cannot be removed: {error}.") from error
+
+    def wait(self) -> None:
+        """Block until every save so far is committed. Raises `SaveFailed` if one was not."""
+        self._saver.wait()
+
+    def close(self) -> None:
+        self._saver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._saver.close_during(error)
+
+
+def save(obj: Any, path: str | os.PathLike[str], *, writer: Any = "fast", **keys: Any) -> SaveHandle:
+    """Write `obj` as one checkpoint folder, from this process alone, and return when it is durable."""
+    with FolderWriter(writer=writer, **keys) as folders:
+        return folders.save(obj, path)

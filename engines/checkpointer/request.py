@@ -1,0 +1,70 @@
+"""The arguments of one save, and their checks."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from engines.checkpointer.handle import SaveHandle
+from engines.errors import CheckpointError, SaveFailed
+from engines.format.documents import dump
+from engines.storage.location import Location
+
+_MOST_METRIC_BYTES = 1 << 18
+
+
+@dataclass
+class Request:
+    """Either a `step` of the saver's directory, or a `folder` of its own."""
+
+    state: Any
+    started: float
+    step: int | None = None
+    folder: Location | None = None
+    metrics: Mapping[str, Any] | None = None
+    notes: Mapping[str, Mapping[str, Any]] | None = None
+    partial: bool = False
+    on_commit: Callable[[SaveHandle], object] | None = None
+
+    def check(self) -> None:
+        """Called within the ranks' exchange, so that one rank's mistake is raised on all."""
+        if self.folder is None:
+            check_state(self.state, Mapping)
+            self.state = dict(self.state)
+        try:
+            dump({key: dict(note) for key, note in (self.notes or {}).items()})
+        except (TypeError, ValueError, AttributeError) as error:
+            raise SaveFailed(f"notes must be a dict of JSON objects: {error}.") from None
+        try:
+            self.metrics = {str(name): _number(value) for name, value in (self.metrics or {}).items()}
+        except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+            raise SaveFailed(f"metrics must map names to numbers: {error}.") from None
+        if len(dump(self.metrics)) > _MOST_METRIC_BYTES:
+            raise SaveFailed(f"There are too many metrics ({len(self.metrics)}). Put them in the state.")
+
+
+def _number(value: Any) -> float | None:
+    number = float(value.detach() if isinstance(value, torch.Tensor) else value)
+    return number if math.isfinite(number) else None
+
+
+def check_step(step: Any) -> int:
+    try:
+        number = -1 if isinstance(step, bool) else operator.index(step)
+    except TypeError:
+        number = -1
+    if not 0 <= number < 1 << 63:
+        shown = repr(step) if isinstance(step, int | float | str | None) else f"a {type(step).__name__}"
+        raise CheckpointError(f"The step must be a whole number from 0 up, not {shown}.")
+    return number
+
+
+def check_state(state: object, kind: type) -> None:
+    if not isinstance(state, kind):
+        found = type(state).__name__
+        raise CheckpointError(f'The state must be a dict, such as {{"model": model}}, not a {found}.')
