@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import BaseModel, ConfigDict
 
 if TYPE_CHECKING:
+    from engines.catalog.replicate import Replica
     from engines.catalog.ticket import Commit, Ticket
     from engines.config import CheckpointConfig
     from engines.staging.snapshot import Snapshot
@@ -62,6 +63,10 @@ class Engine(ABC):
         """Places to put before `checkpoint.directory`, fastest first. Tickets are for the first."""
         return ()
 
+    def tier(self) -> Tier | None:
+        """A folder to put before `checkpoint.directory`. Tickets are then for it, and have a `replica`."""
+        return None
+
     def propose(self) -> Any:
         """Called on each rank in `save()`. The JSON value goes to `decide`."""
         return None
@@ -69,6 +74,12 @@ class Engine(ABC):
     def decide(self, proposals: list[Any]) -> Any:
         """Called on rank 0 in `save()`. Every rank finds the JSON value in `ticket.agreed`."""
         return None
+
+    def ended(self, replica: Replica | None) -> None:  # noqa: B027
+        """Called when a save has ended, with its replica if every node's tier has committed it.
+
+        Also called after `resume()`, for a save that an earlier job left in the tier alone. It must not block.
+        """
 
     def flush(self) -> None:  # noqa: B027
         """Finish any work that outlasts `write`, and raise its errors. Called at close and at exit."""

@@ -10,7 +10,7 @@ from engines.lazy import exports
 if TYPE_CHECKING:
     from engines.catalog.control import Abandoned, Control, Failure
     from engines.catalog.liveness import Ticker
-    from engines.catalog.replicate import replicate
+    from engines.catalog.replicate import Replica
     from engines.catalog.sink import Sink, SinkStream
     from engines.catalog.ticket import Commit, Ticket
     from engines.catalog.transaction import Transaction
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from engines.staging.arena import Arena
     from engines.staging.devices import HostBuffer
     from engines.staging.snapshot import Snapshot, SnapshotFile
-    from engines.storage.memory import map_shared
+    from engines.storage.memory import map_shared, touch
     from engines.storage.watermark import Watermark
     from engines.workers import Workers
 else:
@@ -28,7 +28,7 @@ else:
         __name__,
         {
             "engines.catalog.control": ["Abandoned", "Control", "Failure"],
-            "engines.catalog.replicate": ["replicate"],
+            "engines.catalog.replicate": ["Replica"],
             "engines.catalog.sink": ["Sink", "SinkStream"],
             "engines.catalog.ticket": ["Commit", "Ticket"],
             "engines.catalog.transaction": ["Transaction"],
@@ -38,7 +38,7 @@ else:
             "engines.staging.arena": ["Arena"],
             "engines.staging.devices": ["HostBuffer"],
             "engines.staging.snapshot": ["Snapshot", "SnapshotFile"],
-            "engines.storage.memory": ["map_shared"],
+            "engines.storage.memory": ["map_shared", "touch"],
             "engines.storage.watermark": ["Watermark"],
             "engines.workers": ["Workers"],
             "engines.catalog.liveness": ["Ticker"],
@@ -57,6 +57,7 @@ __all__ = [
     "Failure",
     "FileSpec",
     "HostBuffer",
+    "Replica",
     "Seconds",
     "Sink",
     "SinkStream",
@@ -70,5 +71,5 @@ __all__ = [
     "Watermark",
     "Workers",
     "map_shared",
-    "replicate",
+    "touch",
 ]

@@ -17,6 +17,7 @@ from engines.storage.location import Location
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from engines.catalog.replicate import Replica
     from engines.catalog.transaction import Transaction
 
 
@@ -70,9 +71,11 @@ class Ticket:
     agreed: Any = None
     """What `Engine.decide` returned for this save."""
     spare: Collection[str] = ()
-    """Ids of saves that this one's retention must leave, such as one that is still being copied."""
+    """Ids of saves that this one's retention must leave, such as one being copied. They count as kept."""
     onward: Ticket | None = None
-    """If the engine has tiers: the same save at the next location, for `engines.sdk.replicate`."""
+    """If this ticket is for a tier: the same save in `checkpoint.directory`."""
+    replica: Replica | None = None
+    """If this ticket is for a tier: what `Engine.ended` will be given once the save is committed."""
     persisted: Future[bool] = field(default_factory=Future)
     """An engine with tiers resolves this: whether the save reached `checkpoint.directory`, or why not."""
 
@@ -91,7 +94,7 @@ class Ticket:
         return Transaction(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("control", "await_turn", "persisted", "onward")
+        local = ("control", "await_turn", "persisted", "onward", "replica")
         return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
