@@ -140,7 +140,7 @@ def _habits():
             if stage == 0:
                 norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             else:
-                with pytest.raises(ZeroError, match=r"gain.*optimizer\.clip_grad_norm_"):
+                with pytest.raises(ZeroError, match=r"(gain|first).*optimizer\.clip_grad_norm_"):
                     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
                 with pytest.raises(ZeroError, match=r"head\.bias"):
                     model.head.bias.grad.add_(torch.ones(5))

@@ -43,10 +43,13 @@ def after_backward(callback: Callable[[], None]) -> None:
     Reentrant activation checkpointing runs a whole pass inside one node of another.
     """
 
+    engine = torch.autograd.Variable._execution_engine
+
     def at_end() -> None:
         outer = torch._C._current_autograd_node()
         if outer is None:
-            callback()
+            # Behind the other callbacks, in which FSDP2 reduces the gradients that it has left.
+            engine.queue_callback(callback)
             return
 
         def back_outside(*_: Any) -> None:
@@ -55,7 +58,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
         handle = outer.register_hook(back_outside)
 
-    torch.autograd.Variable._execution_engine.queue_callback(at_end)
+    engine.queue_callback(at_end)
 
 
 def will_run(node: Node) -> bool:
