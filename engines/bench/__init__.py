@@ -1,0 +1,1 @@
+"""`python -m engines.bench`. Nothing in this package is a public interface."""

@@ -1,0 +1,106 @@
+"""One way to save and load a workload."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+
+from engines.bench.settings import BenchError
+from engines.bench.states import Workload
+
+
+class Contender(ABC):
+    """A round calls `before_save`, `save`, `wait`, `before_load`, `load`, `check` and `clear`.
+
+    Only `save`, `wait` and `load` are timed.
+    """
+
+    kind: ClassVar[str]
+    save_choices: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    load_choices: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    """Options whose best value is found in the warm-up. The first value of each is used until then."""
+    tries: ClassVar[int] = 1
+    """How often the warm-up tries each value."""
+    stores: ClassVar[bool] = True
+
+    def __init__(self, work: Workload, folder: str, options: dict[str, Any]) -> None:
+        self.work, self.folder, self.step = work, folder, 0
+        self.options = self.with_defaults(options)
+
+    @classmethod
+    def with_defaults(cls, options: dict[str, Any]) -> dict[str, Any]:
+        choices = {**cls.save_choices, **cls.load_choices}
+        if unknown := options.keys() - choices.keys():
+            raise BenchError(f"it has no option {min(unknown)}. It has: {', '.join(choices) or 'none'}")
+        return {key: values[0] for key, values in choices.items()} | options
+
+    @property
+    def step_folder(self) -> str:
+        return os.path.join(self.folder, str(self.step))
+
+    @property
+    def rank_file(self) -> str:
+        return os.path.join(self.step_folder, f"rank{dist.get_rank()}")
+
+    def before_save(self) -> None:
+        self.step += 1
+        os.makedirs(self.folder, exist_ok=True)
+
+    @abstractmethod
+    def save(self) -> None:
+        """Return as soon as the tensors may be changed."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Return once the save is durable."""
+
+    def before_load(self) -> None:
+        self.work.blank_targets()
+        evict(self.folder)
+
+    @abstractmethod
+    def load(self) -> None:
+        """Fill the workload's targets."""
+
+    def check(self) -> None:
+        self.work.check()
+
+    def clear(self) -> None:
+        remove(self.step_folder)
+
+    def close(self) -> None:  # noqa: B027
+        """Give back memory and processes."""
+
+
+def fsync(*paths: str) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def evict(folder: str) -> None:
+    """Drop a folder's files from the page cache."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            try:
+                descriptor = os.open(os.path.join(parent, name), os.O_RDONLY)
+            except FileNotFoundError:  # A heartbeat that was being replaced.
+                continue
+            try:
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            finally:
+                os.close(descriptor)
+
+
+def remove(folder: str) -> None:
+    """With an fsync, so that the next contender does not pay for freeing the blocks."""
+    if dist.get_rank() == 0 and os.path.isdir(folder):
+        shutil.rmtree(folder)
+        fsync(os.path.dirname(folder))

@@ -1,0 +1,106 @@
+"""The ranks of a benchmark, and the little that they tell each other."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from engines.bench.settings import BenchError
+from engines.testing.ranks import RankError, run_ranks
+
+T = TypeVar("T")
+_DAY = 86400.0
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def launch(function: Callable[..., T], ranks: int, *args: Any) -> T:
+    """Rank 0's result. A single rank runs in this process, where a profiler can see it."""
+    # DCP's writer process makes a group of its own, by default on the machine's public address.
+    with _environment(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo"):
+        if ranks > 1:
+            try:
+                result: T = run_ranks(_rank, ranks, function, args, timeout=_DAY)[0]
+            except RankError as error:
+                raise BenchError(str(error)) from None
+            return result
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        threads = torch.get_num_threads()
+        try:
+            return _rank(function, args)
+        finally:
+            torch.set_num_threads(threads)
+            dist.destroy_process_group()
+
+
+def gather(value: T) -> list[T]:
+    values: list[Any] = [value] * dist.get_world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def together(work: Callable[[], T]) -> list[T]:
+    """Start `work` on all ranks at once. If it fails on one, it is a `BenchError` on all."""
+    dist.barrier()
+    outcome: tuple[Any, str | None]
+    try:
+        outcome = work(), None
+    except BenchError as error:
+        outcome = None, str(error)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # DCP's errors are no Exceptions.
+        outcome = None, f"{type(error).__name__}: {error}"
+    outcomes = gather(outcome)
+    if errors := [message for _, message in outcomes if message is not None]:
+        raise BenchError(errors[0])
+    return [value for value, _ in outcomes]
+
+
+def progress(text: str) -> None:
+    """On a terminal each line replaces the last. No thread animates it, since that would be timed too."""
+    if dist.is_initialized() and dist.get_rank():
+        return
+    if sys.stderr.isatty():
+        print(
+            f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True
+        )
+    elif text:
+        print(text, file=sys.stderr, flush=True)
+
+
+def _rank(function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    torch.set_num_threads(max(1, cores() // dist.get_world_size()))
+    # DCP's shared-memory stager keeps a descriptor for each tensor.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    try:
+        return function(*args)
+    finally:
+        progress("")
+
+
+@contextlib.contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

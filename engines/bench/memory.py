@@ -1,0 +1,110 @@
+"""Peak memory of a process and its descendants, sampled from outside so that the GIL cannot hide a peak.
+
+Anonymous memory is summed. Shared memory counts once, as the most that one of them maps. The page cache
+and mapped files do not count.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import importlib.util
+import os
+import re
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+_SAMPLE_SECONDS, _CENSUS_SECONDS, _EXEC_SECONDS = 0.001, 0.02, 0.25
+
+
+class Meter:
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self._process = process
+
+    def restart(self) -> int:
+        """Give back what is free, forget the peak, and return the bytes in use."""
+        gc.collect()
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+        return self._ask("restart")
+
+    def peak(self) -> int:
+        return self._ask("peak")
+
+    def _ask(self, question: str) -> int:
+        print(question, file=self._process.stdin, flush=True)
+        return int(self._process.stdout.readline() if self._process.stdout else "")
+
+
+def available() -> bool:
+    return importlib.util.find_spec("psutil") is not None
+
+
+@contextlib.contextmanager
+def metered() -> Iterator[Meter]:
+    # As a script, with -P, so that it imports neither this package nor this folder's files.
+    command = [sys.executable, "-P", __file__]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True) as process:
+        try:
+            yield Meter(process)
+        finally:
+            process.kill()
+
+
+def _field(text: str, name: str) -> int:
+    found = re.search(rf"^{name}:\s+(\d+) kB", text, re.MULTILINE)
+    return int(found[1]) * 1024 if found else 0
+
+
+def _read(pid: int, name: str) -> str:
+    try:
+        with open(f"/proc/{pid}/{name}", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def _usage(root: int, children: dict[int, float]) -> int:
+    private = shared = 0
+    for pid, seen in {root: 0.0, **children}.items():
+        if pid != root and _read(pid, "cmdline") == _read(root, "cmdline"):
+            # A fork shows its parent's memory as its own. Most are about to run another program.
+            if time.monotonic() - seen > _EXEC_SECONDS:
+                private += _field(_read(pid, "smaps_rollup"), "Private_Dirty")
+            continue
+        status = _read(pid, "status")
+        private += _field(status, "RssAnon")
+        shared = max(shared, _field(status, "RssShmem"))
+    return private + shared
+
+
+def _watch_parent() -> None:
+    import psutil
+
+    root = psutil.Process(os.getppid())
+    children: dict[int, float] = {}
+    peak, counted = 0, 0.0
+    while True:
+        asked = select.select([sys.stdin], [], [], _SAMPLE_SECONDS)[0]
+        question = sys.stdin.readline().strip() if asked else None
+        if question == "":
+            return
+        if asked or time.monotonic() - counted > _CENSUS_SECONDS:
+            counted = time.monotonic()
+            try:
+                pids = {child.pid for child in root.children(recursive=True)} - {os.getpid()}
+            except psutil.NoSuchProcess:
+                return
+            children = {pid: children.get(pid, counted) for pid in pids}
+        peak = max(0 if question == "restart" else peak, _usage(root.pid, children))
+        if asked:
+            print(peak, flush=True)
+
+
+if __name__ == "__main__":
+    _watch_parent()
