@@ -7,7 +7,6 @@ from a `Snapshot` to the sinks of a `Transaction`, and decides how, when and fro
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -58,10 +57,6 @@ class Engine(ABC):
 
     def prepare(self, snapshot: Snapshot) -> None:  # noqa: B027
         """Set up for snapshots of this size, so that the first save is fast. It must not read this one."""
-
-    def tiers(self) -> Sequence[Tier]:
-        """Places to put before `checkpoint.directory`, fastest first. Tickets are for the first."""
-        return ()
 
     def tier(self) -> Tier | None:
         """A folder to put before `checkpoint.directory`. Tickets are then for it, and have a `replica`."""

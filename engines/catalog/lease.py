@@ -89,6 +89,12 @@ def check_lease(directory: Location, job: str) -> None:
         raise _in_use(directory, owner)
 
 
+def has_live_owner(directory: Location) -> bool:
+    """Whether a running job holds the lease, be it in this very process."""
+    generations = _generations(directory)
+    return bool(generations) and _live_owner(directory, _name(generations[-1])) is not None
+
+
 def await_orphans(directory: Location, timeout: float) -> None:
     """Before reading: wait for the saves that outlived their job. A running job's are not waited for."""
     if generations := _generations(directory):

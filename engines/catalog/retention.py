@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engines.catalog.debris import remove_checkpoint
 from engines.catalog.entries import Entry, list_entries
@@ -66,7 +66,16 @@ def prune(
     directory: Location, retention: Retention, unsound: Collection[str], spare: Collection[str] = ()
 ) -> Iterator[Entry]:
     """Apply the rules to a directory that the caller owns, and yield each checkpoint once it is removed."""
-    for entry in retention.expired(list_entries(directory), unsound):
+    entries, last = list_entries(directory), retention.keep_last
+    # A spared checkpoint takes the place of one that would have been kept.
+    while last and last > 1:
+        held = sum(
+            entry.id in spare for entry in replace(retention, keep_last=last).expired(entries, unsound)
+        )
+        if last + held <= (retention.keep_last or 0):
+            break
+        last -= 1
+    for entry in replace(retention, keep_last=last).expired(entries, unsound):
         if entry.id not in spare:
             remove_checkpoint(entry.folder)
             yield entry

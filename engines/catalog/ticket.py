@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -76,8 +75,6 @@ class Ticket:
     """If this ticket is for a tier: the same save in `checkpoint.directory`."""
     replica: Replica | None = None
     """If this ticket is for a tier: what `Engine.ended` will be given once the save is committed."""
-    persisted: Future[bool] = field(default_factory=Future)
-    """An engine with tiers resolves this: whether the save reached `checkpoint.directory`, or why not."""
 
     @property
     def folder(self) -> Location:
@@ -94,7 +91,7 @@ class Ticket:
         return Transaction(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("control", "await_turn", "persisted", "onward", "replica")
+        local = ("control", "await_turn", "onward", "replica")
         return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from engines.catalog import retention
+from engines.catalog import reservation, retention
 from engines.catalog.control import Failure
 from engines.catalog.debris import sweep_folder
 from engines.catalog.entries import Entry, list_entries, look_at
@@ -146,6 +146,12 @@ class Claim:
                 for e in entries
                 if e.id
             ]
+            if self._leased and site is self.sites[-1]:
+                found.append(
+                    (names.save_id(reservation.reserved(site.directory), self.job), None, False, None)
+                )
+                if len(self.sites) > 1:
+                    reservation.reserve(site.directory, max(names.sequence_of(save) for save, *_ in found))
         return found
 
 

@@ -44,8 +44,12 @@ class Flight:
         except BaseException as cause:
             error = self._fail(cause)
         self.on_end(ticket, commit)
-        if (error is not None or ticket.onward is None) and not ticket.persisted.done():
-            ticket.persisted.set_result(error is None)
+        if commit is None and ticket.replica is not None:
+            ticket.replica.skip()
+        try:
+            self.engine.ended(commit and ticket.replica)
+        except Exception as cause:
+            error = error or Failure.of(cause, ticket.rank, handle.path).error(handle._what)
         if error is None:
             handle.duration = time.perf_counter() - self.started
             if not self.engine.asynchronous:

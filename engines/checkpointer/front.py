@@ -184,6 +184,9 @@ class Checkpointer:
         await_all_copies()
         locations = [location for location, _ in saver.places()]
         result = recover(loader, locations, step, saver.damaged, fall_back=fall_back)
+        saver.base = saver.base or loader.base
+        if fall_back and result is not None:
+            saver.inherit(result.step)
         if saver.frozen is not None:
             saver.frozen.loaded(loader.loaded)
             saver.frozen.observe_state(state, loader.team.rank)

@@ -25,8 +25,7 @@ class SaveHandle:
 
     def __init__(self, step: int | None, ticket: Ticket, snapshot: Snapshot, notices: Notices) -> None:
         self.step = step
-        self.path = ticket.folder.path()
-        """The checkpoint's folder. If the engine has tiers, that in the first."""
+        self._path = ticket.folder.path()
         self.stall = 0.0
         """Seconds that training has waited for this save, in `save()` and in the next optimizer step."""
         self.duration: float | None = None
@@ -35,7 +34,7 @@ class SaveHandle:
         """By this rank, once committed. Files that an incremental save linked do not count."""
         self._what = "a checkpoint" if step is None else f"step {step}"
         self._rank, self._timeout, self._control = ticket.rank, ticket.timeout, ticket.control
-        self._scattered, self._persisted = not ticket.site.whole, ticket.persisted
+        self._scattered, self._replica = not ticket.site.whole, ticket.replica
         self._released, self._staged, self._ended = snapshot.released, snapshot.staged, threading.Event()
         self._notices = notices
         self._error: SaveFailed | None = None
@@ -43,6 +42,11 @@ class SaveHandle:
         self._runner: threading.Thread | None = None
         self._progress, self._moved_at, self._noted_at = -1, 0.0, 0.0
         self._abandoned_at: float | None = None
+
+    @property
+    def path(self) -> str:
+        """The checkpoint's folder. If the engine has a tier, that is the one there until it is persisted."""
+        return self._replica.path if self._replica and self._replica.persisted else self._path
 
     def __repr__(self) -> str:
         state = "failed" if self._error else "committed" if self.done() else "in flight"
@@ -67,12 +71,12 @@ class SaveHandle:
 
     def persisted(self) -> bool:
         """Whether the checkpoint is in `checkpoint.directory`. Only tiers make that differ from committed."""
-        return self._persisted.done() and self._persisted.exception() is None and self._persisted.result()
+        return self._replica.persisted if self._replica else self._ended.is_set() and self._error is None
 
     def wait_persisted(self, timeout: float | None = None) -> bool:
         """Block until it is, or until that is ruled out since a newer one will be persisted in its place."""
         self.wait(timeout)
-        return self._persisted.result(timeout)
+        return self._replica is None or self._replica._wait(timeout)
 
     def __await__(self) -> Generator[Any, None, SaveHandle]:
         while not self.done():

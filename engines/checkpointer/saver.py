@@ -20,6 +20,7 @@ from engines.checkpointer.frozen import FrozenWeights
 from engines.checkpointer.handle import SaveHandle
 from engines.checkpointer.notices import Notices
 from engines.checkpointer.planner import Planner, per_rank_members
+from engines.checkpointer.replicas import Replicas
 from engines.checkpointer.request import Request
 from engines.checkpointer.tickets import Order, issue
 from engines.config import CheckpointConfig
@@ -62,7 +63,10 @@ class Saver:
         self._threads: Workers | None = None
         self._warming: Any = None
         self._handles: list[SaveHandle] = []
-        self._last: Commit | None = None
+        self._replicas = Replicas(config.timeout)
+        self.base: Commit | None = None
+        """The last checkpoint that was saved or loaded."""
+        self._saved = False
         self._closing = self.closed = False
         self._closing_lock = threading.RLock()
         self._flush_error: Exception | None = None
@@ -89,15 +93,16 @@ class Saver:
             return [(folder, Retention())] if folder else []
         config, best = self._config, self._config.keep_best
         rules = (best.metric, best.mode == "max", best.count) if best else ()
+        tier = self.choice.engine.tier()
         return [
-            *((resolve(tier.path), Retention(tier.keep_last)) for tier in self.choice.engine.tiers()),
+            *([(resolve(tier.path), Retention(tier.keep_last))] if tier else []),
             (self._directory, Retention(config.keep_last, config.keep_every, *rules)),
         ]
 
     def save(self, request: Request) -> SaveHandle:
         team, config = self.team, self._config
         self.drain(self.choice.engine.max_in_flight - 1)
-        with gc_paused():
+        with gc_paused(), self._replicas.proposing(self.choice.engine):
             capture, claim, planner, agreed, omitted = self._agree(request, proposing=True)
             layouts = planner.layouts(capture)
             order = Order(
@@ -111,9 +116,10 @@ class Saver:
                 self._body(claim, lambda: planner.body(capture, request.notes or {}, omitted)),
             )
             ticket = issue(
-                claim, order, team.rank, team.size, config.timeout, self._last if config.incremental else None
+                claim, order, team.rank, team.size, config.timeout, self.base if config.incremental else None
             )
             ticket.agreed = agreed
+            self._replicas.attach(ticket, team)
             leaves = capture.tensors | capture.private
             snapshot = Snapshot(layouts, leaves, ticket.control, capture.before_copy)
             fenced = leaves.values() if snapshot.deferred else ()
@@ -126,6 +132,20 @@ class Saver:
             handle._await_whole(handle._ended)
             handle.wait()
         return handle
+
+    def inherit(self, step: int) -> None:
+        """Collective, after a resume: have a step that only the tier holds persisted."""
+        places = self.places()
+        if len(places) == 1 or self._claim is not None:
+            return
+
+        def claim() -> Claim:
+            self._claim = Claim(self.team, self._config, places, leased=True)
+            return self._claim
+
+        (tier, _), (directory, _) = places
+        if replica := self._replicas.inherit(self.team, tier, directory, step, self.damaged, claim):
+            self.choice.engine.ended(replica)
 
     def prepare(self, request: Request) -> None:
         self.drain()
@@ -220,7 +240,7 @@ class Saver:
 
     def _ended(self, ticket: Ticket, commit: Commit | None) -> None:
         if commit is not None:
-            self._last = commit
+            self.base, self._saved = commit, True
             if self._claim is not None:
                 self._claim.unsound.discard(ticket.id)
 
@@ -256,6 +276,7 @@ class Saver:
         for handle in self._handles:
             if not handle._reported:
                 handle._raise_error()
+        self._replicas.raise_unreported()
         error, self._flush_error = self._flush_error, None
         if error is not None:
             raise error
@@ -290,7 +311,7 @@ class Saver:
 
         def close() -> None:
             self._shut_down()
-            if not self._handles and self._flush_error is None:
+            if not self._handles and self._flush_error is None and not self._replicas.failed:
                 exit.not_at_exit(self._at_exit)
 
         if os.getpid() == self._pid and not self.closed:
@@ -333,12 +354,13 @@ class Saver:
                 if self._threads is not None:
                     self._threads.shutdown()
                 self.choice.engine.close()
+            self._replicas.close()
             self._release()
 
     def _release(self) -> None:
         claim, self._claim = self._claim, None
         if claim is not None:
-            claim.close(prune=self._last is not None)
+            claim.close(prune=self._saved)
 
 
 def _after(earlier: SaveHandle, control: Control) -> Callable[[], None]:
