@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from engines.catalog.ticket import Commit
 from engines.checkpointer.candidates import Candidate
 from engines.checkpointer.frozen import check_unchanged
 from engines.config import CheckpointConfig
@@ -58,6 +59,8 @@ class Loader:
     """Whether an attempt has begun to write into the live state, on any rank."""
     _touched: set[str] = field(default_factory=set)
     loaded: list[str] = field(default_factory=list)
+    base: Commit | None = None
+    """This rank's files in the loaded checkpoint, for an incremental save to link to."""
     _saved_keys: list[Any] = field(default_factory=list)
 
     def load(self, candidate: Candidate) -> LoadResult:
@@ -78,6 +81,8 @@ class Loader:
             self._apply(session, plan, replaced)
             self.loaded = [stored.name for stored, _ in plan.reads]
             bytes_read = session.transfer.bytes_read
+            for folder, part in source.copies_of(self.team.rank)[:1]:
+                self.base = Commit(source.summary.id, folder.path().rpartition("/")[2], part, 0)
         for message in dict.fromkeys(plan.warnings):
             warnings.warn(message, CheckpointWarning, stacklevel=5)
         return replace(result, bytes_read=bytes_read, duration=time.perf_counter() - started)

@@ -128,8 +128,8 @@ class Source:
         """The saving ranks whose files this process can see."""
         return sorted(self._holders)
 
-    def folders_of(self, rank: int) -> list[Location]:
-        return [folder for folder, _ in self._holders.get(rank, ())]
+    def copies_of(self, rank: int) -> list[tuple[Location, Part]]:
+        return self._holders.get(rank, [])
 
     def has_table(self, rank: int) -> bool:
         return rank in self._tables or rank in self._holders

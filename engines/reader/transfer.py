@@ -64,7 +64,7 @@ class Transfer:
 
     def check_files(self, blocks: Sequence[Block]) -> None:
         """Find missing and truncated files before anything live has been overwritten."""
-        first = {(block.rank, block.file): block for block in blocks if self._source.folders_of(block.rank)}
+        first = {(block.rank, block.file): block for block in blocks if self._source.copies_of(block.rank)}
         self.each(lambda block: self._from_any_copy(block, lambda file, path: None), first.values())
 
     def run(self, blocks: Sequence[Block], progress: Callable[[int], object] | None = None) -> None:
@@ -111,7 +111,7 @@ class Transfer:
                     _scatter(move, start, part)
 
     def _from_any_copy(self, block: Block, action: Callable[[FileReader, str], None]) -> None:
-        folders, problems = self._source.folders_of(block.rank), []
+        folders, problems = [folder for folder, _ in self._source.copies_of(block.rank)], []
         for folder in folders:
             path = folder.path(block.record.name)
             if path in self._bad and folder is not folders[-1]:
