@@ -160,7 +160,7 @@ def owned(prefix: str | None) -> str:
     stems = "(model/(pytorch_model|model)|optimizer/(pytorch_optim|optimizer))"
     return (
         rf"{stems}({tag}-\d{{5}}\.(bin|safetensors)|\.(bin|safetensors)\.index{tag}\.json)"
-        rf"|optimizer/pytorch_optim_group{tag}\.bin|(model|optimizer){tag}\.(bin|safetensors)"
+        rf"|optimizer/pytorch_optim_group{tag}\.bin"
     )
 
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from engines.convert import deepspeed_partitions as partitions
+from engines.convert import peft
 from engines.convert.errors import ConversionError
-from engines.convert.files import missing, named_by
+from engines.convert.files import missing, named_by, read_json
 from engines.convert.huggingface import read_configs
 from engines.convert.lazy import Lazy, held
 from engines.convert.pickles import Record
@@ -70,6 +71,8 @@ def read(source: Source) -> Imported:
         raise _unsupported(folder, "tensor or pipeline parallelism")
 
     imported = Imported({}, first["global_steps"], read_configs(source.path))
+    if (source.path / peft.CONFIG).is_file():
+        imported.notes["peft_config"] = {"default": read_json(source.path / peft.CONFIG)}
     model = dict(first["module"])
     if first.get("param_shapes") is None:
         wrapper = first["optimizer"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import warnings
@@ -155,7 +154,10 @@ def _lazy_state(opened: Checkpoint) -> tuple[dict[Any, Any], dict[Any, list[str]
         omitted.setdefault(key, []).append(rest)
 
     def lazy(stored: Stored) -> Lazy:
-        made = Lazy(stored.shape, stored.dtype, lambda: opened.read(stored).detach())
+        def read_range(start: int, out: torch.Tensor) -> None:
+            out.copy_(opened.read_range(stored, start, start + len(out)))
+
+        made = Lazy(stored.shape, stored.dtype, lambda: opened.read(stored).detach(), read_range)
         return tensors.setdefault((stored.name, stored.owner), made)
 
     return replaced(tree, Stored, lazy), omitted
@@ -227,22 +229,28 @@ def _model_key(state: dict[Any, Any], chosen: str | None) -> Any:
 
 
 def _cast(model: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
-    if dtype is None:
-        return model
-
-    def read(key: str, tensor: Lazy) -> torch.Tensor:
-        stored = tensor.read()
-        result = stored.to(dtype)
-        risky = dtype == torch.float16 and result.numel() and max(map(abs, result.aminmax())) == torch.inf
-        if risky and (result.isinf() & stored.isfinite()).any():
-            message = f"{printable(key)} has values beyond the range of fp16, which become infinite."
-            warnings.warn(f"{message} bf16 would hold them.", CheckpointWarning, stacklevel=1)
-        return result
-
     casts: dict[int, Lazy] = {}
     for key, tensor in model.items():
         # bitsandbytes keeps its fp32 scales under the quantized weight's key, or as SCB.
         scale = key.rpartition(".")[0] in model or key.endswith(".SCB")
         if isinstance(tensor, Lazy) and huggingface.is_plain_float(tensor) and not scale:
-            casts.setdefault(id(tensor), Lazy(tensor.shape, dtype, functools.partial(read, key, tensor)))
+            casts.setdefault(id(tensor), tensor if dtype in (None, tensor.dtype) else _as(dtype, key, tensor))
     return {key: casts.get(id(value), value) for key, value in model.items()}
+
+
+def _as(dtype: Any, key: str, tensor: Lazy) -> Lazy:
+    def read_range(start: int, out: torch.Tensor) -> None:
+        stored = torch.empty(len(out), dtype=tensor.dtype)
+        tensor.fill(start, stored)
+        out.copy_(stored)
+        risky = dtype == torch.float16 and len(out) and max(map(abs, out.aminmax())) == torch.inf
+        if risky and (out.isinf() & stored.isfinite()).any():
+            message = f"{printable(key)} has values beyond the range of fp16, which become infinite."
+            warnings.warn(f"{message} bf16 would hold them.", CheckpointWarning, stacklevel=1)
+
+    def read() -> torch.Tensor:
+        result = torch.empty(tensor.shape, dtype=dtype)
+        read_range(0, result.view(-1))
+        return result
+
+    return Lazy(tensor.shape, dtype, read, read_range)

@@ -6,13 +6,14 @@ transformers knows how, so it is asked, about its own model classes and never ab
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from typing import Any
 
 import torch
 
 from engines.convert.errors import ConversionError
-from engines.convert.lazy import Lazy, held, replaced
+from engines.convert.lazy import Lazy, held, leaves, replaced
 from engines.convert.source import Imported
 from engines.errors import printable
 
@@ -101,9 +102,12 @@ def _inert(config: dict[str, Any]) -> dict[str, Any]:
 def _as_loaded(skeleton: Any, weights: dict[str, Any], imported: Imported) -> dict[str, Any]:
     """Let transformers rename and fuse, which takes memory for the whole model."""
     tensors = replaced(weights, Lazy, lambda tensor: tensor.read())
+    # It casts every weight to one dtype, which must lose nothing.
+    floats = {tensor.dtype for tensor in leaves(weights) if tensor.dtype.is_floating_point}
+    widest = functools.reduce(torch.promote_types, floats) if floats else torch.float32
     try:
         model, report = type(skeleton).from_pretrained(
-            None, config=skeleton.config, state_dict=tensors, dtype="auto", output_loading_info=True
+            None, config=skeleton.config, state_dict=tensors, dtype=widest, output_loading_info=True
         )
     except Exception as error:
         raise ConversionError(

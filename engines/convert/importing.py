@@ -20,7 +20,6 @@ from engines.convert import colossalai, dcp, deepspeed, huggingface, peft, torch
 from engines.convert.errors import ConversionError
 from engines.convert.files import local_path, parsing
 from engines.convert.lazy import Lazy, Meter, Progress, leaves, replaced
-from engines.convert.shards import size_of
 from engines.convert.source import Imported, Source, is_optimizer, renamed_optimizer
 from engines.convert.values import without_records
 from engines.errors import (
@@ -44,6 +43,7 @@ _READERS = {
     "hf": huggingface,
     "colossalai": colossalai,
 }
+_LARGE_TENSOR = 160 << 20
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
@@ -94,7 +94,10 @@ def import_checkpoint(
     options = Source(local_path(source, "The source"), names[0], names[1], prefix, weights_only, classes)
     kind, imported = _read_source(options)
     step = (imported.step or 0) if step is None else step
-    nbytes = size_of(list(dict.fromkeys(leaves(imported.state))))
+    sizes = [tensor.nbytes for tensor in set(leaves(imported.state))]
+    nbytes = sum(sizes)
+    # Several threads have two or three tensors in memory at a time.
+    writer = {"type": "fast", "io_threads": 1} if max(sizes, default=0) > _LARGE_TENSOR else "fast"
     notes = {"model": {**imported.notes, "imported_from": kind}}
     location = resolve(directory, storage_options)
     _refuse_to_replace(location, step)
@@ -103,7 +106,9 @@ def import_checkpoint(
     with (
         _removed_on_failure(location),
         _as_computed(imported.state, meter) as state,
-        Checkpointer(directory, collective=False, storage_options=storage_options) as checkpointer,
+        Checkpointer(
+            directory, collective=False, writer=writer, storage_options=storage_options
+        ) as checkpointer,
     ):
         path = checkpointer.save(step, state, notes=notes, partial=True).path
     meter.finish()

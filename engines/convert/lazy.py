@@ -9,14 +9,15 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
 from engines.errors import CorruptCheckpoint
 from engines.format.regions import strides
 
-Progress = Callable[[int, int], None]
+Progress = Callable[[int, int], object]
+_PART_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
@@ -125,24 +126,24 @@ def held(tensor: torch.Tensor) -> Lazy:
 
 def replaced(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """A copy of `tree` with `replace(leaf)` for each leaf of type `kind`. Ties stay ties."""
-    done: dict[int, Any] = {}
+    return _replaced(tree, kind, replace, {})
 
-    def visit(node: Any) -> Any:
-        if isinstance(node, kind):
-            if id(node) not in done:
-                done[id(node)] = replace(node)
-            return done[id(node)]
-        if isinstance(node, dict):
-            # A copy keeps the dict's type, which schedulers rely on.
-            mapping = copy.copy(node)
-            for key, value in node.items():
-                mapping[key] = visit(value)
-            return mapping
-        if type(node) in (list, tuple, deque):
-            return type(node)(map(visit, node))
-        return node
 
-    return visit(tree)
+def _replaced(node: Any, kind: type, replace: Callable[[Any], Any], done: dict[int, Any]) -> Any:
+    # Not a closure, which would be a cycle and keep every tensor until the next collection.
+    if isinstance(node, kind):
+        if id(node) not in done:
+            done[id(node)] = replace(node)
+        return done[id(node)]
+    if isinstance(node, dict):
+        # A copy keeps the dict's type, which schedulers rely on.
+        mapping = copy.copy(node)
+        for key, value in node.items():
+            mapping[key] = _replaced(value, kind, replace, done)
+        return mapping
+    if type(node) in (list, tuple, deque):
+        return type(node)(_replaced(item, kind, replace, done) for item in node)
+    return node
 
 
 def leaves(tree: Any) -> Iterator[Lazy]:
@@ -170,6 +171,18 @@ class Meter:
         value = tensor.read()
         self._add(tensor.nbytes)
         return value
+
+    def copy(self, tensor: Lazy, file: IO[bytes]) -> None:
+        """Write a tensor's bytes, through one small buffer if it can be read in parts."""
+        if tensor.read_range is None or tensor.nbytes <= _PART_BYTES:
+            file.write(raw_bytes(self.read(tensor)))
+            return
+        buffer = torch.empty(_PART_BYTES // tensor.dtype.itemsize, dtype=tensor.dtype)
+        for start in range(0, tensor.numel, len(buffer)):
+            part = buffer[: tensor.numel - start]
+            tensor.read_range(start, part)
+            file.write(raw_bytes(part))
+            self._add(part.nbytes)
 
     def finish(self) -> None:
         """Count what turned out to need no reading, such as a tie's second name."""

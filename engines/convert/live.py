@@ -22,6 +22,7 @@ from torch import nn
 from engines.catalog.liveness import Identity, polls
 from engines.checkpointer import exit
 from engines.checkpointer.handle import SaveHandle
+from engines.checkpointer.request import Request
 from engines.checkpointer.saver import Saver
 from engines.config import CheckpointConfig
 from engines.convert import peft
@@ -30,7 +31,6 @@ from engines.convert.exporting import Options, checked_options, export
 from engines.convert.files import local_path
 from engines.convert.publish import check_kind, claimed, scratch_beside
 from engines.errors import ConfigError, SaveFailed
-from engines.reader.checkpoint import open_checkpoint
 from engines.state import modules
 from engines.state.protocol import SaveContext
 from engines.state.sharded import Spread
@@ -40,6 +40,7 @@ from engines.team import Team, team_of
 
 log = logging.getLogger("engines")
 _PATIENCE_SECONDS = 10.0
+_SETTINGS = ("writer", "fallback", "snapshot", "timeout", "data_parallel")
 _OPTIONS = ("dtype", "max_shard_size", "prefix", "config")
 _unfinished: list[ExportHandle] = []
 os.register_at_fork(after_in_child=_unfinished.clear)
@@ -51,7 +52,7 @@ def save_pretrained(
     """Write a Hugging Face folder, or a PEFT model's adapters, through the configured engine. Collective.
 
     With an asynchronous engine this returns once the weights are safe, and the rest is done before the
-    process exits. The options are `dtype`, `max_shard_size`, `prefix` and `config`, as for `export_checkpoint`.
+    process exits. It takes `dtype`, `max_shard_size`, `prefix` and `config`, as `export_checkpoint` does.
     """
     started = time.perf_counter()
     team, weights = team_of(), _Weights(model)
@@ -82,17 +83,12 @@ def save_pretrained(
             # A failure has now been raised on every rank.
             for earlier in tuple(_unfinished):
                 earlier._forget()
-        kept = {
-            key: getattr(checkpoint, key)
-            for key in ("writer", "fallback", "snapshot", "timeout", "data_parallel")
-        }
-        place = Path(scratch, "weights")
-        # Without a lease there are no tiers either, where these weights would pass for the job's newest save.
+        # A folder of its own goes through no tier, where these weights would pass for the job's newest save.
         saver = Saver(
-            CheckpointConfig(directory=str(place), **kept), resolve(place), lambda: team, leased=False
+            CheckpointConfig(**{key: getattr(checkpoint, key) for key in _SETTINGS}), None, lambda: team
         )
         cleanup.callback(saver.close)
-        saving = saver.save(None, {"model": weights}, lambda: ({}, {}, False), started)
+        saving = saver.save(Request({"model": weights}, started, folder=resolve(Path(scratch, "weights"))))
         outcome = _Outcome(Path(scratch), team, Identity(*leader), checkpoint.timeout)
         handle = ExportHandle(out, saving, checked[0], outcome, cleanup.pop_all())
     if not saver.choice.engine.asynchronous:
@@ -108,7 +104,7 @@ class _Weights:
         self.format = "peft" if isinstance(getattr(self._model, "peft_config", None), dict) else "hf"
 
     def checkpoint_state(self, context: SaveContext) -> Any:
-        model = self._model
+        model: Any = self._model
         if hasattr(type(model), "checkpoint_state"):
             state = model.checkpoint_state(context)
         elif isinstance(model, nn.Module):
@@ -156,7 +152,10 @@ class _Outcome:
         progress, moved_at = "", 0.0
         for waited in polls(0.001, 0.2):
             alive = self._leader.alive()
-            names = os.listdir(self.scratch)
+            try:
+                names = os.listdir(self.scratch)
+            except FileNotFoundError:
+                return  # Rank 0 has ended and stopped waiting for this one. It reports a failure itself.
             if "failed" in names:
                 raise SaveFailed(self._read("message") or "The export failed on rank 0.", 0)
             if "exported" in names:
@@ -250,9 +249,7 @@ class ExportHandle:
     def _finish(self) -> None:
         outcome, weights = self._outcome, self._outcome.scratch / "weights"
         self._saving.wait()
-        with open_checkpoint(weights) as saved:
-            shared = saved.summary.ranks is None
-        if not shared:
+        if self._saving._scattered:
             self._cleanup.callback(shutil.rmtree, outcome.scratch, ignore_errors=True)
             raise ConversionError("its storage is not shared by all ranks. Choose a folder that is.")
         if outcome.rank:

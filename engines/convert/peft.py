@@ -112,7 +112,7 @@ def _under_peft_model(key: str) -> str:
 
 
 def owned(prefix: str | None) -> str:
-    return r"adapter_model\.(safetensors|bin)"
+    return re.escape(_WEIGHTS[0])
 
 
 def write(export: Export) -> None:

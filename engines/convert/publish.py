@@ -90,7 +90,9 @@ def _merge(staged: Path, out: Path, owned: str) -> None:
     new = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
     folders = {name.parent for name in new}
     old = [path.relative_to(out) for pattern in ("*", "*/*") for path in out.glob(pattern) if path.is_file()]
-    stale = [name for name in old if re.fullmatch(owned, name.as_posix())]
+    stale = [
+        name for name in old if re.fullmatch(owned, name.as_posix()) or (name in new and _is_entry(name))
+    ]
     # One file of weights replaces another in a single step.
     if len(stale) > 1 or not set(stale) <= set(new):
         for name in sorted(stale, key=_is_entry, reverse=True):

@@ -12,7 +12,7 @@ import torch
 
 from engines.convert.errors import ConversionError
 from engines.convert.files import missing, parsing
-from engines.convert.lazy import Extent, Lazy, Meter, in_file, raw_bytes
+from engines.convert.lazy import Extent, Lazy, Meter, in_file
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -74,4 +74,4 @@ def write_safetensors(path: Path, tensors: Mapping[str, Any], meter: Meter, **me
     with open(path, "wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for _, tensor in ordered:
-            file.write(raw_bytes(meter.read(tensor)))
+            meter.copy(tensor, file)

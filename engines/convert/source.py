@@ -87,6 +87,8 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
             state[role] = candidates[key]
             del rest[key]
     step = next((rest[key] for key in _STEP_KEYS if _is_count(rest.get(key))), None)
+    if isinstance(rest.get("loss_scale"), dict) and "good_steps" in rest["loss_scale"]:
+        state["loss_scale"] = rest.pop("loss_scale")
     # Under these keys a resume expects this library's own layouts.
     for key in [key for key in rest if key in RESERVED_KEYS]:
         if (displaced := rest.pop(key)) is not None:

@@ -14,7 +14,7 @@ from typing import IO, Any
 import torch
 
 from engines.convert.files import parsing
-from engines.convert.lazy import Extent, Lazy, Meter, raw_bytes
+from engines.convert.lazy import Extent, Lazy, Meter
 from engines.convert.pickles import STORAGE_DTYPES, Unpickler
 from engines.format.regions import strides
 
@@ -111,7 +111,7 @@ def write_archive(path: Path, value: Any, meter: Meter) -> None:
             padding = -(file.tell() + _LOCAL_HEADER + len(entry.filename) + 4 + _ZIP64_FIELD) % _ALIGNMENT
             entry.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
             with archive.open(entry, "w", force_zip64=True) as record:
-                record.write(raw_bytes(meter.read(tensor)))
+                meter.copy(tensor, record)
         archive.writestr("archive/version", "3\n")
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import engines
-from engines.convert import EXPORT_FORMATS, ConversionError, export_checkpoint
+from engines.convert import EXPORT_FORMATS, ConversionError, export_checkpoint, lazy
 from engines.testing.ranks import run_ranks
 from tests.engines.convert.peers import adamw, assert_same, expected, gpt2, imported, logits, moments
 
@@ -228,3 +228,31 @@ def test_through_a_url(tmp_path):
     imported("hf_sharded", url)
     export_checkpoint(url, tmp_path / "out.pt", to="torch")
     assert_same(torch.load(tmp_path / "out.pt")["model"], expected("hf_sharded"))
+
+
+@pytest.mark.filterwarnings("ignore:.*no config.json")
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_large_tensors_pass_in_parts(dtype, monkeypatch, tmp_path):
+    monkeypatch.setattr(lazy, "_PART_BYTES", 1000)
+    model, calls = {"w": torch.randn(37, 41), "n": torch.arange(1000)}, []
+    engines.save({"model": model}, tmp_path / "in")
+    export_checkpoint(
+        tmp_path / "in", tmp_path / "hf", to="hf", dtype=dtype, progress=lambda n, _: calls.append(n)
+    )
+    export_checkpoint(tmp_path / "in", tmp_path / "out.pt", to="torch", dtype=dtype)
+    model["w"] = model["w"].to(dtype)
+    assert_same(
+        [load_file(tmp_path / "hf/model.safetensors"), torch.load(tmp_path / "out.pt")["model"]], [model] * 2
+    )
+    assert max(np.diff(calls)) == 1000
+
+
+def test_a_directory_gives_its_newest_save_or_an_error(tmp_path):
+    with engines.Checkpointer(tmp_path / "in") as checkpointer:
+        for step in (9, 5):
+            newest = Path(checkpointer.save(step, {"model": {"w": torch.tensor(step)}}).path)
+    assert export_checkpoint(tmp_path / "in", tmp_path / "out.pt", to="torch").step == 5
+    (newest / "manifest.json").write_text("{}")
+    with pytest.raises(engines.CorruptCheckpoint, match=newest.name):
+        export_checkpoint(tmp_path / "in", tmp_path / "out.pt", to="torch")
+    assert torch.load(tmp_path / "out.pt")["model"]["w"] == 5

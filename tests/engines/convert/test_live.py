@@ -6,11 +6,9 @@ import sys
 import threading
 from unittest import mock
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from safetensors.torch import load_file
 from torch import nn
 
@@ -29,7 +27,7 @@ def test_each_engine_writes_a_folder_and_leaves_nothing_else(writer, tmp_path):
     handle = save_pretrained(CheckpointConfig(writer=writer), model, tmp_path / "out", max_shard_size="8kB")
     assert handle.done() or writer in ("pinned", "decoupled")
     handle.wait()
-    assert_same(logits(transformers.AutoModelForCausalLM.from_pretrained(handle.path)), logits(model))
+    assert_same(logits(type(model).from_pretrained(handle.path)), logits(model))
     assert os.listdir(tmp_path) == ["out"] and len(os.listdir(handle.path)) == 7
 
 
@@ -52,6 +50,8 @@ def test_training_and_the_tokenizer_need_not_wait(monkeypatch, tmp_path):
 
 
 def test_an_adapter_s_base_is_never_written(monkeypatch, tmp_path):
+    import peft
+
     base, sizes, export = gpt2(), [], live.export
 
     def watched(path, *args, **options):
@@ -68,6 +68,8 @@ def test_an_adapter_s_base_is_never_written(monkeypatch, tmp_path):
 
 
 def test_adapters_added_by_transformers(tmp_path):
+    import peft
+
     base = gpt2()
     model = copy.deepcopy(base)
     model.add_adapter(peft.LoraConfig(r=2, target_modules=["c_attn"], init_lora_weights=False))

@@ -5,7 +5,10 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
 
+import engines
 from engines.testing.ranks import run_ranks
 from tests.engines.convert import toy
 from tests.engines.convert.peers import (
@@ -31,15 +34,28 @@ def with_adapter(model):
     return peft.get_peft_model(model, config)
 
 
-def resume_and_save_again(folder, stages):
-    import engines
+def bare(layout):
+    """A module with a model's parameters and none of its code, whose import would take ranks seconds."""
+    root = nn.Module()
+    for key, parameter in layout.items():
+        *path, name = key.split(".")
+        module = root
+        for part in path:
+            if part not in module._modules:
+                module.add_module(part, nn.Module())
+            module = module._modules[part]
+        module.register_parameter(name, parameter)
+    return root
+
+
+def resume_and_save_again(folder, layouts, shift):
     from zero_core import ZeroPlugin
 
     warnings.simplefilter("ignore")
-    for case, stage in zip(GPT2_CASES, stages, strict=True):
-        plain = with_adapter(gpt2("hf_sharded")) if case == "peft_lora" else gpt2()
-        precision = "bf16" if "bf16" in case else "fp32"
-        with ZeroPlugin(stage=stage, precision=precision, checkpoint={"directory": folder / case}) as zero:
+    for index, (case, layout) in enumerate(layouts.items()):
+        plain = bare(layout)
+        settings = {"stage": (index + shift) % 4, "precision": "bf16" if "bf16" in case else "fp32"}
+        with ZeroPlugin(**settings, checkpoint={"directory": folder / case}) as zero:
             model, _ = zero.configure(plain, adamw(plain))
             assert zero.resume() == (3 if expected(case, "exp_avg") else 0)
             weights = model.full_state_dict()
@@ -49,50 +65,64 @@ def resume_and_save_again(folder, stages):
             assert_same({name: entry[kind] for name, entry in state.items()}, expected(case, kind))
 
 
-def export_at_each_stage(folder):
-    from zero_core import ZeroPlugin
-
-    warnings.simplefilter("ignore")
-    results = {}
-    for stage, adapter in ((0, False), (1, True), (2, False), (3, False), (3, True)):
-        torch.manual_seed(0)
-        plain = with_adapter(gpt2("hf_sharded")) if adapter else gpt2("hf_sharded")
-        with ZeroPlugin(stage=stage, checkpoint={"writer": "pinned"}) as zero:
-            model, optimizer = zero.configure(plain, adamw(plain))
-            for step in (1, 2):
-                optimizer.backward(model(TOKENS, labels=TOKENS).loss)
-                optimizer.step()
-                optimizer.zero_grad()
-                if step == 1:
-                    wanted = logits(model)
-                    handle = model.save_pretrained(folder / f"export-{stage}-{adapter}")
-            handle.wait()
-        results[handle.path] = adapter, wanted
-    return results
-
-
-def resume_and_export(folder, stages):
-    resume_and_save_again(folder, stages)
-    return export_at_each_stage(folder)
-
-
 @pytest.mark.parametrize(
     ("world_size", "shift"), [(3, 0), *(pytest.param(w, w, marks=pytest.mark.slow) for w in (1, 2, 3))]
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_every_case_resumes_and_every_stage_exports(world_size, shift, tmp_path):
+def test_every_case_resumes(world_size, shift, tmp_path):
+    layouts = {}
+    for case in GPT2_CASES:
+        imported(case, tmp_path / case)
+        layouts[case] = (with_adapter(gpt2()) if case == "peft_lora" else gpt2()).state_dict(keep_vars=True)
+    run_ranks(resume_and_save_again, world_size, tmp_path, layouts, shift)
+
+
+def export_between_steps(model, batch, folder, read, **settings):
+    from zero_core import ZeroPlugin
+
+    warnings.simplefilter("ignore")
+    with ZeroPlugin(**settings, checkpoint={"writer": "pinned"}) as zero:
+        model, optimizer = zero.configure(model, adamw(model))
+        for step in (1, 2):
+            output = model(**batch)
+            optimizer.backward(getattr(output, "loss", output))
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 1:
+                wanted, handle = read(model), model.save_pretrained(folder)
+        handle.wait()
+    return wanted
+
+
+def export_masters(folder):
+    for stage in range(4):
+        batch, out = {"tokens": toy.batch(0, dist.get_rank(), 2)}, folder / str(stage)
+        settings = {"stage": stage, "precision": "bf16"}
+        wanted = export_between_steps(toy.Toy(), batch, out, lambda m: m.full_state_dict(), **settings)
+        assert_same(load_file(out / "model.safetensors"), wanted)
+
+
+def test_save_pretrained_has_the_masters_of_that_moment_at_every_stage(tmp_path):
+    run_ranks(export_masters, 2, tmp_path)
+
+
+def export_and_open(folder):
     import peft
     import transformers
 
-    for case in GPT2_CASES:
-        imported(case, tmp_path / case)
-    stages = [(index + shift) % 4 for index in range(len(GPT2_CASES))]
-    for path, (adapter, wanted) in run_ranks(resume_and_export, world_size, tmp_path, stages)[0].items():
-        if adapter:
-            model = peft.PeftModel.from_pretrained(gpt2("hf_sharded"), path)
-        else:
-            model = transformers.AutoModelForCausalLM.from_pretrained(path)
-        assert_same(logits(model), wanted)
+    batch = {"input_ids": TOKENS, "labels": TOKENS}
+    for stage in range(4):
+        wanted = export_between_steps(gpt2("hf_sharded"), batch, folder / "hf", logits, stage=stage)
+        assert_same(logits(transformers.AutoModelForCausalLM.from_pretrained(folder / "hf")), wanted)
+        torch.manual_seed(0)
+        model = with_adapter(gpt2("hf_sharded"))
+        wanted = export_between_steps(model, batch, folder / "peft", logits, stage=stage)
+        assert_same(logits(peft.PeftModel.from_pretrained(gpt2("hf_sharded"), folder / "peft")), wanted)
+
+
+@pytest.mark.slow
+def test_transformers_and_peft_open_what_every_stage_writes(tmp_path):
+    run_ranks(export_and_open, 2, tmp_path)
 
 
 RUNS = {
