@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from engines.format.table import FileSpec
     from engines.staging.arena import Arena
     from engines.staging.devices import HostBuffer
+    from engines.staging.ring import Ring
     from engines.staging.snapshot import Snapshot, SnapshotFile
     from engines.storage.memory import map_shared, touch
     from engines.storage.watermark import Watermark
@@ -37,6 +38,7 @@ else:
             "engines.format.table": ["FileSpec"],
             "engines.staging.arena": ["Arena"],
             "engines.staging.devices": ["HostBuffer"],
+            "engines.staging.ring": ["Ring"],
             "engines.staging.snapshot": ["Snapshot", "SnapshotFile"],
             "engines.storage.memory": ["map_shared", "touch"],
             "engines.storage.watermark": ["Watermark"],
@@ -58,6 +60,7 @@ __all__ = [
     "FileSpec",
     "HostBuffer",
     "Replica",
+    "Ring",
     "Seconds",
     "Sink",
     "SinkStream",

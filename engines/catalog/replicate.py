@@ -226,7 +226,7 @@ class Replica:
 
     def _raise_unreported(self) -> None:
         # By the alarm too, so that all ranks raise in the same call though some are still clearing up.
-        if not self._reported and self.started and not self.done() and (failure := self._alarm.failure()):
+        if not self._reported and not self.done() and (failure := self._alarm.failure()):
             self._reported = True
             raise self._explain(failure)
         if self._error is not None and not self._reported:

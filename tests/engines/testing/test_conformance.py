@@ -1,0 +1,39 @@
+import pytest
+
+from engines.testing import EngineConformance
+
+pytestmark = pytest.mark.usefixtures("faulty_engines")
+
+
+@pytest.mark.parametrize(
+    ("engine", "test", "finding"),
+    [
+        ("LosesLargeOffsets", "round_trips", "step 1/sizes/.* is not what was saved"),
+        ("NeedsSteps", "single_folder", "TypeError"),
+        ("KeepsLiveTensors", "snapshot_isolation", "changed after save.* is not what was saved"),
+        ("SharesOneBuffer", "snapshot_isolation", "CorruptCheckpoint|is not what was saved"),
+        ("KeepsDeferredTensors", "deferred_snapshots", "training overtook.* is not what was saved"),
+        ("KeepsEverything", "retention", r"keep_last=2 left \[9, 10, 11, 5\]"),
+        ("TrustsRankZero", "several_ranks", "is not what was saved"),
+        ("SwallowsErrors", "failure", "reported as committed"),
+        ("StaysBroken", "failure_on_one_rank", "RuntimeError: busy"),
+        ("ConfirmsEarly", "exit_without_waiting", "step 2 is not committed"),
+        ("ConfirmsEarly", "kill_after_commit", "resumed at step 1"),
+        ("LeavesALock", "kill_while_writing", "File exists"),
+        ("Hoards", "leaks", "over 12 saves: .* bytes of memory, 1. threads, 1. open files"),
+        ("NeverCloses", "leaks", r"by close\(\): 1 child processes"),
+        ("Hangs", "single_folder", "was still running"),
+    ],
+)
+def test_each_kind_of_fault_is_caught(engine, test, finding, tmp_path):
+    class Suite(EngineConformance):
+        writer = engine
+        timeout = 0.5 if engine == "Hangs" else 60
+
+    with pytest.raises(AssertionError, match=finding):
+        getattr(Suite(), f"test_{test}")(tmp_path)
+
+
+@pytest.mark.slow
+class TestWithoutTheFault(EngineConformance):
+    writer = "sound"
