@@ -1,0 +1,5 @@
+"""The `zero-ckpt` command."""
+
+from engines.cli.program import main
+
+__all__ = ["main"]

@@ -1,0 +1,134 @@
+"""The commands and their flags. Each names the function that runs it, which is imported only then."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from engines.cli.output import FAILED, plain
+
+_PATTERN = "a part of a name, or a whole name with * and ?"
+_CHECKPOINT = "a checkpoint's folder, or a directory for its newest"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # The shell may have put a stranger's file names among the arguments.
+        self.exit(FAILED, f"{self.format_usage()}{self.prog}: error: {plain(message)}\n")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from importlib.metadata import version
+
+        print("zero-ckpt", version("zero-ckpt"))
+        parser.exit()
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="zero-ckpt",
+        description="Look at, check, prune and convert checkpoints, on disk or at a URL.",
+        epilog="Exit status: 0 if all is well, 1 for damage or a difference, 2 for an error.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, run: str, summary: str, *, storage: bool = True) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+        )
+        sub.set_defaults(run=run)
+        sub.add_argument("--json", action="store_true", help="print one JSON document")
+        if storage:
+            _storage(sub)
+        return sub
+
+    sub = command("ls", "listing:run", "list a directory's checkpoints, oldest save first")
+    sub.add_argument("path", metavar="DIR")
+
+    sub = command("inspect", "inspecting:run", "show who wrote a checkpoint, and what it holds")
+    sub.add_argument("path", metavar="CKPT", help=_CHECKPOINT)
+    sub.add_argument(
+        "--tensors", nargs="?", const="*", metavar="PATTERN", help=f"list all tensors, or those of {_PATTERN}"
+    )
+
+    sub = command("verify", "verifying:run", "check every byte against its checksum")
+    sub.add_argument("paths", nargs="+", metavar="CKPT_OR_DIR")
+
+    sub = command("diff", "diffing:run", "show which tensors and values differ, and by how much")
+    sub.add_argument("a", metavar="A", help=_CHECKPOINT)
+    sub.add_argument("b", metavar="B", help="likewise")
+    sub.add_argument("--match", metavar="PATTERN", help=f"compare only these: {_PATTERN}")
+
+    _prune(command("prune", "pruning:run", "remove the checkpoints that no rule keeps"))
+    _import(command("import", "converting:run_import", "bring in another library's checkpoint"))
+    _export(command("export", "converting:run_export", "write a checkpoint in another library's format"))
+    command("engines", "settings:run_engines", "list the installed engines and their options", storage=False)
+
+    sub = command("config", "settings:run_config", "validate a config and print it resolved", storage=False)
+    which = sub.add_mutually_exclusive_group(required=True)
+    which.add_argument("file", nargs="?", metavar="FILE", help="YAML, JSON, TOML, or a DeepSpeed JSON")
+    which.add_argument("--schema", action="store_true", help="print the JSON Schema, for editors")
+    return parser.parse_args(argv)
+
+
+def _storage(sub: argparse.ArgumentParser) -> None:
+    group = sub.add_argument_group("for URLs")
+    group.add_argument(
+        "-o",
+        "--storage-option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option of the fsspec filesystem: text, true or false, or KEY:=JSON; may be repeated",
+    )
+    group.add_argument(
+        "--storage-from", metavar="FILE", help="take checkpoint.storage_options from this config"
+    )
+
+
+def _prune(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("path", nargs="?", metavar="DIR", help="by default the config's directory")
+    sub.add_argument("--config", metavar="FILE", help="take the rules from a config; a flag replaces its key")
+    sub.add_argument("--keep-last", type=int, metavar="N", help="keep the N most recently saved")
+    sub.add_argument("--keep-every", type=int, metavar="N", help="keep steps that are multiples of N")
+    sub.add_argument("--keep-best", metavar="METRIC", help="keep the best by this metric")
+    sub.add_argument("--best-mode", choices=["min", "max"], help="needed if the metric's name does not tell")
+    sub.add_argument("--best-count", type=int, metavar="N", help="how many of the best (default 1)")
+    sub.add_argument("-n", "--dry-run", action="store_true", help="say what would go, and change nothing")
+    sub.add_argument(
+        "--no-verify", action="store_true", help="do not first read the last and the best to check them"
+    )
+
+
+def _import(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("source", metavar="SOURCE", help="a local file or folder; its format is detected")
+    sub.add_argument("path", metavar="DIR", help="the directory that resume() will read")
+    sub.add_argument("--step", type=int, metavar="N", help="the step to record (default: the source's)")
+    sub.add_argument("--weights-only", action="store_true", help="import the model alone")
+    for part in ("model", "optimizer"):
+        sub.add_argument(f"--{part}", metavar="WHERE", help=f"the {part}'s file, folder or key, if ambiguous")
+    sub.add_argument("--prefix", help="ColossalAI's file prefix, or Hugging Face's variant")
+    sub.add_argument(
+        "--ignore-class",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="leave out pickled objects of this class; may be repeated",
+    )
+
+
+def _export(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("path", metavar="CKPT", help=_CHECKPOINT)
+    sub.add_argument("out", metavar="OUT", help="a local folder, or for torch a file")
+    sub.add_argument("--to", required=True, choices=["hf", "peft", "torch", "colossalai", "dcp"])
+    sub.add_argument("--dtype", help="cast the model's floating-point tensors, such as to bf16")
+    sub.add_argument("--max-shard-size", metavar="SIZE", help="such as 2GB")
+    sub.add_argument("--prefix", help="ColossalAI's file prefix, or Hugging Face's variant")
+    sub.add_argument("--config", metavar="PATH", help="a config.json or adapter_config.json, or its folder")
+    sub.add_argument("--model", metavar="KEY", help="the model's key in the state, if there are several")
+    sub.add_argument("--safetensors", action="store_true", default=None, help="for ColossalAI: not .bin")
+    sub.add_argument("--unsharded", action="store_true", help="for ColossalAI: one file for each part")

@@ -1,0 +1,84 @@
+"""`zero-ckpt ls`. It reads two lines of each manifest, and imports no torch."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from engines.catalog.entries import Entry
+from engines.catalog.retention import marked_damaged
+from engines.cli.output import FOUND, OK, Output, Styled, moment, size
+from engines.cli.places import each, find_all, locate
+from engines.errors import UnsupportedVersion
+from engines.format.manifest import Summary
+
+_METRICS_SHOWN = 4
+
+
+def run(args: argparse.Namespace, out: Output) -> int:
+    (place,) = locate(args, args.path)
+    entries = find_all(place, out)
+    records = each(place, lambda entry: describe(entry) | _health(entry), entries)
+    if out.as_json:
+        out.document({"directory": place.path(), "checkpoints": records})
+    elif not entries:
+        out.line(f"{place.path()} has no checkpoints.")
+    else:
+        out.table(
+            ["CHECKPOINT", "STEP", "SAVED", "SIZE", "RANKS", "ENGINE", "METRICS", "NOTE"],
+            [
+                [entry.name, entry.step, *_columns(entry.summary), _note(record)]
+                for entry, record in zip(entries, records, strict=True)
+            ],
+            right=["STEP", "SIZE", "RANKS"],
+        )
+    return FOUND if any(record["status"] == "damaged" for record in records) else OK
+
+
+def describe(entry: Entry) -> dict[str, Any]:
+    """The JSON keys that all commands use for a checkpoint. What a lost summary held is `None`."""
+    summary = entry.summary
+    known = ("engine", "world_size", "tensor_bytes", "metrics", "writer", "partial", "ranks")
+    return {
+        "name": entry.name,
+        "path": entry.folder.path(),
+        "step": entry.step,
+        "id": entry.id,
+        "created": moment(summary.created).isoformat(timespec="seconds") if summary else None,
+        **{key: getattr(summary, key, None) for key in known},
+    }
+
+
+def metrics_text(metrics: dict[str, float | None], limit: int | None = None) -> str:
+    shown = [f"{name}={'nan' if value is None else f'{value:.6g}'}" for name, value in metrics.items()]
+    return " ".join(shown[:limit]) + (" ..." if limit and shown[limit:] else "")
+
+
+def _health(entry: Entry) -> dict[str, Any]:
+    if isinstance(entry.problem, UnsupportedVersion):
+        return {"status": "unsupported", "problem": str(entry.problem)}
+    if entry.problem is not None:
+        return {"status": "damaged", "problem": str(entry.problem)}
+    if marked_damaged([entry]):
+        return {"status": "damaged", "problem": "A job found it damaged. `zero-ckpt verify` names the file."}
+    return {"status": "committed", "problem": None}
+
+
+def _columns(summary: Summary | None) -> list[object]:
+    if summary is None:
+        return [None] * 5
+    return [
+        f"{moment(summary.created):%Y-%m-%d %H:%M:%S}",
+        size(summary.tensor_bytes),
+        summary.world_size,
+        summary.engine,
+        metrics_text(summary.metrics, _METRICS_SHOWN),
+    ]
+
+
+def _note(record: dict[str, Any]) -> object:
+    if record["problem"]:
+        return Styled(record["problem"], "red" if record["status"] == "damaged" else "yellow")
+    if record["ranks"] is not None:
+        return f"one node's part: {len(record['ranks'])} of {record['world_size']} ranks"
+    return "partial" if record["partial"] else None

@@ -1,0 +1,148 @@
+"""`zero-ckpt prune`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from engines.catalog.debris import remove_checkpoint
+from engines.catalog.entries import Entry, list_entries
+from engines.catalog.lease import Lease, check_lease
+from engines.catalog.retention import Retention, marked_damaged
+from engines.cli.listing import describe
+from engines.cli.output import FOUND, OK, Output, Styled, counted, size
+from engines.cli.places import find_all, is_url, require_folder, storage_options
+from engines.config import CheckpointConfig, load_config
+from engines.errors import CheckpointError, ConfigError, CorruptCheckpoint, DirectoryInUse
+from engines.storage.location import Location
+from engines.storage.resolve import resolve
+
+
+def run(args: argparse.Namespace, out: Output) -> int:
+    config = _config(args)
+    path = config.directory if args.path is None else args.path
+    if path is None:
+        raise ConfigError("Name the directory, or give a --config that has checkpoint.directory.")
+    place = resolve(path, storage_options(args, config.storage_options if is_url(path) else None))
+    require_folder(place)
+    best = config.keep_best
+    rules = Retention(
+        config.keep_last, config.keep_every, *((best.metric, best.mode == "max", best.count) if best else ())
+    )
+    if rules.keeps_all:
+        raise ConfigError(
+            "No rule says what to keep. Give --keep-last, --keep-every, --keep-best or --config."
+        )
+    _check(place, rules, out)
+    with contextlib.ExitStack() as stack:
+        job = secrets.token_hex(4)
+        if not args.dry_run and place.names():
+            stack.callback(_lease(place, job, config.timeout).release)
+        entries = list_entries(place)
+        unsound = marked_damaged(entries) if args.no_verify else _verified(entries, rules, out)
+        expired = rules.expired(entries, unsound)
+        for entry in () if args.dry_run else expired:
+            check_lease(place, job)
+            remove_checkpoint(entry.folder)
+    gone = {entry.name for entry in expired}
+    damaged = {e.name for e in entries if e.id in unsound or isinstance(e.problem, CorruptCheckpoint)}
+    if out.as_json:
+        records = [describe(entry) | {"damaged": entry.name in damaged} for entry in entries]
+        removed, kept = ([r for r in records if (r["name"] in gone) is which] for which in (True, False))
+        out.document({"directory": place.path(), "dry_run": args.dry_run, "removed": removed, "kept": kept})
+    else:
+        _print(entries, gone, damaged, args.dry_run, out)
+    return FOUND if damaged - gone else OK
+
+
+def _config(args: argparse.Namespace) -> CheckpointConfig:
+    config = load_config(args.config, training=False).checkpoint
+    keys = _given(keep_last=args.keep_last, keep_every=args.keep_every)
+    if best := _given(metric=args.keep_best, mode=args.best_mode, count=args.best_count):
+        if args.keep_best is None and config.keep_best is None:
+            raise ConfigError("--best-mode and --best-count need --keep-best METRIC.")
+        same_metric = config.keep_best and args.keep_best in (None, config.keep_best.metric)
+        keys["keep_best"] = (dict(config.keep_best or ()) if same_metric else {}) | best
+    try:
+        return load_config(config, checkpoint=keys).checkpoint
+    except ConfigError as error:
+        if "lowest or the highest" not in str(error):
+            raise
+        raise ConfigError(f"Say which {args.keep_best} is best, with --best-mode min or max.") from None
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _check(place: Location, rules: Retention, out: Output) -> None:
+    """Refuse what would remove more than was meant, or would do nothing without saying so."""
+    summaries = [entry.summary for entry in list_entries(place) if entry.summary]
+    if not summaries and any(entry.summary for entry in find_all(place, out)):
+        raise ConfigError(
+            f"{place.path()} is not a Checkpointer's directory, and prune removes only step-N folders in one."
+        )
+    if any(summary.ranks is not None for summary in summaries):
+        raise ConfigError(
+            f"{place.path()} holds one node's parts, and this node cannot tell which checkpoints are whole. "
+            "Set the keep rules in the job, which prunes on every node."
+        )
+    metrics = {name for summary in summaries for name, value in summary.metrics.items() if value is not None}
+    if summaries and rules.best_metric is not None and rules.best_metric not in metrics:
+        raise ConfigError(
+            f'No checkpoint has the metric "{rules.best_metric}", so nothing was removed. '
+            f"They have: {', '.join(sorted(metrics)) or 'none'}."
+        )
+
+
+def _lease(place: Location, job: str, timeout: float) -> Lease:
+    try:
+        return Lease(place, job, timeout)
+    except DirectoryInUse as error:
+        who = str(error).partition(". Two jobs")[0]
+        raise DirectoryInUse(f"{who}, so nothing was removed. Prune once it has ended.") from None
+
+
+def _verified(entries: list[Entry], rules: Retention, out: Output) -> set[str]:
+    """The damaged saves. Each checkpoint that others would go in favour of is read first."""
+    unsound, sound = marked_damaged(entries), set[str]()
+    displacing = replace(rules, keep_last=rules.keep_last or 1, keep_every=None)
+    while rules.expired(entries, unsound):
+        from engines.cli.verifying import check
+
+        passed = {entry.id for entry in displacing.expired(entries, unsound)} | unsound | sound
+        entry = next((e for e in reversed(entries) if e.summary and e.id not in passed), None)
+        if entry is None or entry.id is None:
+            break
+        status, problem, _ = check(entry, f"Verifying {entry.name}", out)
+        if status == "sound":
+            sound.add(entry.id)
+        elif status == "damaged":
+            out.warn(f"{entry.name} does not count as kept. {problem}")
+            unsound.add(entry.id)
+        else:
+            raise problem or CheckpointError(f"{entry.folder.path()} was removed meanwhile. Try again.")
+    return unsound
+
+
+def _print(entries: list[Entry], gone: set[str], damaged: set[str], dry_run: bool, out: Output) -> None:
+    verb = "would remove" if dry_run else "removed"
+    if entries:
+        out.table(
+            ["CHECKPOINT", "SIZE", "ACTION", "NOTE"],
+            [
+                [
+                    entry.name,
+                    entry.summary and size(entry.summary.tensor_bytes),
+                    Styled(verb, "yellow") if entry.name in gone else "keep" if dry_run else "kept",
+                    Styled("damaged", "red") if entry.name in damaged else entry.problem,
+                ]
+                for entry in entries
+            ],
+            right=["SIZE"],
+        )
+    total = size(sum(entry.summary.tensor_bytes for entry in entries if entry.summary and entry.name in gone))
+    out.line(f"{verb.capitalize()} {len(gone)} of {counted(len(entries), 'checkpoint')} ({total}).")

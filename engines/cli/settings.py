@@ -1,0 +1,62 @@
+"""`zero-ckpt engines` and `zero-ckpt config`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+
+import yaml
+from pydantic_core import to_jsonable_python
+
+from engines.cli.output import OK, Output, Styled
+from engines.config import WriterConfig, json_schema, load_config, resolved
+from engines.errors import EngineNotFound
+from engines.registry import engine_options, installed_engines, load_engine
+
+
+def run_engines(args: argparse.Namespace, out: Output) -> int:
+    engines = installed_engines()
+    if out.as_json:
+        out.document({"engines": [dataclasses.asdict(engine) for engine in engines]})
+        return OK
+    out.table(
+        ["ENGINE", "PACKAGE", "VERSION", "SUMMARY"],
+        [
+            [e.name, e.package, e.version, Styled(f"Unusable. {e.error}", "red") if e.error else e.summary]
+            for e in engines
+        ],
+    )
+    options = [
+        [e.name, name, "required" if o.required else json.dumps(o.default), " ".join(o.description.split())]
+        for e in engines
+        for name, o in e.options.items()
+    ]
+    if options:
+        out.line()
+        out.table(["ENGINE", "OPTION", "DEFAULT", "MEANING"], options)
+    return OK
+
+
+def run_config(args: argparse.Namespace, out: Output) -> int:
+    if args.schema:
+        out.document(json_schema())
+        return OK
+    config = load_config(args.file)
+    document, writer, fallback = resolved(config), config.checkpoint.writer, config.checkpoint.fallback
+    if fallback is not None:
+        engine_options(load_engine(fallback, key="checkpoint.fallback"), WriterConfig(type=fallback))
+    try:
+        engine = load_engine(writer.type)
+    except EngineNotFound as error:
+        if fallback is None:
+            raise
+        out.warn(f'{error}\nIts options are not checked, and a job here would fall back to "{fallback}".')
+    else:
+        options = to_jsonable_python(engine_options(engine, writer), fallback=str)
+        document["checkpoint"]["writer"] = {"type": writer.type, **options}
+    if out.as_json:
+        out.document(document)
+    else:
+        print(yaml.safe_dump(document, sort_keys=False), end="")
+    return OK
