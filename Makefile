@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the tests and the published figures were run with. The package itself takes a range.
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+ADD_ONS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+
+.PHONY: demo test test-slow test-deepspeed test-package soak fuzz lint dist
+
+demo: $(VENV)/.core
+	$(BIN)/python docs/examples/demo.py
+	$(BIN)/python -m engines.bench --size 200MB --rounds 3 --peers torch.save,safetensors,dcp --no-memory
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 -m slow
+
+# DeepSpeed compiles an extension on first use, which needs a C++ compiler.
+test-deepspeed: $(VENV)/.dev
+	$(INSTALL) --no-build-isolation "deepspeed>=0.20"
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -q -m deepspeed
+
+test-package: $(VENV)/.dev
+	TORCH="$(TORCH)" $(BIN)/python -m pytest -q -m package
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m tests.soak
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.fuzz
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+dist: $(VENV)/.dev
+	for project in . $(ADD_ONS); do $(BIN)/python -m build --no-isolation --outdir dist $$project || exit; done
+
+$(VENV)/.core: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) "$(TORCH)"
+	$(INSTALL) "$(TORCH)" -e ".[bench]"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core $(addsuffix /pyproject.toml,$(ADD_ONS))
+	$(INSTALL) "$(TORCH)" -e ".[dev]" $(addprefix -e ,$(ADD_ONS))
+	touch $@
