@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from engines.config import Size
 
 _PEERS = ("torch.save", "safetensors", "dcp", "dcp-process", "dcp-thread", "memcpy", "direct-io")
-_ASYNC_PEERS = ("dcp-process", "dcp-thread")
+_ASYNC_PEERS = ("dcp-process", "dcp-thread", "dcp-overlap")
 _SNAPSHOTS = ("auto", "lazy", "eager")
 _GPT2_BYTES = 1_493_277_696
 _DEFAULTS: dict[str, Any] = {
@@ -25,11 +25,11 @@ _DEFAULTS: dict[str, Any] = {
     "peers": None,
     "option": [],
     "memory": True,
-    "steps": 4,
+    "steps": 3,
     "every": 1,
     "tokens": 512,
     "stage": 2,
-    "snapshots": list(_SNAPSHOTS),
+    "snapshots": [],
     "cache": [],
     "worlds": [64, 512, 4096],
     "layers": 80,
@@ -72,7 +72,9 @@ MODES = {
         disk_factor=6,
     ),
     "incremental": Mode("incremental:lora_run", "size ranks engines option", defaults={"rounds": 3}),
-    "throttle": Mode("tiers:slow_store", "size ranks engines option", defaults={"size": 200_000_000}),
+    "throttle": Mode(
+        "tiers:slow_store", "size engines option", disk_factor=7, defaults={"size": 200_000_000, "rounds": 3}
+    ),
     "simulate": Mode(
         "simulation:large_jobs", "worlds layers memory", [], disk_factor=0, defaults={"rounds": 3}
     ),
@@ -93,10 +95,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if unknown := [kind for kind in given.get("snapshots", ()) if kind not in _SNAPSHOTS]:
         parser.error(f"--snapshots: {unknown[0]} is not one of {', '.join(_SNAPSHOTS)}.")
     values = _DEFAULTS | {"memory": "memory" in mode.flags} | mode.defaults | given | {"mode": name}
-    if values["every"] > values["steps"]:
-        parser.error(f"--every {values['every']} would never save in {values['steps']} steps. Raise --steps.")
-    if not values["snapshots"]:
-        parser.error(f"--snapshots needs one of {', '.join(_SNAPSHOTS)}.")
+    if "steps" not in given:
+        values["steps"] = max(1, values["steps"] // values["every"]) * values["every"]
+    if values["steps"] % values["every"]:
+        parser.error(f"--steps must be a multiple of --every, which is {values['every']}.")
+    if any(world % 64 for world in values["worlds"]) or values["layers"] % 8:
+        parser.error("--worlds must be multiples of 64 and --layers of 8, to fit the 3D layout.")
     return argparse.Namespace(**values | {"cache": dict(values["cache"])})
 
 
@@ -109,6 +113,20 @@ def positive(text: str) -> int:
 def names(text: str) -> list[str]:
     found = dict.fromkeys(name.strip().lower() for name in text.split(","))
     return [name for name in found if name not in ("", "none")]
+
+
+def add_output_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--no-memory", dest="memory", action="store_false", help="skip the pass that measures memory")
+    add(
+        "--json",
+        nargs="?",
+        const="-",
+        default=None,
+        metavar="FILE",
+        help="to FILE, or in place of the tables",
+    )
+    add("--plot", default=None, metavar="FILE", help="draw the results as .png, .svg or .pdf")
 
 
 def _size(text: str) -> int:
@@ -157,9 +175,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--size", type=_size, help="of the state (1.49GB; --scaling: 500MB; --throttle: 200MB)")
     add("--dir", default=".", help="a folder on the disk to measure (the current one); it is left as it was")
     add("--ranks", type=positive, help="processes that share the state (1)")
-    add("--rounds", type=positive, help="after the warm-up (7; --incremental and --simulate: 3)")
+    add("--rounds", type=positive, help="after the warm-up (7; --incremental, --throttle and --simulate: 3)")
     add("--engines", type=names, metavar="A,B", help="or none (all that are installed)")
-    add("--peers", type=names, metavar="A,B", help=f"of {', '.join(_PEERS)}; or none")
+    add(
+        "--peers",
+        type=names,
+        metavar="A,B",
+        help=f"of {', '.join(_PEERS)}; for --train, of {', '.join(_ASYNC_PEERS)}; or none",
+    )
     add(
         "--option",
         action="append",
@@ -167,22 +190,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME.KEY=VALUE",
         help="an option of an engine or a peer; {ram} and {disk} stand for temporary folders",
     )
-    add("--no-memory", dest="memory", action="store_false", help="skip the pass that measures memory")
-    add(
-        "--json",
-        nargs="?",
-        const="-",
-        default=None,
-        metavar="FILE",
-        help="to FILE, or in place of the tables",
-    )
-    add("--plot", default=None, metavar="FILE", help="draw the results as .png, .svg or .pdf")
+    add_output_flags(parser)
     add = parser.add_argument_group("--train").add_argument
-    add("--steps", type=positive, help="in a round (4)")
+    add("--steps", type=positive, help="in a round (3, or --every if that is more)")
     add("--every", type=positive, metavar="N", help="save every N steps (1)")
     add("--tokens", type=positive, help="in a rank's batch, which sets the length of a step (512)")
     add("--stage", type=int, choices=range(4), help="of ZeRO (2)")
-    add("--snapshots", type=names, metavar="A,B", help="of auto, lazy, eager (all)")
+    add("--snapshots", type=names, metavar="A,B", help="of auto, lazy, eager (all; for add-ons, auto)")
     add(
         "--cache",
         action="append",
@@ -195,7 +209,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("--simulate").add_argument
     add(
         "--worlds",
-        type=lambda text: sorted(map(positive, text.split(","))),
+        type=lambda text: sorted(set(map(positive, text.split(",")))),
         metavar="A,B",
         help="(64,512,4096)",
     )

@@ -19,6 +19,7 @@ import yaml
 
 from engines.bench import memory
 from engines.bench.arguments import MODES, parse
+from engines.bench.plot import plot
 from engines.bench.report import Report, sized
 from engines.bench.settings import BenchError, Settings
 from engines.config import WriterConfig
@@ -32,16 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """0 if it ran, 1 if nothing could be measured or a contender that was named failed, 2 for bad input."""
     arguments = parse(argv)
     try:
-        _check_outputs(arguments)
-        with _scratch(arguments.dir) as disk, _scratch(_ram_disk()) as ram, _ending_on_sigterm():
+        check_outputs(arguments)
+        with _scratch(arguments.dir) as disk, _scratch(_ram_disk()) as ram, ending_on_sigterm():
             report = _run(arguments, disk, ram)
-        if arguments.json != "-":
-            report.show()
-        write_json(report, arguments.json)
-        if arguments.plot:
-            from engines.bench.plot import plot
-
-            plot(report, arguments.plot)
+        deliver(report, arguments)
     except (CheckpointError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -52,16 +47,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(len(failed) == len(report.rows) or not named.isdisjoint(failed))
 
 
-def write_json(report: Report, path: str | None) -> None:
+def deliver(report: Report, arguments: argparse.Namespace) -> None:
     text = json.dumps(report.as_json(), indent=2, default=str)
-    if path == "-":
+    if arguments.json == "-":
         print(text)
-    elif path is not None:
-        with open(path, "w", encoding="utf-8") as file:
-            print(text, file=file)
+    else:
+        report.show()
+        if arguments.json is not None:
+            with open(arguments.json, "w", encoding="utf-8") as file:
+                print(text, file=file)
+    if arguments.plot:
+        plot(report, arguments.plot)
 
 
-def check_writable(flag: str, path: str | None) -> None:
+def typed(text: str) -> Any:
+    """An option's value as a config file would have it."""
+    try:
+        return text if text.startswith(("{ram}", "{disk}")) else yaml.safe_load(text)
+    except yaml.YAMLError:
+        return text
+
+
+def _check_writable(flag: str, path: str | None) -> None:
     """Before the run, so that minutes of measuring are not lost to a typing mistake."""
     if path is not None and path != "-":
         folder = os.path.dirname(os.path.abspath(path))
@@ -102,11 +109,7 @@ def _run(arguments: argparse.Namespace, disk: str, ram: str) -> Report:
 def _options(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
     options: dict[str, dict[str, Any]] = {}
     for name, key, text in arguments.option:
-        try:
-            value = text if text.startswith(("{ram}", "{disk}")) else yaml.safe_load(text)
-        except yaml.YAMLError:
-            value = text
-        options.setdefault(name, {})[key] = value
+        options.setdefault(name, {})[key] = typed(text)
     return options
 
 
@@ -135,11 +138,11 @@ def _choose_engines(arguments: argparse.Namespace) -> tuple[list[str], dict[str,
     return chosen, left_out
 
 
-def _check_outputs(arguments: argparse.Namespace) -> None:
+def check_outputs(arguments: argparse.Namespace) -> None:
     if sys.platform != "linux":
         raise BenchError("The benchmark needs Linux, for direct I/O and for cold loads.")
-    check_writable("--json", arguments.json)
-    check_writable("--plot", arguments.plot)
+    _check_writable("--json", arguments.json)
+    _check_writable("--plot", arguments.plot)
     if arguments.plot and not arguments.plot.lower().endswith((".png", ".svg", ".pdf")):
         raise BenchError(f"--plot {arguments.plot} must end in .png, .svg or .pdf.")
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
@@ -174,7 +177,7 @@ def _scratch(parent: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _ending_on_sigterm() -> Iterator[None]:
+def ending_on_sigterm() -> Iterator[None]:
     """So that gigabytes of scratch files are removed then too."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

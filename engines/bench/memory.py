@@ -19,6 +19,7 @@ import time
 from collections.abc import Iterator
 
 _SAMPLE_SECONDS, _CENSUS_SECONDS, _EXEC_SECONDS = 0.001, 0.02, 0.25
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Meter:
@@ -49,11 +50,20 @@ def metered() -> Iterator[Meter]:
     # As a script, with -P, so that it imports neither this package nor this folder's files.
     command = [sys.executable, "-P", __file__]
     pipe = subprocess.PIPE
+    _set_mmap_threshold(128 << 10)
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True) as process:
         try:
             yield Meter(process)
         finally:
             process.kill()
+            _set_mmap_threshold(32 << 20)
+
+
+def _set_mmap_threshold(size: int) -> None:
+    """glibc keeps freed blocks below this size, which would make a peak depend on what ran before."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, size)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 * size)
 
 
 def _field(text: str, name: str) -> int:

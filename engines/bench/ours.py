@@ -17,6 +17,10 @@ def finish_background(checkpointer: Checkpointer) -> None:
     checkpointer._saver.choice.engine.flush()
 
 
+def has_tiers(checkpointer: Checkpointer) -> bool:
+    return len(checkpointer._saver.places()) > 1
+
+
 def copies(checkpointer: Checkpointer, handle: SaveHandle) -> list[str]:
     """A save's folder in each tier, and last in the directory."""
     return [place.path(os.path.basename(handle.path)) for place, _ in checkpointer._saver.places()]

@@ -1,0 +1,75 @@
+"""A GPT-2 in plain PyTorch, so that the training benchmarks need no other package."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+_POSITIONS = 1024
+_GPT2_WIDTH, _GPT2_VOCABULARY, _GPT2_BYTES = 768, 50257, 1_493_277_696
+_LORA_RANK = 16
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.heads = width // math.gcd(width, 64)
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv: nn.Module = nn.Linear(width, 3 * width)
+        self.mix = nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        result: torch.Tensor = x + self.mlp(self.mlp_norm(x))
+        return result
+
+
+class Gpt(nn.Module):
+    """Returns the loss of predicting each next token. The head is tied to the embedding."""
+
+    def __init__(self, layers: int, width: int, vocabulary: int) -> None:
+        super().__init__()
+        self.width, self.vocabulary = width, vocabulary
+        self.tokens = nn.Parameter(torch.empty(vocabulary, width).uniform_(-0.03, 0.03))
+        self.positions = nn.Parameter(torch.empty(_POSITIONS, width).uniform_(-0.03, 0.03))
+        self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+
+    @classmethod
+    def of_size(cls, size: int) -> Gpt:
+        """GPT-2 small, made wider or narrower so that it has about `size` bytes with Adam's moments."""
+        width = max(16, round(_GPT2_WIDTH * math.sqrt(size / _GPT2_BYTES) / 16) * 16)
+        return cls(12, width, _GPT2_VOCABULARY * width // _GPT2_WIDTH)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        x = functional.embedding(ids, self.tokens) + self.positions[: ids.shape[1]]
+        for block in self.blocks:
+            x = block(x)
+        logits = functional.linear(self.norm(x), self.tokens)
+        return functional.cross_entropy(logits.flatten(0, 1).float(), ids.roll(-1, 1).flatten())
+
+    def add_lora(self) -> None:
+        self.requires_grad_(False)
+        for block in self.modules():
+            if isinstance(block, Block):
+                block.qkv = _Adapted(block.qkv, self.width, 3 * self.width)
+
+
+class _Adapted(nn.Module):
+    def __init__(self, base: nn.Module, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.base = base
+        self.lora_A = nn.Linear(inputs, _LORA_RANK, bias=False)
+        self.lora_B = nn.Linear(_LORA_RANK, outputs, bias=False)
+        nn.init.zeros_(self.lora_B.weight)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = self.base(x) + self.lora_B(self.lora_A(x))
+        return result

@@ -1,0 +1,226 @@
+"""The real planning, commit and load planning of jobs far larger than this machine, without their data."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+import os
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+
+from engines.bench.contender import fsync, remove
+from engines.bench.job import progress
+from engines.bench.large_model import Layout
+from engines.bench.report import Column, Report, Row, counted, ratio
+from engines.bench.settings import BenchError, Settings
+from engines.bench.simulated_ranks import TIMEOUT, Coordinator, Crowd, plan
+from engines.catalog.lease import Lease
+from engines.catalog.liveness import Beat, Identity
+from engines.catalog.retention import Retention
+from engines.catalog.ticket import Site, Ticket
+from engines.checkpointer.loader import Loader
+from engines.checkpointer.planner import per_rank_members
+from engines.config import CheckpointConfig
+from engines.format import manifest, names
+from engines.format.checksums import digest
+from engines.format.documents import dump
+from engines.format.manifest import Part, Summary
+from engines.gc_pause import gc_paused
+from engines.reader.plan import Wanted
+from engines.reader.session import Session
+from engines.reader.source import Source
+from engines.reader.transfer import LOCAL_BLOCK
+from engines.state.capture import Capture
+from engines.storage.local import LocalLocation
+from engines.team import Team
+
+_JOB = "0" * 8
+_STEPS = {
+    "plan": "First\nplan",
+    "commit": "Steady\ncommit",
+    "load": "Load plan,\nsame",
+    "reshard": "Load plan,\nother",
+}
+_COLUMNS = [
+    *(Column(key, heading, "s") for key, heading in _STEPS.items()),
+    *(Column(f"{key}_memory", heading, "MB") for key, heading in _STEPS.items()),
+    Column("manifest", "Manifest", "MB"),
+]
+
+
+class Job:
+    """Each step is prepared, untimed, by a method that returns the call to be timed."""
+
+    def __init__(self, layout: Layout, folder: str) -> None:
+        self._layout, self._crowd, self._state = layout, Crowd(layout), layout.state(0)
+        self._other = Layout(layout.world * 3 // 4, layout.layers, hybrid=False)
+        self._directory, self._saved = LocalLocation(os.path.join(folder, "saves")), LocalLocation(folder)
+        self._lease, self._sequence = Lease(self._directory, _JOB, TIMEOUT), 0
+        self.plan()()
+        self._write_for_loads()
+        self.commit()()
+
+    def close(self) -> None:
+        self._lease.release()
+        remove(self._saved.path())
+
+    def plan(self) -> Callable[[], None]:
+        def run() -> None:
+            with gc_paused():
+                team = Coordinator(self._layout.world, self._crowd.exchanges)
+                self._planner, self._capture = plan(team, self._state)
+                self._planner.layouts(self._capture)
+
+        return run
+
+    def commit(self) -> Callable[[], None]:
+        """From the call of `save`, with every other rank's receipt in, until the save before is removed."""
+        self._sequence += 1
+        world, who, summary = self._layout.world, Identity.own(), self._summary(self._sequence)
+        save, folder_name = summary.id, names.step_folder(self._sequence)
+        folder = Path(self._directory.path(folder_name))
+        folder.mkdir()
+        for rank in range(1, world):
+            (folder / names.marker(save, "beat", rank)).write_bytes(Beat(who, save, time.time(), 0).encode())
+            (folder / names.marker(save, "receipt", rank)).write_bytes(dump(_placeholder(rank)))
+            (folder / names.data_file(save, rank, 0, "safetensors")).touch()
+            (folder / names.table_file(save, rank)).touch()
+        fsync(str(folder))
+        site = Site(self._directory, 0, world, dict.fromkeys(range(1, world), who), True, _JOB, Retention(1))
+        team = Coordinator(world, [[dump([False, False, False, None])] * (world - 1)])
+
+        def run() -> None:
+            with gc_paused():
+                capture = Capture(self._state)
+                if team.agree(
+                    "save", TIMEOUT, lambda: self._planner.look(capture), lambda sent: any(sent[0])
+                ):
+                    raise BenchError("The planner did not keep its plan for an unchanged state.")
+                self._planner.layouts(capture)
+                body = self._planner.body(capture, {}, [])
+            ticket = Ticket(save, 0, site, folder_name, [], per_rank_members(capture), summary, body, TIMEOUT)
+            with ticket.begin() as transaction:
+                transaction.commit()
+
+        return run
+
+    def load(self) -> Callable[[], None]:
+        return self._loading(self._layout)
+
+    def reshard(self) -> Callable[[], None]:
+        return self._loading(self._other)
+
+    def _loading(self, layout: Layout, needed: set[int] | None = None) -> Callable[[], None]:
+        """With `needed`, it only notes there whose piece tables it would read."""
+        state = layout.state(layout.world // 5)
+        tensors = len(Capture(state).tensors)
+
+        def run() -> None:
+            loader = Loader(Team(), CheckpointConfig(), state, False, ())
+            with gc_paused(), contextlib.closing(Session(Source([self._saved]), Team(), TIMEOUT)) as session:
+                reads = loader._plan(session.source, loader._decode(session))[0].reads
+                if len(reads) != tensors:
+                    raise BenchError(f"The load plans {len(reads)} reads for {tensors} tensors.")
+                wanted = Wanted(session.source, reads)
+                if needed is not None:
+                    needed.update(wanted.ranks)
+                else:
+                    session.fetch_tables(wanted.ranks)
+                    wanted.blocks(LOCAL_BLOCK)
+
+        return run
+
+    def _write_for_loads(self) -> None:
+        """The real manifest, and the real piece tables of those ranks that the two loads read."""
+        summary, body = self._summary(0), self._planner.body(self._capture, {}, [])
+        parts = [_placeholder(rank) for rank in range(self._layout.world)]
+        self._saved.write(names.MANIFEST, manifest.encode(summary, parts, body))
+        needed: set[int] = set()
+        for layout in (self._layout, self._other):
+            self._loading(layout, needed)()
+        for rank in needed:
+            data, size = self._crowd.piece_table(rank, summary.id)
+            self._saved.write(names.table_file(summary.id, rank), data)
+            parts[rank] = Part(rank, len(data), digest(data), size)
+        data = manifest.encode(summary, parts, body)
+        self._saved.write(names.MANIFEST, data)
+        self.facts = {"manifest": len(data), "tensor_bytes": summary.tensor_bytes, "tables_read": len(needed)}
+
+    def _summary(self, step: int) -> Summary:
+        save, world = names.save_id(step, _JOB), self._layout.world
+        return Summary(save, step, time.time(), "simulation", world, self._planner.tensor_bytes)
+
+
+def large_jobs(settings: Settings) -> Report:
+    rows = {
+        (kind, world): _simulate(Layout(world, settings.layers, kind == "3D"), kind, settings)
+        for kind in ("ZeRO-3", "3D")
+        for world in settings.worlds
+    }
+    parameters = Layout(1, settings.layers, False).parameters
+    title = (
+        f"SIMULATION on one machine, with no data and no network: {parameters / 1e9:.1f}B parameters "
+        f"with Adam; median of {counted(settings.rounds, 'round')}"
+    )
+    report = Report("simulate", title, _COLUMNS, list(rows.values()), tuple(_STEPS))
+    *smaller, largest = settings.worlds
+    for kind in ("ZeRO-3", "3D"):
+        row = rows[kind, largest]
+        report.at_most(f"{row.name}: steady commit", row.get("commit"), 2, "s")
+        report.at_most(f"{row.name}: steady commit, memory", row.get("commit_memory"), 1e9, "MB")
+        report.at_most(f"{row.name}: load plan, same world", row.get("load"), 2, "s")
+        report.at_most(f"{row.name}: load plan, other world", row.get("reshard"), 2, "s")
+        for world in smaller[-1:]:
+            growth = max(ratio(row.get(key), rows[kind, world].get(key)) or 0 for key in _STEPS)
+            # Halfway, on a logarithmic scale, between growing with the world and with its square.
+            bound = math.pow(largest / world, 1.5)
+            report.at_most(
+                f"{kind}: steepest growth in time from {world:,} to {largest:,} ranks", growth, bound
+            )
+    report.notes += [
+        "Plan and commit are the coordinator's, and the commit includes removing the checkpoint before.",
+        "Load plans are one rank's. The other world is ZeRO-3 on three quarters of the ranks.",
+        "3D is 8 pipeline stages of 8 tensor-parallel ranks, sharded over the rest.",
+        *(
+            ["Memory is the peak that a step allocates, by tracemalloc, in a separate pass."]
+            * settings.memory
+        ),
+    ]
+    return report
+
+
+def _simulate(layout: Layout, kind: str, settings: Settings) -> Row:
+    row = Row(f"{kind} on {layout.world:,}", kind)
+    progress(f"{row.name}: working out what the ranks would send")
+    with contextlib.closing(Job(layout, os.path.join(settings.disk, "simulated"))) as job:
+        row.values |= job.facts
+        for number in range(1, settings.rounds + 1):
+            progress(f"{row.name}: round {number} of {settings.rounds}")
+            row.add({key: _seconds(getattr(job, key)()) for key in _STEPS})
+        if settings.memory:
+            progress(f"{row.name}: memory")
+            row.values |= {f"{key}_memory": _peak_bytes(getattr(job, key)()) for key in _STEPS}
+    return row
+
+
+def _placeholder(rank: int) -> Part:
+    return Part(rank, 250_000, "0" * 16, 200_000_000)
+
+
+def _seconds(call: Callable[[], None]) -> float:
+    gc.collect()
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def _peak_bytes(call: Callable[[], None]) -> int:
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
