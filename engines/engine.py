@@ -73,7 +73,7 @@ class Engine(ABC):
     def ended(self, replica: Replica | None) -> None:  # noqa: B027
         """Called when a save has ended, with its replica if every node's tier has committed it.
 
-        Also called after `resume()`, for a save that an earlier job left in the tier alone. It must not block.
+        Also called after `resume()`, for a save that an earlier job left only in the tier. Do not block.
         """
 
     def flush(self) -> None:  # noqa: B027

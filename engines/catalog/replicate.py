@@ -76,7 +76,7 @@ class Replica:
         return self._alarm.failure() is not None or self._visible()
 
     def start(self, *, threads: int = 4, after: Replica | None = None, incremental: bool = False) -> None:
-        """Copy in the background, verified. It commits once `after` has ended, and may link that one's files."""
+        """Copy in the background, verified. It commits once `after` has ended, and may link its files."""
         with self._lock:
             if self.started or self.done():
                 return
@@ -137,7 +137,8 @@ class Replica:
             elif failure := self._alarm.failure():
                 self._control.abandon(failure)
             if quiet > timeout + min(timeout, _STUCK_SECONDS):
-                self._end()  # Its thread is stuck in a call. Should that return, it will find itself abandoned.
+                # Its thread is stuck in a call. Should that return, it will find itself abandoned.
+                self._end()
 
         ticker = Ticker(supervise, self.look_seconds)
         try:

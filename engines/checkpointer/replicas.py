@@ -55,7 +55,7 @@ class Replicas:
         if not onward.site.whole:
             raise SaveFailed(
                 f"{onward.site.directory.path()} is not shared by all ranks, so they cannot persist a tier's "
-                "checkpoints there. Set checkpoint.directory to shared storage, or use an engine without a tier."
+                "checkpoints there. Set checkpoint.directory to shared storage, or choose another engine."
             )
         alarm = Notices(team, f"{ticket.id}/persist")
         replica = Replica(ticket.summary, team.rank, ticket.site, ticket.folder, onward.site, [onward], alarm)
@@ -97,18 +97,21 @@ class Replicas:
                 return None
             if has_live_owner(directory):
                 return None
-            unknown = not list_entries(directory) and not reservation.reserved(directory)
+            # A job gives up its reservation only once its last save is in the directory.
+            newest = max((entry.sequence for entry in list_entries(directory)), default=0)
+            removed = newest < names.sequence_of(save) and not reservation.reserved(directory)
             copiers = _deal([held.get(save, []) for _, held in reports])
-            return save, copiers, [who for who, _ in reports], unknown, secrets.token_hex(4)
+            return save, copiers, [who for who, _ in reports], removed, secrets.token_hex(4)
 
         try:
             if not (found := team.agree("resume() (the tier)", self._timeout, report, decide)):
                 return None
-            save, copiers, identities, unknown, attempt = found
-            if unknown:
+            save, copiers, identities, removed, attempt = found
+            if removed:
                 warnings.warn(
-                    f"Resumed step {step} from {tier.path()}, although {directory.path()} is empty. If that "
-                    "was cleared in order to start afresh, remove both folders, on every node.",
+                    f"Resumed step {step} from {tier.path()}, but it looks removed from {directory.path()}, "
+                    "where it will now be copied. To go back or to start afresh, remove it from both, on "
+                    "every node.",
                     CheckpointWarning,
                     stacklevel=5,
                 )

@@ -1,4 +1,4 @@
-"""Local storage that stalls or fails on demand. The switches are files, so they reach writer processes too."""
+"""Local storage that stalls or fails on demand. The switches are files, to reach writer processes too."""
 
 from __future__ import annotations
 

@@ -138,6 +138,7 @@ def test_bad_options_are_refused(tmp_path, option):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_a_gpu_state_streams_through_the_pinned_cache(tmp_path):
     state = Deferred(weights(0, 40 * MIB).cuda())
     with datastates(tmp_path, "4MiB") as ckpt:

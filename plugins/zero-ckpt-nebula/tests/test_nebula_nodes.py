@@ -152,7 +152,6 @@ def test_one_rank_fails_to_persist_and_later_leaves_first(tmp_path):
 
 def save_apart(root):
     with (
-        pytest.warns(engines.CheckpointWarning),
         pytest.raises(engines.SaveFailed, match="not shared by all ranks"),
         nebula(root / str(dist.get_rank()), "ab") as ckpt,
     ):

@@ -51,8 +51,9 @@ class NebulaEngine(Engine):
                     raise
                 raise SaveFailed(
                     f"the local tier is full ({error.strerror}). It needs room for "
-                    f"{self.options.num_of_version_in_retention + 1} checkpoints, each with {snapshot.size:,} "
-                    "bytes from this rank. Choose a larger local_path, or lower num_of_version_in_retention",
+                    f"{self.options.num_of_version_in_retention + 1} checkpoints, each with "
+                    f"{snapshot.size:,} bytes from this rank. Choose a larger local_path, or lower "
+                    "num_of_version_in_retention",
                     path=error.filename,
                     errno=error.errno,
                 ) from error

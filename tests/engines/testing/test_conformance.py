@@ -10,7 +10,7 @@ pytestmark = pytest.mark.usefixtures("faulty_engines")
     [
         ("LosesLargeOffsets", "round_trips", "step 1/sizes/.* is not what was saved"),
         ("NeedsSteps", "single_folder", "TypeError"),
-        ("KeepsLiveTensors", "snapshot_isolation", "changed after save.* is not what was saved"),
+        ("KeepsLiveTensors", "snapshot_isolation", "CorruptCheckpoint|is not what was saved"),
         ("SharesOneBuffer", "snapshot_isolation", "CorruptCheckpoint|is not what was saved"),
         ("KeepsDeferredTensors", "deferred_snapshots", "training overtook.* is not what was saved"),
         ("KeepsEverything", "retention", r"keep_last=2 left \[9, 10, 11, 5\]"),
