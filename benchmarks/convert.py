@@ -4,13 +4,12 @@
 
 It needs DeepSpeed and transformers, and 8 GB in FOLDER. On the first run DeepSpeed trains GPT-2 small there
 for a step, at stage 2 in bf16 on two CPU ranks. Each measurement is a new process. The exit status is 1 if a
-conversion takes 500 MB or more, if DeepSpeed's script is faster, or if the two give different weights.
+conversion takes 500 MB or more, or if DeepSpeed's script is faster than `export` or gives other weights.
 """
 
 import argparse
 import json
 import re
-import runpy
 import shutil
 import statistics
 import subprocess
@@ -51,26 +50,30 @@ def child(action, source, out, options):
     """Run one conversion, and print what it took once its modules were imported."""
     if action == "train":
         return train(source)
-    if action == "script":
-        convert = runpy.run_path(f"{source}/zero_to_fp32.py")["convert_zero_checkpoint_to_fp32_state_dict"]
-    else:
-        from engines.convert import export_checkpoint, import_checkpoint
+    from engines.convert import export_checkpoint, import_checkpoint
 
-        convert = import_checkpoint if action == "import" else export_checkpoint
+    convert = import_checkpoint if action == "import" else export_checkpoint
     warnings.simplefilter("ignore")
     before, start = resident_mb("VmRSS"), time.perf_counter()
     convert(source, out, **options)
     print("\n" + json.dumps({"work": time.perf_counter() - start, "memory": resident_mb("VmHWM") - before}))
 
 
-def measure(action, source, out, **options):
-    shutil.rmtree(out) if out.is_dir() else out.unlink(missing_ok=True)
-    call = json.dumps([action, str(source), str(out), options])
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, __file__, "--child", call], capture_output=True, text=True)
+def remove(path):
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1]) | {"process": time.perf_counter() - start}
+    return done.stdout
+
+
+def measure(action, source, out, **options):
+    remove(out)
+    call = json.dumps([action, str(source), str(out), options])
+    return json.loads(python(__file__, "--child", call).splitlines()[-1])
 
 
 def memory(folder):
@@ -80,7 +83,7 @@ def memory(folder):
         out = folder / f"export-{to}"
         peaks[f"export to {to}"] = measure("export", folder / "ours", out, to=to, **shards)
         peaks[f"import from {to}"] = measure("import", out, folder / "again")
-        shutil.rmtree(out) if out.is_dir() else out.unlink()
+        remove(out)
     print(f"{'':24}{'MB beyond imports':>20}{'seconds':>10}")
     for name, figures in peaks.items():
         print(f"{name:24}{figures['memory']:20.0f}{figures['work']:10.1f}")
@@ -88,28 +91,36 @@ def memory(folder):
 
 
 def speed(folder, rounds):
-    def ours(**options):
-        first = measure("import", folder / "deepspeed", folder / "ours", **options)
-        second = measure("export", folder / "ours", folder / "our-hf", to="hf", max_shard_size=SHARD)
-        return {key: (max if key == "memory" else sum)((first[key], second[key])) for key in first}
-
-    theirs = {"max_shard_size": SHARD, "safe_serialization": True}
+    source, ours, out = folder / "deepspeed", folder / "ours", folder / "out"
+    load, export = ("-m", "engines", "import", source, ours), ("-m", "engines", "export")
+    to_hf = (out, "--to", "hf", "--max-shard-size", SHARD)
+    script = (source / "zero_to_fp32.py", source, out, "--safe_serialization", "--max_shard_size", SHARD)
     routes = {
-        "zero_to_fp32.py": lambda: measure("script", folder / "deepspeed", folder / "their-hf", **theirs),
-        "import, export": ours,
-        "import --weights-only, export": lambda: ours(weights_only=True),
+        "zero_to_fp32.py": [script],
+        "export": [(*export, source, *to_hf)],
+        "import --weights-only, then export": [(*load, "--weights-only"), (*export, ours, *to_hf)],
+        "import, then export": [load, (*export, ours, *to_hf)],
     }
-    runs = [{name: route() for name, route in routes.items()} for _ in range(rounds)]
-    print(f"{f'median of {rounds}':32}{'process, s':>12}{'after imports, s':>18}{'MB beyond imports':>20}")
-    medians = {}
-    for name in routes:
-        row = medians[name] = {
-            key: statistics.median(run[name][key] for run in runs) for key in runs[0][name]
-        }
-        print(f"{name:32}{row['process']:12.1f}{row['work']:18.1f}{row['memory']:20.0f}")
-    equal = same_weights(folder / "our-hf", folder / "their-hf")
+    times, equal = {name: [] for name in routes}, True
+    for _ in range(rounds):
+        for name, commands in routes.items():
+            remove(ours)
+            remove(out)
+            start = time.perf_counter()
+            for command in commands:
+                python(*command)
+            times[name].append(time.perf_counter() - start)
+            if name == "zero_to_fp32.py":
+                remove(folder / "theirs")
+                out.rename(folder / "theirs")
+            else:
+                equal = equal and same_weights(out, folder / "theirs")
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    print(f"DeepSpeed to Hugging Face, whole commands, seconds, median of {rounds}")
+    for name, seconds in medians.items():
+        print(f"{name:36}{seconds:8.1f}")
     print("The weights are", "bit-equal." if equal else "DIFFERENT.")
-    return equal and min(medians, key=lambda name: medians[name]["process"]) != "zero_to_fp32.py"
+    return equal and medians["export"] < medians["zero_to_fp32.py"]
 
 
 def same_weights(ours, theirs):

@@ -16,7 +16,7 @@ import torch
 
 from engines.convert.errors import ConversionError
 from engines.convert.files import missing, named_by, parsing
-from engines.convert.lazy import Lazy, replaced
+from engines.convert.lazy import Lazy, fresh, replaced
 from engines.convert.pickles import Record, Unpickler
 from engines.convert.shards import pack, size_of
 from engines.convert.source import Imported, Source, from_saved_dict, is_optimizer
@@ -137,7 +137,7 @@ def _tensor(name: str, entry: dict[str, Any], chunks: dict[Any, _Place], folder:
         )
 
     def read_whole() -> torch.Tensor:
-        whole = torch.empty(shape, dtype=dtype)
+        whole = fresh(math.prod(shape), dtype).view(shape)
         for box, place in chunks.items():
             with parsing(place[0], "a DCP data file"):
                 chunk = _read_value(place)

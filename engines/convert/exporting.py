@@ -5,22 +5,24 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 import torch
 
 from engines.catalog.entries import list_entries, look_at
 from engines.config import Size
-from engines.convert import colossalai, dcp, huggingface, peft, torch_file
+from engines.convert import colossalai, dcp, deepspeed, huggingface, peft, torch_file
 from engines.convert.errors import ConversionError
 from engines.convert.files import local_path, read_json
+from engines.convert.importing import read_source
 from engines.convert.lazy import Lazy, Meter, Progress, replaced
 from engines.convert.publish import publishing
-from engines.convert.source import is_state_dict
+from engines.convert.source import Source, is_state_dict
 from engines.convert.target import Export
 from engines.errors import CheckpointWarning, ConfigError, printable
 from engines.reader.checkpoint import Checkpoint, open_checkpoint
@@ -79,6 +81,8 @@ def export_checkpoint(
 ) -> ExportResult:
     """Write a checkpoint, or a directory's newest, at the local path `out`, where it appears whole.
 
+    A DeepSpeed or DCP folder serves as the checkpoint too, with no import first.
+
     Args:
         to: `hf` or `peft` for the weights, `colossalai` for weights and optimizer, `torch` (one file) or
             `dcp` for the whole state.
@@ -104,11 +108,10 @@ def export(
     progress: Progress | None = None,
 ) -> ExportResult:
     writer, meter = _WRITERS[options.to], Meter(progress)
-    with _open_newest(checkpoint, storage_options) as opened:
-        state, omitted = _lazy_state(opened)
+    whole_state = options.to in ("torch", "dcp")
+    with _opened(checkpoint, storage_options, options.to) as (state, all_notes, omitted, step):
         key = _model_key(state, model)
-        notes = {**opened.notes.get(key, {}), **options.notes}
-        whole_state = options.to in ("torch", "dcp")
+        notes = {**all_notes.get(key, {}), **options.notes}
         if key is not None:
             state[key if whole_state else "model"] = _cast(state[key], options.dtype)
         elif is_state_dict(state):
@@ -129,22 +132,38 @@ def export(
             names = tuple(out.name if file == staged else str(file.relative_to(staged)) for file in files)
             nbytes = sum(file.stat().st_size for file in files)
         meter.finish()
-        return ExportResult(str(out), options.to, opened.summary.step, nbytes, names)
+        return ExportResult(str(out), options.to, step, nbytes, names)
 
 
-def _open_newest(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Checkpoint:
-    """Damage is an error here: an export of an older checkpoint would pass for the newest."""
+class _Opened(NamedTuple):
+    state: dict[Any, Any]
+    notes: Mapping[str, Mapping[str, Any]]
+    omitted: dict[Any, list[str]]
+    """By top-level key, the weights that `trainable_only` left out."""
+    step: int | None
+
+
+@contextmanager
+def _opened(
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None, to: str
+) -> Iterator[_Opened]:
     location = resolve(path, storage_options)
     entries = [] if look_at(location) else list_entries(location)
-    if not entries:
-        return open_checkpoint(path, storage_options)
-    if entries[-1].problem is not None:
+    # Damage is an error here: an export of an older checkpoint would pass for the newest.
+    if entries and entries[-1].problem is not None:
         raise entries[-1].problem
-    return Checkpoint(entries[-1].folder)
+    folder = Path(location.path())
+    if entries or location.remote or not (deepspeed.detect(folder) or dcp.detect(folder)):
+        with Checkpoint(entries[-1].folder) if entries else open_checkpoint(path, storage_options) as opened:
+            yield _as_lazy(opened)
+        return
+    _, imported = read_source(Source(folder, None, None, None, to == "hf", ()))
+    if to != "peft" and (lost := [part for part in imported.lacks if "weights" in part]):
+        warnings.warn(f"{folder} lacks {'; '.join(lost)}.", CheckpointWarning, stacklevel=5)
+    yield _Opened(imported.state, {"model": imported.notes}, {}, imported.step)
 
 
-def _lazy_state(opened: Checkpoint) -> tuple[dict[Any, Any], dict[Any, list[str]]]:
-    """The tree, and by top-level key the weights that `trainable_only` left out of it."""
+def _as_lazy(opened: Checkpoint) -> _Opened:
     tree, tensors = opened.tree(), dict[tuple[str, int | None], Lazy]()
     if not isinstance(tree, dict):
         raise ConversionError(f"The checkpoint holds a {type(tree).__name__}, not a dict of state.")
@@ -160,7 +179,7 @@ def _lazy_state(opened: Checkpoint) -> tuple[dict[Any, Any], dict[Any, list[str]
         made = Lazy(stored.shape, stored.dtype, lambda: opened.read(stored).detach(), read_range)
         return tensors.setdefault((stored.name, stored.owner), made)
 
-    return replaced(tree, Stored, lazy), omitted
+    return _Opened(replaced(tree, Stored, lazy), opened.notes, omitted, opened.summary.step)
 
 
 def checked_options(

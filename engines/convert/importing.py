@@ -92,7 +92,7 @@ def import_checkpoint(
     classes = [ignore_classes] if isinstance(ignore_classes, str) else list(ignore_classes)
     names = [None if name is None else os.fspath(name) for name in (model, optimizer)]
     options = Source(local_path(source, "The source"), names[0], names[1], prefix, weights_only, classes)
-    kind, imported = _read_source(options)
+    kind, imported = read_source(options)
     step = (imported.step or 0) if step is None else step
     sizes = [tensor.nbytes for tensor in set(leaves(imported.state))]
     nbytes = sum(sizes)
@@ -159,7 +159,7 @@ def _as_computed(state: dict[Any, Any], meter: Meter) -> Iterator[dict[Any, Any]
         raise
 
 
-def _read_source(source: Source) -> tuple[str, Imported]:
+def read_source(source: Source) -> tuple[str, Imported]:
     """The format's name, and the state in this library's layout. No large tensor is read yet."""
     if source.path.is_file() and source.optimizer is not None and source.model is None:
         # A model's file, with its optimizer in another.

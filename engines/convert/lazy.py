@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 
 from engines.errors import CorruptCheckpoint
@@ -68,6 +69,13 @@ class Extent:
                 buffer = buffer[count:]
 
 
+def fresh(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """An empty vector. NumPy asks for huge pages, whose first touch is several times cheaper than torch's."""
+    if not count:
+        return torch.empty(0, dtype=dtype)
+    return torch.from_numpy(np.empty(count * dtype.itemsize, np.uint8)).view(dtype)
+
+
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """The elements in row-major order. Of a contiguous tensor this is a view."""
     if tensor.numel() == 0:
@@ -93,7 +101,7 @@ def in_file(
         extent.read_into((first + start) * dtype.itemsize, out)
 
     def read() -> torch.Tensor:
-        flat = torch.empty(span, dtype=dtype)
+        flat = fresh(span, dtype)
         read_range(0, flat)
         return flat.as_strided(shape, steps).contiguous()
 
@@ -110,7 +118,7 @@ def joined(shape: Sequence[int], parts: Sequence[tuple[Lazy, int, int]]) -> Lazy
         raise ValueError(f"the ranks' partitions are too short for a tensor of shape {shape}")
 
     def read() -> torch.Tensor:
-        flat, at = torch.empty(math.prod(shape), dtype=dtype), 0
+        flat, at = fresh(math.prod(shape), dtype), 0
         for part, start, count in parts:
             if count:
                 part.fill(start, flat[at : at + count])
@@ -177,7 +185,7 @@ class Meter:
         if tensor.read_range is None or tensor.nbytes <= _PART_BYTES:
             file.write(raw_bytes(self.read(tensor)))
             return
-        buffer = torch.empty(_PART_BYTES // tensor.dtype.itemsize, dtype=tensor.dtype)
+        buffer = fresh(_PART_BYTES // tensor.dtype.itemsize, tensor.dtype)
         for start in range(0, tensor.numel, len(buffer)):
             part = buffer[: tensor.numel - start]
             tensor.read_range(start, part)

@@ -6,7 +6,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 import engines
 from engines.convert import export_checkpoint
 from engines.testing.ranks import run_ranks
-from tests.engines.convert.peers import adamw, assert_same, expected, gpt2, imported, logits, moments
+from tests.engines.convert.peers import CASES, adamw, assert_same, expected, gpt2, imported, logits, moments
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 CASE = "deepspeed_stage2_bf16"
@@ -84,3 +84,11 @@ def test_pieces_of_three_ranks_with_one_listing_or_one_each(tmp_path):
         file.unlink()
     with pytest.raises(engines.CorruptCheckpoint, match="columns"):
         imported(tmp_path / "False", tmp_path / "in")
+
+
+def test_a_folder_exports_with_no_import(tmp_path):
+    result = export_checkpoint(CASES / "dcp_fsdp2/checkpoint", tmp_path / "out.pt", to="torch", dtype="bf16")
+    saved = torch.load(result.path)
+    assert_same(saved["model"], {key: value.bfloat16() for key, value in expected("dcp_fsdp2").items()})
+    state = saved["optimizer"]["state"]
+    assert_same({name: state[name]["exp_avg"] for name in state}, expected("dcp_fsdp2", "exp_avg"))

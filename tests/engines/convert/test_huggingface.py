@@ -73,8 +73,10 @@ def test_a_tie_that_the_config_denies_is_written_twice(tmp_path):
     assert_same(logits(type(model).from_pretrained(tmp_path / "out")), logits(model))
 
 
-def test_deepspeed_needs_to_be_given_a_config(tmp_path):
-    path = imported("deepspeed_stage3_bf16", tmp_path / "in").path
+@pytest.mark.parametrize("directly", [False, True])
+def test_deepspeed_needs_to_be_given_a_config(directly, tmp_path):
+    path = CASES / "deepspeed_stage3_bf16/checkpoint"
+    path = path if directly else imported(path, tmp_path / "in").path
     with pytest.warns(engines.CheckpointWarning, match="no config.json"):
         assert export_checkpoint(path, tmp_path / "bare", to="hf").files == ("model.safetensors",)
     assert_same(load_file(tmp_path / "bare/model.safetensors"), expected("deepspeed_stage3_bf16"))
