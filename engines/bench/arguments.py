@@ -94,7 +94,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--peers: {unknown[0]} is not one of {', '.join(mode.allowed_peers)}, none.")
     if unknown := [kind for kind in given.get("snapshots", ()) if kind not in _SNAPSHOTS]:
         parser.error(f"--snapshots: {unknown[0]} is not one of {', '.join(_SNAPSHOTS)}.")
-    values = _DEFAULTS | {"memory": "memory" in mode.flags} | mode.defaults | given | {"mode": name}
+    values: dict[str, Any] = (
+        _DEFAULTS | {"memory": "memory" in mode.flags} | mode.defaults | given | {"mode": name}
+    )
     if "steps" not in given:
         values["steps"] = max(1, values["steps"] // values["every"]) * values["every"]
     if values["steps"] % values["every"]:

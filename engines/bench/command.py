@@ -82,7 +82,7 @@ def _run(arguments: argparse.Namespace, disk: str, ram: str) -> Report:
     mode = MODES[arguments.mode]
     engines, left_out = _choose_engines(arguments)
     peers = list(mode.peers if arguments.peers is None else arguments.peers)
-    given = {name: getattr(arguments, name, None) for name in Settings.__dataclass_fields__}
+    given: dict[str, Any] = {name: getattr(arguments, name, None) for name in Settings.__dataclass_fields__}
     given |= {"disk": disk, "ram": ram, "engines": engines, "peers": peers, "options": _options(arguments)}
     settings = Settings(**given)
     if stray := (settings.options.keys() | settings.cache.keys()) - {*engines, *peers, *left_out}:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 
 from engines.bench.settings import BenchError
 from engines.testing.ranks import RankError, run_ranks
@@ -34,7 +35,7 @@ def launch(function: Callable[..., T], ranks: int, *args: Any) -> T:
             except RankError as error:
                 raise BenchError(str(error)) from None
             return result
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
         threads = torch.get_num_threads()
         try:
             return _rank(function, args)
@@ -62,7 +63,7 @@ def together(work: Callable[[], T]) -> list[T]:
         raise
     except BaseException as error:  # DCP's errors are no Exceptions.
         outcome = None, f"{type(error).__name__}: {error}"
-    outcomes = gather(outcome)
+    outcomes: list[tuple[Any, str | None]] = gather(outcome)
     if errors := [message for _, message in outcomes if message is not None]:
         raise BenchError(errors[0])
     return [value for value, _ in outcomes]

@@ -144,9 +144,10 @@ def lost_time(settings: Settings) -> Report:
         if settings.memory:
             with memory.metered() as meter:
                 each("memory", partial(_Entry.weigh, meter=meter), entries[:-1])
+    every = "step" if settings.every == 1 else f"{settings.every} steps"
     title = (
         f"GPT-2 at ZeRO stage {settings.stage} in bf16, {sized(size)} saved every "
-        f"{counted(settings.every, 'step')}; {counted(settings.ranks, 'rank')} of {settings.tokens} tokens; "
+        f"{every}; {counted(settings.ranks, 'rank')} of {settings.tokens} tokens; "
         f"median of {counted(settings.rounds, 'round')} of {counted(settings.steps, 'step')}"
     )
     return _report(title, entries, settings)

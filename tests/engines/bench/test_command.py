@@ -1,0 +1,249 @@
+import json
+import os
+
+import pytest
+import torch
+
+from engines.bench import memory, peers
+from engines.bench.command import main
+from engines.bench.report import Report, Row
+from engines.builtin.fast import FastEngine
+from engines.checkpointer.front import Checkpointer
+from engines.engine import EngineOptions
+from engines.registry import EngineInfo, installed_engines
+
+QUICK = ["--size", "2MB", "--rounds", "1"]
+
+
+@pytest.fixture
+def bench(tmp_path, capsys):
+    def run(*arguments, status=0):
+        disk = tmp_path / "disk"
+        disk.mkdir(exist_ok=True)
+        assert main([*arguments, "--dir", str(disk), "--json", str(tmp_path / "out.json")]) == status
+        assert not os.listdir(disk)
+        report = json.loads((tmp_path / "out.json").read_text())
+        report["rows"] = {row["name"]: row for row in report["rows"]}
+        report["text"] = capsys.readouterr().out
+        return report
+
+    return run
+
+
+def test_the_comparison_has_every_column(bench, tmp_path):
+    plot = tmp_path / "plot.svg"
+    others = "torch.save,safetensors,memcpy,direct-io"
+    report = bench(*QUICK, "--engines", "fast,pinned", "--peers", others, "--plot", str(plot))
+    assert list(report["rows"]) == ["fast", "pinned", *others.split(",")]
+    assert [row["error"] for row in report["rows"].values()] == [None] * 6
+    fast = report["rows"]["fast"]["values"]
+    assert {"stall", "load", "save_rate", "first_durable", "save_memory", "load_memory"} <= fast.keys()
+    best = min(report["rows"][name]["values"]["durable"] for name in ("torch.save", "safetensors"))
+    assert fast["durable_speedup"] == pytest.approx(best / fast["durable"])
+    assert fast["tensors"] == 444
+    assert "fast: durable / raw direct I/O" in report["text"]
+    assert "<svg" in plot.read_text()
+
+
+def test_ranks_share_the_state(bench):
+    report = bench(
+        "--tiny",
+        "--tensors",
+        "8",
+        "--ranks",
+        "2",
+        "--rounds",
+        "2",
+        "--engines",
+        "decoupled",
+        "--peers",
+        "dcp,safetensors",
+        "--option",
+        "dcp.threads=2",
+        "--no-memory",
+    )
+    for row in report["rows"].values():
+        assert (row["error"], row["values"]["bytes"], len(row["samples"]["load"])) == (None, 8 * 256, 2)
+
+
+def test_a_load_that_fills_nothing_fails_and_gets_no_figures(bench, monkeypatch):
+    monkeypatch.setattr(Checkpointer, "load", lambda *args: None)
+    report = bench(*QUICK, "--engines", "fast", "--peers", "safetensors", "--no-memory", status=1)
+    assert "differs from what was saved in 444 of 444" in report["rows"]["fast"]["error"]
+    assert report["rows"]["fast"]["values"] == {}
+    assert report["targets"] == []
+    assert report["rows"]["safetensors"]["error"] is None
+
+
+def test_one_wrong_bit_or_an_earlier_save_is_caught(bench, monkeypatch):
+    real, first = peers.TorchSave.load, {}
+
+    def stale(self):
+        real(self)
+        for name, tensor in self.work.targets.items():
+            tensor.copy_(first.setdefault(name, tensor.clone()))
+
+    def flipped(self):
+        for name, tensor in self.work.tensors.items():
+            self.work.targets[name].copy_(tensor)
+        self.work.targets["layer.3.weight"].view(torch.int32)[-1] ^= 1
+
+    monkeypatch.setattr(peers.TorchSave, "load", stale)
+    monkeypatch.setattr(peers.Safetensors, "load", flipped)
+    rows = bench("--tiny", "--tensors", "5", "--engines", "none", "--no-memory", status=1)["rows"]
+    assert "5 of 5" in rows["torch.save"]["error"]
+    assert "1 of 5 tensors, such as layer.3.weight" in rows["safetensors"]["error"]
+
+
+def test_add_ons_appear_and_their_faults_are_not_fatal(bench, monkeypatch):
+    class Broken(FastEngine):
+        def write(self, snapshot, ticket):
+            raise RuntimeError("out of ink")
+
+    class Needy(FastEngine):
+        class Options(EngineOptions):
+            folder: str
+
+    added = {"broken": Broken, "needy": Needy, "sound": FastEngine}
+    found = [EngineInfo(name, "add-on", "1") for name in added]
+    monkeypatch.setattr("engines.bench.command.installed_engines", lambda: found)
+    for module in ("engines.bench.command", "engines.checkpointer.choice"):
+        monkeypatch.setattr(f"{module}.load_engine", lambda name, **_: added[name])
+    report = bench("--tiny", "--tensors", "5", "--rounds", "1", "--no-memory", "--peers", "none")
+    assert "out of ink" in report["rows"]["broken"]["error"]
+    assert report["rows"]["sound"]["error"] is None
+    assert "needy needs --option needy.folder=VALUE" in report["text"]
+
+
+def test_scaling_compares_two_sizes(bench):
+    report = bench("--scaling", *QUICK, "--tensors", "3", "--no-memory")
+    assert [row["values"]["tensors"] for row in report["rows"].values()] == [444, 444, 3, 30]
+    assert [target["bound"] for target in report["targets"]] == [11] * 4
+
+
+def test_training_loses_time_against_a_loop_that_never_saves(bench):
+    report = bench(
+        "--train",
+        *QUICK,
+        "--tokens",
+        "8",
+        "--steps",
+        "2",
+        "--every",
+        "2",
+        "--no-memory",
+        "--engines",
+        "fast,pinned",
+        "--snapshots",
+        "lazy",
+        "--peers",
+        "none",
+    )
+    rows = {name: row["values"] for name, row in report["rows"].items()}
+    assert list(rows) == ["fast", "pinned (lazy)", "no saving"]
+    for name in list(rows)[:-1]:
+        assert rows[name]["lost"] == pytest.approx(2 * (rows[name]["step"] - rows["no saving"]["step"]))
+    assert rows["pinned (lazy)"].keys() >= {"stall", "loop_stall", "tail"}
+
+
+def test_a_deferred_save_of_later_values_is_caught(bench, monkeypatch):
+    from engines.bench.loop_savers import EngineSaver
+
+    save, finish = EngineSaver.save, EngineSaver.finish
+    monkeypatch.setattr(EngineSaver, "save", lambda self: None)
+    monkeypatch.setattr(EngineSaver, "finish", lambda self: (save(self), finish(self))[1])
+    report = bench(
+        "--train",
+        *QUICK,
+        "--tokens",
+        "8",
+        "--steps",
+        "1",
+        "--no-memory",
+        "--engines",
+        "fast",
+        "--peers",
+        "none",
+        status=1,
+    )
+    assert "differs from what was saved" in report["rows"]["fast"]["error"]
+
+
+def test_incremental_counts_new_files_only(bench):
+    values = bench("--incremental", *QUICK, "--engines", "fast")["rows"]["fast"]["values"]
+    assert values["trainable_bytes"] <= values["second_data"] < values["first_data"]
+
+
+def test_the_simulation_plans_the_whole_model(bench):
+    report = bench("--simulate", "--worlds", "64", "--layers", "8", "--rounds", "1", "--no-memory")
+    assert report["title"].startswith("SIMULATION")
+    layer = 2 * 8192**2 + 2 * 1024 * 8192 + 3 * 28672 * 8192 + 2 * 8192
+    parameters, weights = 8 * layer + 2 * 128256 * 8192 + 8192, 8 * 9 + 3
+    for row in report["rows"].values():
+        assert row["values"]["tensor_bytes"] == 12 * parameters + 4 * weights
+        assert row["samples"].keys() == {"plan", "commit", "load", "reshard"}
+
+
+@pytest.mark.skipif("nebula" not in {info.name for info in installed_engines()}, reason="needs tiers")
+def test_tiers_restart_from_both_places(bench):
+    report = bench(
+        "--throttle", "1GB", *QUICK, "--engines", "fast,nebula", "--option", "nebula.local_path={ram}"
+    )
+    assert list(report["rows"]) == ["nebula (throttled)", "nebula (not throttled)"]
+    assert len(report["targets"]) == 2
+
+
+@pytest.mark.slow
+def test_every_peer_and_engine_runs_on_two_ranks(bench):
+    for mode in ([], ["--train", "--tokens", "8", "--steps", "1"]):
+        rows = bench(*mode, *QUICK, "--ranks", "2")["rows"]
+        assert "dcp-process" in rows
+        assert {name: row["error"] for name, row in rows.items() if row["error"]} == {}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--size", "huge"], "not a size"),
+        (["--rounds", "0"], "from 1 up"),
+        (["--peers", "orbax"], "orbax is not one of"),
+        (["--engines", "fsat"], 'Did you mean "fast"'),
+        (["--steps", "3"], "--steps has no effect"),
+        (["--train", "--steps", "3", "--every", "2"], "multiple of --every"),
+        (["--option", "fast.io_thread=2"], "io_threads"),
+        (["--option", "fats.io_threads=2"], "not in this run"),
+        (["--dir", "/no/such/folder"], "--dir must be"),
+        (["--json", "/no/such/folder/out.json"], "cannot be written"),
+        (["--plot", "out.txt"], ".png"),
+        (["--size", "900TB"], "Lower --size"),
+        (["--throttle", "--size", "2MB", "--engines", "fast"], "engines with tiers"),
+    ],
+)
+def test_bad_input_is_refused_before_the_run(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    try:
+        status = main(arguments)
+    except SystemExit as exit:
+        status = exit.code
+    assert status == 2
+    assert message in capsys.readouterr().err
+    assert not os.listdir(tmp_path)
+
+
+def test_a_target_knows_its_side():
+    report = Report("test", "", [], [Row("a", "engine", {"time": 2.0})])
+    report.at_most("slow", report.get("a", "time"), 1)
+    report.at_least("quick", report.get("a", "time"), 1)
+    report.at_least("absent", report.get("b", "time"), 1)
+    assert [(target.measure, target.met) for target in report.targets] == [("slow", False), ("quick", True)]
+
+
+def test_memory_counts_a_writer_process_and_its_shared_arena_once(tmp_path):
+    state, size = {"weight": torch.ones(32 << 20)}, 128 << 20
+    with memory.metered() as meter:
+        before = meter.restart()
+        with Checkpointer(tmp_path, writer="decoupled") as checkpointer:
+            writer_alone = meter.peak() - before
+            checkpointer.save(1, state).wait()
+        assert writer_alone > 4 << 20
+        assert size <= meter.peak() - before < 1.7 * size
