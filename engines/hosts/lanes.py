@@ -1,0 +1,101 @@
+"""Saving state dicts for a host that makes several saves in a row.
+
+An engine has one arena, so its second save waits for its first to commit. Each lane is an engine of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from engines.catalog.debris import unfinished_saves
+from engines.catalog.liveness import polls
+from engines.checkpointer.folders import FolderWriter
+from engines.checkpointer.handle import SaveHandle
+from engines.config import CheckpointConfig
+from engines.errors import ConfigError, SaveFailed
+from engines.format.documents import MAX_DEPTH
+from engines.state.capture import is_stateful
+from engines.state.codecs import codec_for
+from engines.state.paths import child_name
+from engines.storage.location import Location
+from engines.storage.resolve import resolve
+
+
+def checked_config(keys: Mapping[str, Any]) -> CheckpointConfig:
+    """A mistake should show when the host is set up, and not at its first save, hours later."""
+    with FolderWriter(**keys) as writer:
+        return writer.config
+
+
+class Lanes:
+    """Engines start at a lane's first save and last until `close`, after which they may start again."""
+
+    def __init__(self, keys: Mapping[str, Any]) -> None:
+        self.config, self._keys = checked_config(keys), dict(keys)
+        if self.config.snapshot == "lazy" or self.config.trainable_only:
+            raise ConfigError(
+                "snapshot: lazy and trainable_only need the live model and optimizer, and this host hands "
+                "over only their state dicts. Leave them out."
+            )
+        self._writers: dict[Hashable, FolderWriter] = {}
+        self._saving: dict[str, SaveHandle] = {}
+
+    def options_for(self, path: str) -> dict[str, Any]:
+        """A host whose checkpoints go to a URL still keeps scratch ones on disk."""
+        return self.config.storage_options if "://" in path.removeprefix("file://") else {}
+
+    def locate(self, path: str) -> Location:
+        return resolve(path, self.options_for(path))
+
+    def save(
+        self, state: Any, path: str, lane: int, on_commit: Callable[[SaveHandle], object] | None = None
+    ) -> SaveHandle:
+        """Once this returns, other processes can see that the save is in flight, and wait for it."""
+        _refuse_objects(state, "", 0)
+        folder, options = self.locate(path), self.options_for(path)
+        for earlier, handle in tuple(self._saving.items()):
+            # Two lanes must not write one folder at once, and an idle lane's failure must be raised.
+            if earlier == folder.path() or handle.done():
+                self._saving.pop(earlier).wait()
+        key = (lane, bool(options))
+        if key not in self._writers:
+            self._writers[key] = FolderWriter(**self._keys | {"storage_options": options})
+        handle = self._saving[folder.path()] = self._writers[key].save(state, path, on_commit=on_commit)
+        for _ in polls(0.0005):
+            with contextlib.suppress(OSError):  # The save will fail too, and say why.
+                if any(unfinished_saves(folder).values()):
+                    break
+            if handle.done():
+                break
+        return handle
+
+    def wait(self) -> None:
+        self._end(FolderWriter.wait)
+
+    def close(self) -> None:
+        try:
+            self._end(FolderWriter.close)
+        finally:
+            self._writers.clear()
+
+    def _end(self, how: Callable[[FolderWriter], None]) -> None:
+        self._saving.clear()
+        with contextlib.ExitStack() as stack:  # Every lane, also if one raises.
+            for writer in self._writers.values():
+                stack.callback(how, writer)
+
+
+def _refuse_objects(value: Any, name: str, depth: int) -> None:
+    """The core would store such an object's state dict, and the host would get that back in its place."""
+    if isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else ((str(i), v) for i, v in enumerate(value))
+        for key, item in items if depth < MAX_DEPTH else ():
+            _refuse_objects(item, child_name(name, key), depth + 1)
+    elif is_stateful(value) and codec_for(value) is None:
+        kind = type(value).__qualname__
+        raise SaveFailed(
+            f"{name} cannot be saved: only pickle could bring back a whole {kind}. Save its state_dict(), "
+            "leave it out, as with save_hyperparameters(ignore=...), or call engines.register_codec for it."
+        )

@@ -1,0 +1,50 @@
+"""The parts of a Lightning checkpoint that only pickle would keep."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from typing import Any
+
+from engines.state.codecs import register_codec
+
+# An attribute of a state dict, which modules read as they load.
+_VERSIONS = "state_dict._metadata"
+# Beside hyperparameters that are an OmegaConf container, Lightning stores its class.
+_CLASS_OF = {"hparams_type": "hyper_parameters", "datamodule_hparams_type": "datamodule_hyper_parameters"}
+
+
+def register_codecs(attribute_dict: type[Any]) -> None:
+    register_codec(attribute_dict, dict, attribute_dict, name="lightning.AttributeDict")
+    if importlib.util.find_spec("omegaconf") is None:
+        return
+    omegaconf = importlib.import_module("omegaconf")
+
+    def encode(config: Any) -> Any:
+        try:
+            # It may refer to the rest of a Hydra config, which is not saved.
+            return omegaconf.OmegaConf.to_container(config, resolve=True)
+        except omegaconf.errors.InterpolationResolutionError:
+            return omegaconf.OmegaConf.to_container(config)
+
+    for cls in (omegaconf.DictConfig, omegaconf.ListConfig):
+        register_codec(cls, encode, cls, name=f"omegaconf.{cls.__name__}")
+
+
+def storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    stored = dict(checkpoint)
+    for key, described in _CLASS_OF.items():
+        if key in stored and stored[key] is type(stored.get(described)):
+            stored[key] = None
+    if (versions := getattr(stored.get("state_dict"), "_metadata", None)) is not None:
+        stored[_VERSIONS] = versions
+    return stored
+
+
+def restored(stored: dict[str, Any]) -> dict[str, Any]:
+    for key, described in _CLASS_OF.items():
+        if key in stored and stored[key] is None:
+            stored[key] = type(stored[described])
+    if _VERSIONS in stored:
+        stored["state_dict"]._metadata = stored.pop(_VERSIONS)
+    return stored

@@ -1,0 +1,244 @@
+"""The Hugging Face Trainer's checkpoints, written by our engines. Each `checkpoint-N` is a checkpoint folder.
+
+The Trainer has no interface for this, so the mixin replaces the private methods that save and load.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from engines.checkpointer.handle import SaveHandle
+from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, CorruptCheckpoint
+from engines.hosts import trainer_folders
+from engines.hosts.extras import needs
+from engines.hosts.lanes import checked_config
+from engines.hosts.ranked import RankedFolders
+from engines.hosts.reading import settled
+from engines.state.modules import unwrap
+from engines.state.rng import RngState
+from engines.storage.resolve import resolve
+
+with needs("transformers", "hf"):
+    import transformers
+    from transformers.trainer_callback import ExportableState
+
+__all__ = ["EngineTrainer", "EngineTrainerMixin"]
+
+if TYPE_CHECKING:
+    _Base: Any
+else:
+    _Base = object
+
+_REPLACED = (
+    "_save_checkpoint",
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+    "_load_scaler",
+    "_load_rng_state",
+    "_load_best_model",
+    "_finalize_training",
+)
+
+
+class EngineTrainerMixin(_Base):  # type: ignore[misc]
+    """List it before a Trainer class as a base. `checkpoint` holds keys of the `checkpoint` section."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(EngineTrainerMixin)]:
+            raise ConfigError(f"{cls.__name__} must list EngineTrainerMixin before its Trainer class.")
+
+    def __init__(self, *args: Any, checkpoint: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        self._engine_config = checked_config(checkpoint or {})
+        self._engine_folders: RankedFolders | None = None
+        self._engine_source: str | None = None
+        """The checkpoint of ours that is being resumed, until all of it is loaded."""
+        trainer = super()
+        if lacking := [name for name in _REPLACED if not hasattr(trainer, name)]:
+            raise ConfigError(
+                f"EngineTrainerMixin needs a Trainer class with {lacking[0]}, which that of transformers "
+                f"5.27 has. This is transformers {transformers.__version__}."
+            )
+        super().__init__(*args, **kwargs)
+        if refusal := _unsupported(self):
+            raise ConfigError(f"{type(self).__name__} {refusal}")
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """`resume_from_checkpoint=True` takes the newest sound checkpoint. On return all have committed."""
+        error = None
+        try:
+            *newer, oldest = self._sources(resume_from_checkpoint)
+            for path in newer:
+                try:
+                    return self._train_from(path, args, kwargs)
+                except CorruptCheckpoint as damage:
+                    if self._engine_source is None:
+                        raise
+                    message = f"Skipping {path} for an older checkpoint. {damage}"
+                    warnings.warn(message, CheckpointWarning, stacklevel=2)
+            return self._train_from(oldest, args, kwargs)
+        except BaseException as leaving:
+            error = leaving
+            raise
+        finally:
+            folders, self._engine_folders = self._engine_folders, None
+            if folders is not None:
+                folders.close(error)
+
+    def wait_for_checkpoints(self) -> None:
+        """Block until every save so far is committed, as in an `on_save` callback. Call it on every rank."""
+        if self._engine_folders is not None:
+            self._engine_folders.wait()
+
+    def _folders(self) -> RankedFolders:
+        if self._engine_folders is None:
+            config = self._engine_config
+            if "trainable_only" not in config.model_fields_set and hasattr(unwrap(self.model), "peft_config"):
+                config = config.model_copy(update={"trainable_only": True})  # As the Trainer itself does.
+            self._engine_folders = RankedFolders(config)
+        return self._engine_folders
+
+    def _sources(self, wanted: Any) -> list[str | None]:
+        """Newest first."""
+        if wanted is not True:
+            return [os.fspath(wanted) if wanted else None]
+        directory, timeout = self.args.output_dir, self._engine_config.timeout
+        paths = self._folders().on_rank_zero(
+            "train()", lambda: [folder.path for folder in trainer_folders.whole_folders(directory, timeout)]
+        )
+        if not paths:
+            raise _NothingToResume(f"No valid checkpoint found in output directory ({directory}).")
+        return list(reversed(paths))
+
+    def _train_from(self, path: str | None, args: Any, kwargs: Any) -> Any:
+        self._engine_source = None
+        if path is not None and self._is_ours(path):
+            self._engine_source, state = path, {"trainer_state": ""}
+            self._folders().load(state, path)
+            # A writer that finished after its job was killed has left no such file.
+            self._folders().on_rank_zero(
+                "train()", lambda: trainer_folders.write_state(resolve(path), state["trainer_state"])
+            )
+        return super().train(path, *args, **kwargs)
+
+    def _is_ours(self, path: str) -> bool:
+        def look() -> bool:
+            entry = settled(resolve(path), self._engine_config.timeout)
+            return entry is not None and entry.id is not None
+
+        return bool(self._folders().on_rank_zero("a load", look))
+
+    def _training_state(self) -> dict[str, Any]:
+        optimizer = self.optimizer
+        while type(optimizer).__name__ == "AcceleratedOptimizer":
+            optimizer = optimizer.optimizer
+        state = {"optimizer": optimizer, "scheduler": self.lr_scheduler, "scaler": self.accelerator.scaler}
+        return {key: value for key, value in state.items() if value is not None}
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._engine_source, progress = None, self.state
+        if self.hp_search_backend is None and trial is None:
+            self.store_flos()
+        directory, folders = self._get_output_dir(trial=trial), self._folders()
+        path = os.path.join(directory, f"checkpoint-{progress.global_step}")
+        if progress.best_global_step:
+            best = os.path.join(directory, f"checkpoint-{progress.best_global_step}")
+            if best == path or best in folders.started or os.path.isdir(best):
+                progress.best_model_checkpoint = best
+        self._note_callbacks()
+        text = json.dumps(dataclasses.asdict(progress), indent=2, sort_keys=True) + "\n"
+        state = {"model": self.model, "trainer_state": text}
+        if not self.args.save_only_model:
+            state |= self._training_state() | {"rng": RngState()}
+        limit, protected = self.args.save_total_limit, [path, progress.best_model_checkpoint or path]
+
+        def committed(handle: SaveHandle) -> None:
+            trainer_folders.write_state(resolve(handle.path), text)
+            trainer_folders.rotate(os.path.dirname(handle.path), limit, protected, folders.damaged)
+
+        folders.save(state, path, _metrics(progress), committed)
+
+    def _note_callbacks(self) -> None:
+        states: dict[str, list[Any]] = {}
+        for callback in [*self.callback_handler.callbacks, self.control]:
+            if isinstance(callback, ExportableState):
+                states.setdefault(type(callback).__name__, []).append(callback.state())
+        self.state.stateful_callbacks.update({name: s if s[1:] else s[0] for name, s in states.items()})
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if resume_from_checkpoint == self._engine_source:
+            return  # The weights come with the optimizer, whose state goes by their names.
+        if self._is_ours(resume_from_checkpoint):
+            self._folders().load({"model": self.model if model is None else model}, resume_from_checkpoint)
+        else:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or checkpoint != self._engine_source:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        state = self._training_state()
+        self._folders().load(state | {"model": self.model}, checkpoint, optional=tuple(state))
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if checkpoint != self._engine_source:
+            super()._load_scaler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if checkpoint is None or checkpoint != self._engine_source:
+            super()._load_rng_state(checkpoint)
+            return
+        self._folders().load({"rng": RngState()}, checkpoint, optional=["rng"])
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        """What follows loads the best checkpoint, and may delete the last."""
+        self._engine_source = None
+        self.wait_for_checkpoints()
+        return super()._finalize_training(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        if self._is_ours(self.state.best_model_checkpoint):
+            self._folders().load({"model": self.model}, self.state.best_model_checkpoint)
+        else:
+            super()._load_best_model()
+
+
+class EngineTrainer(EngineTrainerMixin, transformers.Trainer):  # type: ignore[misc]
+    """`transformers.Trainer`, with the further argument `checkpoint={"writer": ...}`."""
+
+
+class _NothingToResume(CheckpointNotFound, ValueError):
+    """Scripts catch the Trainer's `ValueError` to start afresh."""
+
+
+def _metrics(progress: Any) -> dict[str, float]:
+    """Those logged at this very step, for `zero-ckpt ls`."""
+    return {
+        name: value
+        for logged in progress.log_history[-10:]
+        if logged.get("step") == progress.global_step
+        for name, value in logged.items()
+        if isinstance(value, float) and not name.endswith(("_runtime", "_per_second"))
+    }
+
+
+def _unsupported(trainer: Any) -> str | None:
+    args = trainer.args
+    if trainer.is_deepspeed_enabled:
+        return "cannot save DeepSpeed's partitioned state. Train with DDP or FSDP2, or use the plain Trainer."
+    if trainer.is_fsdp_enabled and getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
+        return "cannot save FSDP1's flat parameters. Use FSDP2."
+    if args.device.type == "xla" or transformers.utils.is_sagemaker_mp_enabled():
+        return "does not support XLA or SageMaker model parallelism. Use the plain Trainer."
+    if args.save_on_each_node:
+        return "needs an output_dir that all nodes share. Switch save_on_each_node off."
+    if args.push_to_hub and args.hub_strategy != "end":
+        return 'has no Hub files to push during training. Set hub_strategy="end".'
+    if trainer._engine_config.storage_options:
+        return "writes to output_dir, which is a local path. Leave storage_options out."
+    return None
