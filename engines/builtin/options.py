@@ -15,9 +15,9 @@ def _copy_threads() -> int:
 
 
 class WritingOptions(EngineOptions):
-    io_threads: int = Field(4, ge=1, le=256)
+    io_threads: int = Field(default=4, ge=1, le=256)
     """How many blocks are hashed and written at once."""
-    io_buffer_size: Size = Field(4 << 20, ge=1, le=1 << 30)
+    io_buffer_size: Size = Field(default=8 << 20, ge=1, le=1 << 30)
     """The size of a block. It is rounded up to what checksums and the storage need."""
     direct_io: bool = True
     """Bypass the page cache where the filesystem allows it."""

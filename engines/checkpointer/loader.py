@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 import warnings
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, Collection, Hashable, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -64,28 +64,30 @@ class Loader:
     _saved_keys: list[Any] = field(default_factory=list)
 
     def load(self, candidate: Candidate) -> LoadResult:
-        started, timeout = time.perf_counter(), self.config.timeout
-        with contextlib.ExitStack() as stack:
-            with gc_paused():
-                session = stack.enter_context(contextlib.closing(self._open(candidate)))
-                source = session.source
-                saved = self._decode(session)
-                plan, replaced, absent = session.together("planning", lambda: self._plan(source, saved))
-                result = self._review(candidate, source, plan, absent)
-                if source.omitted:
-                    check_unchanged(plan.unchanged, self.team, timeout, candidate.path)
-                blocks = session.plan(plan.reads)
-            self.overwritten = True
-            self._touched.update(stored.name for stored in plan.filled.values())
-            session.read(blocks)
-            self._apply(session, plan, replaced)
-            self.loaded = [stored.name for stored, _ in plan.reads]
-            bytes_read = session.transfer.bytes_read
-            for folder, part in source.copies_of(self.team.rank)[:1]:
-                self.base = Commit(source.summary.id, folder.path().rpartition("/")[2], part, 0)
+        started = time.perf_counter()
+        with gc_paused():
+            with contextlib.closing(self._open(candidate)) as session:
+                result = replace(self._load(candidate, session), bytes_read=session.transfer.bytes_read)
+            del session  # While collection is still off, or it would first go through all that this holds.
+        return replace(result, duration=time.perf_counter() - started)
+
+    def _load(self, candidate: Candidate, session: Session) -> LoadResult:
+        source, saved = session.source, self._decode(session)
+        plan, replaced, absent = session.together("planning", lambda: self._plan(source, saved))
+        result = self._review(candidate, source, plan, absent)
+        if source.omitted:
+            check_unchanged(plan.unchanged, self.team, self.config.timeout, candidate.path)
+        blocks = session.plan(plan.reads)
+        self.overwritten = True
+        self._touched.update(stored.name for stored in plan.filled.values())
+        session.read(blocks)
+        self._apply(session, plan, replaced)
+        self.loaded = [stored.name for stored, _ in plan.reads]
+        for folder, part in source.copies_of(self.team.rank)[:1]:
+            self.base = Commit(source.summary.id, folder.path().rpartition("/")[2], part, 0)
         for message in dict.fromkeys(plan.warnings):
-            warnings.warn(message, CheckpointWarning, stacklevel=5)
-        return replace(result, bytes_read=bytes_read, duration=time.perf_counter() - started)
+            warnings.warn(message, CheckpointWarning, stacklevel=7)
+        return result
 
     def _open(self, candidate: Candidate) -> Session:
         team, timeout, sources = self.team, self.config.timeout, list[Source]()
@@ -128,26 +130,23 @@ class Loader:
             if entries is None:
                 raise StateMismatch(f"{source.path} holds no dict of entries. Read it with engines.load.")
             self._saved_keys = [decode(key) for key, _ in entries]
-            live = list(self.state)
             return {
                 key: decode(node)
                 for key, (_, node) in zip(self._saved_keys, entries, strict=True)
-                if key in live
+                if isinstance(key, Hashable) and key in self.state
             }
 
         return session.decode(build, lambda share: PerRank(share(team.rank) if same_world else ELSEWHERE))
 
     def _plan(self, source: Source, saved: dict[Any, Any]) -> tuple[LoadPlan, dict[Any, Any], list[str]]:
-        plan, summary, team = LoadPlan(), source.summary, self.team
+        plan, summary, team = LoadPlan(source.manifest.notes), source.summary, self.team
         root = LoadContext(
             plan, Survey(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
         )
         replaced, absent = {}, []
         for key, live in self.state.items():
             if key in saved:
-                context = root.at(key)
-                context.notes = source.manifest.notes.get(context.name, {})
-                replaced[key] = context.fill(live, saved[key])
+                replaced[key] = root.fill_at(key, live, saved[key])
             elif key in self.optional or summary.partial:
                 absent.append(child_name("", key))
             else:

@@ -76,6 +76,11 @@ class Wanted:
         tables = {rank: self._source.table(rank) for rank in self.ranks}
         by_file: dict[tuple[int, int], list[Move]] = {}
         for stored, target, region, ranks in self._targets:
+            found = tables[ranks[0]].pieces.get(stored.name, ()) if len(ranks) == 1 else ()
+            if len(found) == 1 and found[0].region == region:  # The usual case: the same layout as was saved.
+                move = _move(stored, found[0], 0, region.stop - region.start, target, region)
+                by_file.setdefault((ranks[0], found[0].file), []).append(move)
+                continue
             covered, ranges = 0, []
             for rank in ranks:
                 for placed in tables[rank].pieces.get(stored.name, ()):

@@ -108,7 +108,7 @@ class Session:
             self.read(self.plan(context.plan.reads))
             values.update(fetched)
             self.together("decoding", attempt)
-        return results[-1]
+        return results.pop()
 
 
 def _plain(stored: Stored) -> Stored:

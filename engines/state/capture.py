@@ -109,7 +109,7 @@ class Capture:
             stored = self._leaf(Sharded.of(tensor, first_holder=self._in_codec), name)
         except StateMismatch as error:
             raise _refusal(name, str(error)) from None
-        if isinstance(tensor, nn.Parameter):
+        if type(tensor) is not torch.Tensor and isinstance(tensor, nn.Parameter):
             return {"parameter" if tensor.requires_grad else "frozen_parameter": stored}
         return {"variable" if tensor.requires_grad else "tensor": stored}
 

@@ -16,7 +16,7 @@ from engines.errors import CheckpointError, printable
 from engines.state import modules, optimizers
 from engines.state.capture import is_stateful
 from engines.state.paths import child_name
-from engines.state.sharded import PerRank, Piece, Sharded, is_dtensor
+from engines.state.sharded import PerRank, Piece, Sharded, is_dtensor, memory_identity
 from engines.state.stored import Stored, map_leaves
 
 ELSEWHERE: Any = object()
@@ -25,6 +25,7 @@ ELSEWHERE: Any = object()
 
 @dataclass
 class LoadPlan:
+    notes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     reads: list[tuple[Stored, Sequence[Piece]]] = field(default_factory=list)
     callbacks: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
     unchanged: list[tuple[Stored, Sharded]] = field(default_factory=list)
@@ -99,12 +100,32 @@ class LoadContext:
         self._fill_object(live, saved)
         return live
 
+    def fill_at(self, key: object, live: Any, saved: Any) -> Any:
+        """`at(key).fill(live, saved)`, with a short cut for plain tensors, which may be very many."""
+        if (
+            type(live) is torch.Tensor
+            and type(saved) is Stored
+            and (live.layout, live.dtype, live.shape, None)
+            == (torch.strided, saved.dtype, saved.shape, saved.omitted)
+            and live.is_contiguous()
+            and not live.requires_grad
+            and (identity := memory_identity(live))
+            and identity not in self.plan.filled
+        ):
+            self.plan.filled[identity] = saved
+            self.plan.reads.append((saved, (Piece(live),)))
+            return live
+        context = self.at(key)
+        if not self.name:
+            context.notes = self.plan.notes.get(context.name, {})
+        return context.fill(live, saved)
+
     def fill_keys(self, live: Mapping[Any, Any], saved: Any) -> dict[Any, Any]:
         """`fill` by key. Keys that only one side has are reported, and left out of the result."""
         if not isinstance(saved, dict):
             self.mismatch(f"a mapping here, but {_kind(saved)} in the checkpoint")
             return {}
-        filled = {key: self.at(key).fill(value, saved[key]) for key, value in live.items() if key in saved}
+        filled = {key: self.fill_at(key, value, saved[key]) for key, value in live.items() if key in saved}
         for key, value in live.items():
             # Formats that store a tie once have it under one of its names only.
             if key not in saved and _identity(value) not in self.plan.filled:

@@ -55,9 +55,10 @@ class Sharded:
             # Not the address: all ranks must see the same ties, also those whose share is empty.
             memory = (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), shape, dtype)
             return cls(shape, dtype, _dtensor_pieces(tensor), identity=memory, **options)
-        address = tensor.data_ptr()
-        identity = (address, tensor.stride(), shape, dtype, tensor.is_conj()) if address else None
-        return cls(shape, dtype, (Piece(tensor.detach()),), identity=identity, **options)
+        identity = memory_identity(tensor)
+        # A deferred copy must keep this memory even if the tensor is pointed at other memory meanwhile.
+        data = tensor.detach() if options.get("fence") or tensor.requires_grad else tensor
+        return cls(shape, dtype, (Piece(data),), identity=identity, **options)
 
 
 @dataclass(slots=True, eq=False)
@@ -84,6 +85,11 @@ class PerRank:
 
     def __repr__(self) -> str:
         return f"PerRank({self.value!r})"
+
+
+def memory_identity(tensor: torch.Tensor) -> Hashable | None:
+    address = tensor.data_ptr()
+    return (address, tensor.stride(), tensor.shape, tensor.dtype, tensor.is_conj()) if address else None
 
 
 def is_dtensor(value: object) -> bool:
