@@ -18,7 +18,7 @@ from typing import Any
 
 import fsspec
 import torch
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 import engines
@@ -47,10 +47,10 @@ def ours(checkpointer: engines.Checkpointer) -> tuple[Step, Step]:
 def theirs(url: str, threads: int, options: dict[str, Any]) -> tuple[Step, Step]:
     def save(step: int, state: State) -> None:
         writer = FsspecWriter(f"{url}/{step}", thread_count=threads, sync_files=False, **options)
-        dcp.save(state, storage_writer=writer, no_dist=True)
+        state_dict_saver.save(state, storage_writer=writer, no_dist=True)
 
     def load(step: int, state: State) -> None:
-        dcp.load(state, storage_reader=FsspecReader(f"{url}/{step}", **options), no_dist=True)
+        state_dict_loader.load(state, storage_reader=FsspecReader(f"{url}/{step}", **options), no_dist=True)
 
     return save, load
 

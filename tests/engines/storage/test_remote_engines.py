@@ -76,10 +76,10 @@ def test_two_ranks_and_then_one(s3):
 @pytest.mark.parametrize(
     ("writer", "request_"),
     [
-        ("torch", "PUT .*partNumber=1"),
+        pytest.param("torch", "PUT .*partNumber=1", marks=pytest.mark.slow),
         ("fast", "PUT .*partNumber=2"),
         ("pinned", "POST .*uploadId"),
-        ("decoupled", "PUT .*partNumber=2"),
+        pytest.param("decoupled", "PUT .*partNumber=2", marks=pytest.mark.slow),
         ("fast", "PUT .*manifest.json"),
     ],
 )
