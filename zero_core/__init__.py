@@ -1,4 +1,4 @@
-"""ZeRO stages 0 to 3 around an ordinary training loop, with checkpoints that resume on any number of ranks."""
+"""ZeRO stages 0 to 3 for an ordinary training loop, with checkpoints that resume on any number of ranks."""
 
 from zero_core.errors import ZeroError, ZeroWarning
 from zero_core.interface import Plugin, Support

@@ -64,8 +64,9 @@ class Gradients:
     ) -> torch.Tensor:
         if isinstance(max_norm, bool) or not isinstance(max_norm, int | float) or not max_norm >= 0:
             raise ZeroError(
-                "clip_grad_norm_ takes the limit first, as in optimizer.clip_grad_norm_(1.0), and it cannot be "
-                f"negative; got {max_norm if isinstance(max_norm, int | float) else type(max_norm).__name__}."
+                "clip_grad_norm_ takes the limit first, as in optimizer.clip_grad_norm_(1.0), and it cannot "
+                "be negative; got "
+                f"{max_norm if isinstance(max_norm, int | float) else type(max_norm).__name__}."
             )
         if not float(norm_type) > 0:
             raise ZeroError(f"norm_type must be above 0, or inf; got {norm_type}.")

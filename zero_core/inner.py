@@ -20,7 +20,7 @@ from zero_core.sharding.slot import Slot
 
 
 class _Guard:
-    """A hook that refuses a direct call of the user's optimizer, which would see no gradients or whole state."""
+    """A hook that refuses a direct call of the user's optimizer, which has only parts of its state."""
 
     def __init__(self) -> None:
         self.open = False
@@ -71,7 +71,8 @@ class Inner:
         if slot is None:
             raise ZeroError(
                 f"the optimizer has a parameter of shape {tuple(param.shape)} that was not in the model at "
-                "configure(). Add all parameters to the model first; they can stay frozen until they are needed."
+                "configure(). Add all parameters to the model first; they can stay frozen until they are "
+                "needed."
             )
         if not self.sharding.cut_of(slot).serves(self.cut):
             raise ZeroError(

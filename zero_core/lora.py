@@ -78,7 +78,7 @@ class Adapters:
             }
             # An optimizer built afterwards has the adapters that the user chose for it.
             if optimizers and held.isdisjoint(change.origins):
-                _append(change.origins, dict(map(reversed, model.named_parameters())), optimizers)
+                _append(change.origins, {p: name for name, p in model.named_parameters()}, optimizers)
             for optimizer in optimizers:
                 for group in optimizer.param_groups:
                     kept = [at for at, param in enumerate(group["params"]) if param not in change.removed]

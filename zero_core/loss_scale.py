@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from engines.config import ZeroConfig
-from zero_core.errors import ZeroError
+from zero_core.errors import ZeroError, ZeroWarning
 
 _log = logging.getLogger("zero_core")
 
@@ -47,6 +48,13 @@ class LossScale:
             self._hysteresis = max(self._hysteresis - 1, 0)
             if not self._hysteresis:
                 self.scale = max(self.scale * config.backoff_factor, config.min_scale)
+            if before == config.min_scale:
+                warnings.warn(
+                    f"fp16 gradients overflow even at zero.min_scale ({before:g}), so steps are being "
+                    "skipped. Look for an infinity or NaN in the loss, or use bf16.",
+                    ZeroWarning,
+                    stacklevel=2,
+                )
             if self._log:
                 _log.info("Overflow at loss scale %g: step skipped, the scale is now %g.", before, self.scale)
             return

@@ -18,9 +18,10 @@ def measure(sharding: Sharding, optimizers: Sequence[torch.optim.Optimizer]) -> 
     """Bytes by kind. Whole storages are counted, so padding, and what a view keeps alive, are too."""
     slots = sharding.slots
     others = [p for p in sharding.module.parameters() if sharding.slot_of(p) is None]
+    gradients = [part for slot in slots for part in (slot.grad, slot.local)]
     return {
         "weights": _held([*(slot.weight for slot in slots), *others]),
-        "gradients": _held(part for slot in slots for part in (slot.grad, slot.local)),
+        "gradients": _held([*gradients, *sharding.recycler.kept.values()]),
         "master_weights": _held(slot.master for slot in slots),
         "optimizer_state": _held(tree_leaves([list(optimizer.state.values()) for optimizer in optimizers])),
         "buffers": _held(sharding.module.buffers()),

@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import nn
@@ -19,7 +19,8 @@ from zero_core.model_state import ModelState
 from zero_core.sharding.base import Sharding
 
 if TYPE_CHECKING:
-    from engines import LoadContext, SaveContext, SaveHandle
+    from engines import LoadContext, SaveContext
+    from engines.convert.live import ExportHandle
 
 
 class ZeroModel(nn.Module):
@@ -92,7 +93,7 @@ class ZeroModel(nn.Module):
         self._sharding.wait_for_weights()
         return memory.measure(self._sharding, self._gradients.optimizers)
 
-    def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> SaveHandle:
+    def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> ExportHandle:
         """Write a Hugging Face or PEFT folder through the configured engine. Collective."""
         from engines.convert import save_pretrained
 
@@ -117,6 +118,18 @@ class ZeroModel(nn.Module):
         self._sharding.fence.wait()
         for key in [key for key in state_dict if key.startswith(prefix)]:
             state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """`to()` and its kind are allowed where they change nothing, as loops often call them anyway."""
+        for slot in self._sharding.slots:
+            probe = slot.weight.new_empty(0)
+            if ((moved := fn(probe)).dtype, moved.device) != (probe.dtype, probe.device):
+                raise ZeroError(
+                    f"{slot.name} is {probe.dtype} on {probe.device}, and cannot become {moved.dtype} on "
+                    f"{moved.device} after configure(). Set zero.precision for the dtype; for a copy on the "
+                    "CPU, call model.full_state_dict()."
+                )
+        return self
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         return _unprefixed(super().named_parameters(*args, **kwargs), kwargs.get("prefix", (*args, "")[0]))

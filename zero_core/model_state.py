@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -60,8 +60,8 @@ class ModelState:
         quantized = self._quantized_prefixes()
         state = Spread()
         for key, (_, value) in entries.items():
-            if (slot := sharding.slot_of(value)) is not None:
-                value = weights[slot]
+            if (owner := sharding.slot_of(value)) is not None:
+                value = weights[owner]
             elif _is_dense(value):
                 frozen = trains and key.startswith(quantized)
                 value = Sharded.of(_bare(value), first_holder=True, frozen=frozen)
@@ -149,9 +149,8 @@ class ModelState:
                 continue
             # A source no wider than the weight has no bits for the master, which keeps its own where it can.
             if source.dtype != slot.weight.dtype and source.shape == slot.shape:
-                slot.master.copy_(
-                    source.to_local().reshape(-1) if is_dtensor(source) else slot.part_of(source)
-                )  # type: ignore[attr-defined]
+                part = cast(Any, source).to_local() if is_dtensor(source) else slot.part_of(source)
+                slot.master.copy_(part.reshape(-1))
                 slot.weight.copy_(slot.master)
         return result
 

@@ -75,8 +75,8 @@ def describe(inner: Inner, context: SaveContext) -> dict[str, Any]:
     defer = context.snapshot != "eager" and changes_only_in_step(inner.optimizer)
     context.notes["parameter_dtypes"] = _dtypes(packed)
 
-    def leaf(slot: Slot, tensor: torch.Tensor) -> Any:
-        if tensor.layout != torch.strided:
+    def leaf(slot: Slot, tensor: Any) -> Any:
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
             return tensor
         guard = {"fence": inner.sharding.fence, "watch": tensor} if defer else {}
         if _is_part(slot, tensor):
@@ -91,9 +91,7 @@ def describe(inner: Inner, context: SaveContext) -> dict[str, Any]:
         if (slot := packed.slots.get(number)) is None:
             state[number] = entry
         elif entry and slot.is_mine:
-            state[slot.name] = map_leaves(
-                entry, lambda value, at=slot: leaf(at, value) if isinstance(value, torch.Tensor) else value
-            )
+            state[slot.name] = map_leaves(entry, partial(leaf, slot))
     groups = [
         {**group, "params": [slot.name for slot in slots]}
         for group, slots in zip(packed.content["param_groups"], packed.groups(), strict=True)

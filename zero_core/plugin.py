@@ -119,7 +119,7 @@ class ZeroPlugin(Plugin):
     def configure(
         self, model: nn.Module, optimizer: Any = None, scheduler: Any = None
     ) -> tuple[ZeroModel, Any]:
-        """Shard `model` in place, with one optimizer, a list of them or none. `scheduler` may be a list too.
+        """Shard `model` in place, with one optimizer, a list or none. `scheduler` may be a list too.
 
         Call it again for another model. The first is saved as "model", the next as "model_1", and so on.
         """
@@ -161,7 +161,8 @@ class ZeroPlugin(Plugin):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Inside, backward keeps gradients on each rank. The next backward outside, or step, averages them."""
+        """Inside, backward keeps gradients on each rank. The next backward outside, or step, averages "
+        "them."""
         with ExitStack() as stack:
             for model in self._models:
                 stack.enter_context(model.no_sync())
@@ -270,8 +271,9 @@ class ZeroPlugin(Plugin):
         for part in model.modules():
             if isinstance(part, ZeroModel) or wrapping.is_configured(part):
                 raise ZeroError(
-                    f"{call} needs a plain model, and this {type(part).__name__} has been through configure() "
-                    "already. Call enable_lora() first, and configure() once, with all the optimizers as a list."
+                    f"{call} needs a plain model, and this {type(part).__name__} has been through "
+                    "configure() already. Call enable_lora() first, and configure() once, with all the "
+                    "optimizers as a list."
                 )
 
     def _check_arguments(self, model: object, optimizers: list[Any], schedulers: list[Any]) -> None:
@@ -286,7 +288,7 @@ class ZeroPlugin(Plugin):
         for scheduler in schedulers:
             if not hasattr(scheduler, "state_dict") or not hasattr(scheduler, "load_state_dict"):
                 raise ZeroError(
-                    f"a scheduler needs state_dict() and load_state_dict(), which {type(scheduler).__name__} lacks."
+                    f"{type(scheduler).__name__} lacks the state_dict() or load_state_dict() of a scheduler."
                 )
 
 

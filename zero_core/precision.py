@@ -103,7 +103,7 @@ def use_float8(module: nn.Module) -> nn.Module:
 
     if not any(map(fits, module.modules())):
         warnings.warn(
-            "zero.use_fp8 changes nothing in this model: it has no nn.Linear whose sizes are multiples of 16.",
+            "zero.use_fp8 changes nothing: the model has no nn.Linear whose sizes are multiples of 16.",
             ZeroWarning,
             stacklevel=3,
         )

@@ -75,7 +75,7 @@ class Quantization:
             weight = layer.get_parameter("weight").detach().cpu()
             matrix = weight.T if isinstance(layer, Conv1D) else weight
             quantized = self._layer(bitsandbytes.nn, matrix.contiguous())
-            quantized.bias = layer.bias  # type: ignore[assignment]
+            quantized.bias = layer.bias
             # bitsandbytes quantizes on the first move.
             model.set_submodule(name, quantized.to(device).train(layer.training))
         # PEFT picks its layer classes by this.

@@ -12,6 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from zero_core.errors import ZeroError
 
+_AXES = ("replicate", "shard")
+
 
 class Topology:
     """Ranks along `shard` split a model's state between them. Ranks along `replicate` hold the same part.
@@ -28,13 +30,18 @@ class Topology:
                 f"Choose one of: {fits}."
             )
         self.rank, self.device = dist.get_rank(), _device()
+        # Naming a backend makes a new group even for all ranks, so that collectives which the user runs in
+        # backward cannot fall between ours. On the CPU, ours are tagged messages.
+        own = None if self.device.type == "cpu" else dict.fromkeys(_AXES, _backends()[self.device.type])
         self.mesh = init_device_mesh(
-            self.device.type, (replicas, world // replicas), mesh_dim_names=("replicate", "shard")
+            self.device.type,
+            (replicas, world // replicas),
+            mesh_dim_names=_AXES,
+            backend_override=own,  # type: ignore[arg-type]
         )
         self.replica_group, self.shard_group = self.mesh.get_group("replicate"), self.mesh.get_group("shard")
         self.replica_size, self.replica_rank = replicas, self.replica_group.rank()
         self.shard_size, self.shard_rank = world // replicas, self.shard_group.rank()
-        # The data ranks get groups of their own, so that a user's collectives cannot fall between ours.
         # Decisions go over gloo, where reading an answer does not make the host wait for the device.
         timeout = self.shard_group._get_backend(self.device).options._timeout
         self.host_group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
@@ -105,7 +112,7 @@ def _start() -> None:
     if backend != "gloo":
         torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")))
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1)
     elif missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         raise ZeroError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {', '.join(missing)} is not set. "
@@ -115,10 +122,13 @@ def _start() -> None:
         dist.init_process_group(backend)
 
 
+def _backends() -> dict[str, str]:
+    return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
+
+
 def _device() -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    backends = dict(entry.split(":") for entry in dist.get_backend_config().split(","))
-    if accelerator is None or backends.get(accelerator.type, "gloo") == "gloo":
+    if accelerator is None or _backends().get(accelerator.type, "gloo") == "gloo":
         return torch.device("cpu")
     if "LOCAL_RANK" in os.environ and torch.accelerator.current_device_index() == 0:
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())

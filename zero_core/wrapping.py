@@ -1,10 +1,11 @@
-"""From a plain model and its optimizers to sharded ones: the checks first, so that a refusal changes nothing."""
+"""From a plain model to a sharded one. The checks come first, so that a refusal changes nothing."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,10 +24,12 @@ from zero_core.sharding.flat import FlatSharding
 from zero_core.topology import Topology
 
 _configured: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_shardings: weakref.WeakSet[Sharding] = weakref.WeakSet()
 
 
 def is_configured(module: nn.Module) -> bool:
-    return module in _configured
+    params = list(module.parameters(recurse=False))
+    return module in _configured or any(each.slot_of(param) for each in _shardings for param in params)
 
 
 def check(
@@ -45,7 +48,7 @@ def check(
     for name, param in module.named_parameters():
         _check_parameter(name, param, config)
     _check_separate(module)
-    names = dict(map(reversed, module.named_parameters()))
+    names = {param: name for name, param in module.named_parameters()}
     for optimizer, cut in zip(optimizers, cuts, strict=True):
         _check_optimizer(optimizer, cut, names, config)
     _check_same(module, optimizers, names, config, topology)
@@ -80,6 +83,7 @@ def shard(
     _configured.update(
         part for part in module.modules() if any(map(precision.is_plain, part.parameters(False)))
     )
+    _shardings.add(sharding)
     return sharding
 
 
@@ -143,9 +147,9 @@ def _check_optimizer(
         for param in group["params"]:
             if param not in names:
                 raise ZeroError(
-                    f"group {number} of {kind} has a parameter of shape {tuple(param.shape)} that is not in the "
-                    "model. Build the optimizer from this model; for one optimizer over several models, put "
-                    "them in an nn.ModuleDict and configure that."
+                    f"group {number} of {kind} has a parameter of shape {tuple(param.shape)} that is not in "
+                    "the model. Build the optimizer from this model; for one optimizer over several models, "
+                    "put them in an nn.ModuleDict and configure that."
                 )
     if config.precision == "fp16" and not config.master_weights:
         eps = min((g["eps"] for g in optimizer.param_groups if isinstance(g.get("eps"), float)), default=1.0)
@@ -191,7 +195,8 @@ def _check_same(
 
 
 def _place_buffers(module: nn.Module, device: torch.device) -> None:
-    """Move buffers to the device. One on the meta device gets memory, and values if no load will bring any."""
+    """Move buffers to the device. One on the meta device gets memory, and values if no load will bring "
+    "any."""
     moved: dict[torch.Tensor, torch.Tensor] = {}
     for owner in module.modules():
         unsaved = []
@@ -212,8 +217,10 @@ def _place_buffers(module: nn.Module, device: torch.device) -> None:
 
 def _initialise(model: nn.Module, owner: nn.Module, names: list[str]) -> None:
     """Hugging Face models know how to compute a rotary table anew."""
-    initialisers = [
-        m._init_weights for m in model.modules() if hasattr(type(m), "_init_weights") and owner in m.modules()
+    initialisers: list[Any] = [
+        part._init_weights
+        for part in model.modules()
+        if hasattr(type(part), "_init_weights") and owner in part.modules()
     ]
     if initialisers:
         with torch.no_grad():
@@ -221,6 +228,6 @@ def _initialise(model: nn.Module, owner: nn.Module, names: list[str]) -> None:
     for name in names:
         if not initialisers or owner.get_buffer(name).isnan().any():
             raise ZeroError(
-                f"the buffer {name} of {type(owner).__name__} is on the meta device and is not persistent, so no "
-                "checkpoint can fill it. Give it its value before configure()."
+                f"the buffer {name} of {type(owner).__name__} is on the meta device and is not persistent, "
+                "so no checkpoint can fill it. Give it its value before configure()."
             )

@@ -108,7 +108,7 @@ def _elementwise():
     ]
     for stage in (2, 3):
         for make in makers:
-            model, optimizer, _, reference_optimizer = compare(
+            _, optimizer, _, reference_optimizer = compare(
                 partial(Stack, depth=2), make, stage=stage, tolerance=1e-4
             )
             found, expected = optimizer.state_dict(), reference_optimizer.state_dict()
@@ -188,17 +188,15 @@ class Averaging(optim.SGD):
             torch._foreach_mul_(group["params"], 0.5) if group["params"] else None
 
 
+def groups(model):
+    rest = [*model.first.parameters(), model.gain, *model.head.parameters()]
+    return optim.AdamW([{"params": model.blocks.parameters(), "lr": 0.02}, {"params": rest}], lr=0.01)
+
+
 def _interface():
     for stage in STAGES:
         with case("schedulers and closures", stage):
             net = build(Stack)
-            groups = lambda m: optim.AdamW(
-                [
-                    {"params": m.blocks.parameters(), "lr": 0.02},
-                    {"params": [*m.first.parameters(), m.gain, *m.head.parameters()]},
-                ],
-                lr=0.01,
-            )  # noqa: E731
             original = groups(net)
             early = optim.lr_scheduler.StepLR(original, 1, 0.5)
             model, optimizer = plugin(stage=stage).configure(net, original, early)

@@ -107,6 +107,7 @@ def _refusals():
     model, optimizer = plugin().configure(net, adamw(net))
     refused("already", net)
     refused("already", model)
+    refused("already", nn.ParameterList([net[0].weight]))
     with pytest.raises(ZeroError, match="limit first"):
         optimizer.clip_grad_norm_(model.parameters(), 1.0)
     loss = mse(model, 0)
@@ -116,7 +117,9 @@ def _refusals():
     reference, reference_optimizer = plain()
     reference_steps(reference, reference_optimizer, [0])
     assert_close(model, reference)
-    model.double()
+    with pytest.raises(ZeroError, match=r"cannot become torch\.float64"):
+        model.double()
+    model.module.double()
     with pytest.raises(ZeroError, match=r"float32.*now torch\.float64"):
         optimizer.step()
 

@@ -34,7 +34,7 @@ from zero_core.precision import cast
 
 
 def _mixed_precision_reference(dtype, steps, scale):
-    """Masters in fp32, forward and backward in `dtype`, each rank's gradients halved and summed in `dtype`."""
+    """Masters in fp32, forward and backward in `dtype`, gradients halved and summed in `dtype`."""
     master = build(Stack)
     optimizer = adamw(master)
     for step in steps:

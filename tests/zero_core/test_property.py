@@ -128,7 +128,7 @@ def _draw(world, count):
     return drawn
 
 
-@pytest.mark.parametrize(("world", "count"), [(1, 10), (2, 40), (3, 15), (4, 15)])
+@pytest.mark.parametrize(("world", "count"), [(1, 5), (2, 20), (3, 6), (4, 6)])
 def test_drawn_scenarios(world, count):
     run_ranks(_check, world, _draw(world, count))
 

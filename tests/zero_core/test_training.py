@@ -149,6 +149,14 @@ def _habits():
             optimizer.step(), reference_optimizer.step()
             assert_close(model, reference)
     for stage in (0, 1, 2):
+        with case("a gradient that the user keeps is not overwritten", stage):
+            _, model, optimizer = wrap(stage=0)
+            kept = []
+            for step in range(3):
+                mse(model, step).backward()
+                kept.append((model.module[0].bias.grad, model.module[0].bias.grad.clone()))
+                optimizer.zero_grad()
+            assert all(torch.equal(*pair) for pair in kept)
         with case("gradients assigned by hand", stage):
             _, model, optimizer = wrap(mlp, sgd, stage=stage)
             reference, reference_optimizer = plain(mlp, sgd)
@@ -289,6 +297,30 @@ def _penalised(model, step, rank, micro):
     return mse(model, step, rank) + 0.1 * sum(p.pow(2).sum() for p in model.parameters())
 
 
+class Sparse(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(9, 5, sparse=True)
+
+    def forward(self, x):
+        return self.table(x.argmax(1))
+
+
+def _bare_sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def _gradient_penalty(model, step, rank, micro):
+    x = batch(step, rank)[0].requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return slope.pow(2).mean()
+
+
+def _moved(model, step, rank, micro):
+    getattr(model, "module", model).to("cpu")
+    return mse(model.to("cpu"), step, rank)
+
+
 def _models():
     for stage in STAGES:
         for make in (
@@ -305,6 +337,14 @@ def _models():
         state = model.full_state_dict()
         assert state["blocks.2.up.weight"] is state["blocks.1.up.weight"]
         compare(mlp, sgd, loss=_penalised, stage=stage)
+        compare(mlp, loss=_moved, stage=stage)
+        _, model, optimizer = wrap(Sparse, _bare_sgd, stage=stage)
+        reference, reference_optimizer = plain(Sparse, _bare_sgd)
+        zero_steps(model, optimizer, [0]), reference_backward(reference, 0), reference_optimizer.step()
+        assert_close(model, reference)
+    compare(Stack, loss=_gradient_penalty, stage=2)
+    with pytest.raises(ZeroError, match=r"create_graph.*stage 2"):
+        compare(Stack, loss=_gradient_penalty, stage=3)
     _, model, _ = wrap(Leaky, stage=3, wrap=["embedding"])
     with pytest.raises(ZeroError, match=r"embedding\.weight is sharded.*zero\.wrap"):
         mse(model, 0)

@@ -15,6 +15,7 @@ from zero_core import collectives, precision
 from zero_core.errors import ZeroError
 from zero_core.loss_scale import LossScale
 from zero_core.sharding.cuts import Cut
+from zero_core.sharding.recycler import Recycler
 from zero_core.sharding.slot import Slot
 from zero_core.topology import Topology
 
@@ -34,6 +35,7 @@ class Sharding(ABC):
         self.slots: list[Slot] = []
         self.fence = Fence()
         """Guards masters and optimizer state, and under `lazy` weights, while a save copies them."""
+        self.recycler = Recycler(topology.device)
         self.syncing = True
         self.reductions = 0
         """Counts the times that gradients were averaged, which is the same on every rank."""
@@ -71,9 +73,9 @@ class Sharding(ABC):
             param = slot.param
             if param.shape != view.shape or param.dtype != view.dtype or param.device != view.device:
                 raise ZeroError(
-                    f"{slot.name} was {view.dtype} {tuple(view.shape)} on {view.device} at configure(), and is "
-                    f"now {param.dtype} {tuple(param.shape)} on {param.device}. Cast, move or resize a model "
-                    "before configure(); zero.precision sets its dtype."
+                    f"{slot.name} was {view.dtype} {tuple(view.shape)} on {view.device} at configure(), and "
+                    f"is now {param.dtype} {tuple(param.shape)} on {param.device}. Cast, move or resize a "
+                    "model before configure(); zero.precision sets its dtype."
                 )
             if param.data_ptr() != view.data_ptr() or param.stride() != view.stride():
                 self.fence.wait()

@@ -73,7 +73,8 @@ def cut_for(optimizer: torch.optim.Optimizer, stage: int) -> Cut:
     )
     if stage == 3 and cut is not Cut.ELEMENTWISE:
         raise ZeroError(
-            f"stage 3 gives the optimizer slices of parameters, which needs an elementwise optimizer, and {name} "
+            "stage 3 gives the optimizer slices of parameters, which needs an elementwise optimizer, and "
+            f"{name} "
             + (
                 "is not one. Use stage 2."
                 if cut
@@ -84,7 +85,8 @@ def cut_for(optimizer: torch.optim.Optimizer, stage: int) -> Cut:
         return Cut.NONE
     if cut is None:
         warnings.warn(
-            f"{name} is not known to be safe to shard, so every rank keeps all its state, as at stage 0. {how}; "
+            f"{name} is not known to be safe to shard, so every rank keeps all its state, as at stage 0. "
+            f"{how}; "
             f'if each parameter by itself, "{Cut.PER_PARAMETER}"; "{Cut.NONE}" silences this warning.',
             ZeroWarning,
             stacklevel=4,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -57,6 +59,8 @@ class FlatSharding(Sharding):
             self._add(slots[index])
         self._nodes = [watch_gradient(p, self._before, self._after, index) for index, p in enumerate(params)]
         self._arrivals: list[Arrival] = []
+        # A rank that is done with the model must still send its part to those that are not.
+        weakref.finalize(self, _finish, self._arrivals)
         self._announced: set[Slot] | None = None
         self._arrived: set[Slot] = set()
         self._unannounced: set[Slot] | None = None
@@ -127,3 +131,9 @@ class FlatSharding(Sharding):
             self._arrived.add(slot)
         del grad
         self._reducer.after_gradient(slot)
+
+
+def _finish(arrivals: list[Arrival]) -> None:
+    with suppress(RuntimeError):
+        while arrivals:
+            arrivals.pop().wait()

@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from engines.config import ZeroConfig
 from zero_core import collectives, precision
+from zero_core.errors import ZeroError
 from zero_core.loss_scale import LossScale
 from zero_core.sharding.backward import after_backward, watch_gradient
 from zero_core.sharding.base import Sharding, move_into
@@ -210,13 +211,16 @@ class FullSharding(Sharding):
         if self._in_backward and torch._C._current_graph_task_id() == -1:
             self.recover()
 
-    def _after_forward(self) -> None:
+    def _after_forward(self, output: Any) -> None:
         if self._in_backward:
             return
         if not torch.is_grad_enabled():
             # No backward will come to do it, and an edit of a gathered copy would be lost.
             self.wait_for_weights()
             return
+        for leaf in tree_leaves(output):
+            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(partial(_enter_backward, weakref.ref(self)))
         # Until backward, `module.zero_grad()` reaches the gathered parameters and not the sharded ones.
         for index, gathered in self._gathered.items():
             if index in self._mirrored or not gathered.untyped_storage().size():
@@ -247,6 +251,8 @@ class FullSharding(Sharding):
             return
         if self.syncing:
             self._used.add(slot)
+            if param.grad.is_sparse:
+                param.grad = param.grad.to_dense()
             if (local := slot.take_local(self.scale)) is not None:
                 param.grad.add_(local)
         else:
@@ -310,9 +316,19 @@ def _before_root(owner: weakref.ref[FullSharding], *_: Any) -> None:
         torch.compiler.disable(sharding._before_forward)()
 
 
-def _after_root(owner: weakref.ref[FullSharding], *_: Any) -> None:
+def _after_root(owner: weakref.ref[FullSharding], module: nn.Module, args: Any, output: Any) -> None:
     if (sharding := owner()) is not None:
-        torch.compiler.disable(sharding._after_forward)()
+        torch.compiler.disable(sharding._after_forward)(output)
+
+
+def _enter_backward(owner: weakref.ref[FullSharding], grad: torch.Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise ZeroError(
+            "stage 3 frees a block's weights after its backward, so that pass cannot be differentiated in "
+            "turn (create_graph=True, as for a gradient penalty). Use stage 2."
+        )
+    if (sharding := owner()) is not None:
+        sharding._begin()
 
 
 def _without_views(module: nn.Module, args: Any, output: Any) -> Any:

@@ -40,8 +40,8 @@ class HeldGradient(torch.Tensor):
 
     def refusal(self, operation: str = "this") -> ZeroError:
         return ZeroError(
-            f"the gradient of {self._name} is held by ZeRO, in parts on several ranks or not yet averaged and "
-            f"unscaled, so {operation} cannot use it. To clip or to get the norm, call "
+            f"the gradient of {self._name} is held by ZeRO, in parts on several ranks or not yet averaged "
+            f"and unscaled, so {operation} cannot use it. To clip or to get the norm, call "
             "optimizer.clip_grad_norm_(max_norm) or set zero.max_norm. To read gradients, call "
             "model.full_grads() on every rank. An optimizer must be given to configure(). "
             "Zeroing, and scaling in place by a number, work as usual."

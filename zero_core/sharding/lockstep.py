@@ -37,9 +37,9 @@ class Lockstep:
                 self._labels[highest if highest != self._code else -lowest],
             )
             raise ZeroError(
-                f"at stage 3 all ranks must run the same blocks in the same order, but rank {dist.get_rank()} "
-                f"is at {here} while another is at {there}. Set zero.wrap so that the choice falls inside one "
-                "block, or use stage 2, where ranks may take any path."
+                "at stage 3 all ranks must run the same blocks in the same order, but rank "
+                f"{dist.get_rank()} is at {here} while another is at {there}. Set zero.wrap so that the "
+                "choice falls inside one block, or use stage 2, where ranks may take any path."
             )
 
 

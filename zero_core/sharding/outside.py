@@ -111,9 +111,9 @@ def _mixed(func: Any, name: str, args: Any, kwargs: Any, origin: tuple[str, Call
         ]
         return func(args[0], *rest, **kwargs)
     raise ZeroError(
-        f"{origin[0]} is sharded at stage 3 except while its own block runs forward, so {name}() cannot use it "
-        "beside a plain tensor here. Call the block, or set zero.wrap so that this code is inside the same "
-        "block as the parameter. To read whole weights call model.full_state_dict(), and to write them "
+        f"{origin[0]} is sharded at stage 3 except while its own block runs forward, so {name}() cannot use "
+        "it beside a plain tensor here. Call the block, or set zero.wrap so that this code is inside the "
+        "same block as the parameter. To read whole weights call model.full_state_dict(), and to write them "
         "model.load_state_dict()."
     )
 

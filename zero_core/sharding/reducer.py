@@ -25,6 +25,8 @@ from zero_core.topology import Topology
 if TYPE_CHECKING:
     from zero_core.sharding.flat import FlatSharding
 
+# By stage: how many buckets may be on their way at once, where that is not two.
+_LANES = {1: 4}
 _reducers: weakref.WeakKeyDictionary[Topology, Reducer] = weakref.WeakKeyDictionary()
 
 
@@ -42,6 +44,7 @@ class Reducer:
         self._size = 0
         self._models: list[FlatSharding] = []
         self._in_round = False
+        self._launched = 0
         self._queue: deque[_Turn] = deque()
         self._turns: dict[Slot, _Turn] = {}
         self._flying: deque[Transfer] = deque()
@@ -108,7 +111,7 @@ class Reducer:
         return opened
 
     def _plan(self, wanted: set[Slot], awaited: set[Slot]) -> None:
-        self._wanted, self._sent = wanted, set()
+        self._wanted, self._sent, self._launched = wanted, set(), 0
         self._had_none = {slot for slot in wanted if slot.grad is None}
         for model in self._models:
             for bucket in model.buckets:
@@ -120,10 +123,12 @@ class Reducer:
 
     def _send_next(self) -> None:
         model, bucket, _ = self._queue.popleft()
-        # Waiting here is what bounds the whole gradients that a rank holds at stage 2.
-        while model.config.stage >= 2 and len(self._flying) >= 2:
+        # Waiting here is what bounds the whole gradients that a rank holds. At stage 0 it keeps them anyway.
+        lanes = _LANES.get(model.config.stage, 2)
+        while model.config.stage and len(self._flying) >= lanes:
             self._flying.popleft().finish()
-        self._flying.append(transfer := Transfer(model, bucket, self._wanted))
+        self._launched += 1
+        self._flying.append(transfer := Transfer(model, bucket, self._wanted, self._launched % lanes))
         self._sent.update(transfer.sent)
 
     def _close(self) -> None:

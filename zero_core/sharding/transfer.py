@@ -13,10 +13,15 @@ from zero_core.sharding.slot import Slot
 
 
 class Transfer:
-    """Averages the local gradients of the `wanted` slots, with zeros for those that this rank lacks."""
+    """Averages the local gradients of the `wanted` slots, with zeros for those that this rank lacks.
+
+    A transfer reuses the memory of the last one in its `lane`.
+    """
 
     @torch.no_grad()
-    def __init__(self, sharding: Sharding, bucket: Bucket, wanted: Collection[Slot]) -> None:
+    def __init__(
+        self, sharding: Sharding, bucket: Bucket, wanted: Collection[Slot], lane: int | None = None
+    ) -> None:
         self._sharding, self._bucket = sharding, bucket
         members = [(sharding.slots[index], offset) for index, offset in bucket.offsets.items()]
         self._members = [(slot, offset) for slot, offset in members if slot in wanted]
@@ -28,7 +33,7 @@ class Transfer:
                 if (local := slot.take_local(sharding.scale)) is not None:
                     slot.add_reduced(sharding.deliver(local.reshape(-1)))
             return
-        flat = torch.empty(bucket.size, dtype=sharding.wire.carrier(bucket.dtype), device=topology.device)
+        flat, own = self._buffers(lane)
         filled = 0
         for slot, offset in self._members:
             if (local := slot.take_local(sharding.scale)) is None:
@@ -43,7 +48,19 @@ class Transfer:
             else:
                 torch.div(local, topology.data_size, out=target)
         flat[filled:].zero_()
-        self._wait = collectives.start_sum(flat, bucket.bounds, topology, sharding.wire)
+        self._wait = collectives.start_sum(flat, bucket.bounds, topology, sharding.wire, own)
+
+    def _buffers(self, lane: int | None) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Room for the whole bucket, and for this rank's part of the sum if that is less."""
+        sharding, bucket = self._sharding, self._bucket
+        dtype, empty = sharding.wire.carrier(bucket.dtype), sharding.recycler.empty
+        # The sum stays, as the gradients, unless unscaling makes a copy.
+        lasting = bucket if lane is not None and sharding.loss_scale is None else None
+        if bucket.bounds is None:
+            return empty(lasting, bucket.size, dtype), None
+        start, stop = bucket.bounds[sharding.topology.shard_rank :][:2]
+        oversize = bucket.size * bucket.dtype.itemsize > 2 * sharding.config.reduce_bucket_size
+        return empty(None if oversize else lane, bucket.size, dtype), empty(lasting, stop - start, dtype)
 
     @torch.no_grad()
     def finish(self) -> None:

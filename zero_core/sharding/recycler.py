@@ -1,0 +1,29 @@
+"""Reuse of host memory from one step to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+
+
+class Recycler:
+    """The CPU has no caching allocator, and the first touch of fresh pages costs more than filling them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.kept: dict[Hashable, torch.Tensor] = {}
+
+    def empty(self, key: Hashable | None, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """The memory last given out under `key`, unless some tensor still uses it. None keeps nothing."""
+        if key is None or self._device.type != "cpu" or not size:
+            return torch.empty(size, dtype=dtype, device=self._device)
+        needed, kept = size * dtype.itemsize, self.kept.get(key)
+        # The two uses are `kept` and the storage object that asks.
+        if (
+            kept is None
+            or len(kept) < needed
+            or torch._C._storage_Use_Count(kept.untyped_storage()._cdata) > 2
+        ):
+            kept = self.kept[key] = torch.empty(needed, dtype=torch.uint8, device=self._device)
+        return kept[:needed].view(dtype)
