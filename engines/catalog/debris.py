@@ -10,8 +10,7 @@ from __future__ import annotations
 import contextlib
 import logging
 
-from engines.catalog import liveness
-from engines.catalog.entries import committed_id, saves_in, step_folders
+from engines.catalog.entries import committed_id, is_linked, saves_in, step_folders
 from engines.catalog.liveness import Pulse, polls
 from engines.errors import CheckpointError
 from engines.format import names
@@ -26,9 +25,13 @@ def mark_unfinished(folder: Location, *saves: str) -> None:
     folder.sync()
 
 
-def discard(folder: Location, save: str) -> None:
-    """End a save that nobody is writing: remove its markers and, unless it committed, its files."""
-    committed = committed_id(folder) == save
+def discard(folder: Location, save: str, *, lost: bool = False) -> None:
+    """End a save that nobody is writing: remove its markers and, unless it committed, its files.
+
+    What was last done to its files and to the manifest must be synced. With `lost` it is known not to have
+    committed, so the manifest need not be readable.
+    """
+    committed = not lost and committed_id(folder) == save
     ours = {name: parsed[1] for name in folder.names() if (parsed := names.parse(name)) and parsed[0] == save}
     if not committed and (files := [name for name, marker in ours.items() if not marker]):
         # The manifest that replaced this save's, or its removal, must outlive a power cut if this does.
@@ -69,9 +72,8 @@ def unfinished_saves(folder: Location) -> dict[str, list[Pulse]]:
 
 def _beating(pulse: Pulse) -> bool:
     pulse.look()
-    if not pulse.present or pulse.beat is None or pulse.beat.who.alive() is False:
-        return False
-    return pulse.silent < liveness.SILENCE_SECONDS
+    beat = pulse.beat
+    return pulse.present and beat is not None and beat.who.alive() is not False and not beat.silent()
 
 
 def settle(directory: Location, timeout: float) -> None:
@@ -88,19 +90,30 @@ def settle(directory: Location, timeout: float) -> None:
             return
 
 
-def sweep_folder(folder: Location, *, owned: bool) -> None:
+def sweep_directory(directory: Location, *, after_crash: bool) -> None:
+    """Clear the debris of a directory whose lease we hold."""
+    for name, _ in step_folders(directory):
+        if not is_linked(folder := directory.child(name)):
+            sweep_folder(folder, owned=True, thorough=after_crash)
+
+
+def sweep_folder(folder: Location, *, owned: bool, thorough: bool = True) -> None:
     """Clear a folder's debris. Where we do not own it by a lease, another save may be in flight."""
     try:
         saves = unfinished_saves(folder)
         dead = [save for save, writers in saves.items() if owned or not any(map(_beating, writers))]
-        if saves and len(dead) == len(saves):
+        idle, empty = len(dead) == len(saves), owned and not saves and not folder.names()
+        if saves and idle:
             folder.drop_unfinished(names.MANIFEST)
-        for save in dead:
-            discard(folder, save)
-        if owned and not folder.names():
-            # All that a writer killed before its first marker can have left.
+        if empty or (idle and thorough and not folder.remote):
+            # All that a writer killed before its first marker can have left. Each id starts with a digit.
             for digit in "0123456789":
                 folder.drop_unfinished(digit)
+        if dead:
+            folder.sync()
+        for save in dead:
+            discard(folder, save)
+        if empty:
             folder.remove_if_empty()
     except NotADirectoryError:
         pass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -92,9 +93,12 @@ def _look_at(folder: Location, name: str, step: int | None) -> Entry | None:
     problem: CheckpointError | None
     try:
         summary = read_summary(folder)
-        if None in (step, summary.step) or step == summary.step:
+        if None not in (step, summary.step) and step != summary.step:
+            problem = damaged(path, f"it is the manifest of step {summary.step}")
+        elif (step is None or not folder.remote) and _is_misplaced(folder, summary):
+            problem = damaged(path, "it is the manifest of another save than the files beside it")
+        else:
             return Entry(name, folder, summary.step if step is None else step, summary.id, summary)
-        problem = damaged(path, f"it is the manifest of step {summary.step}")
     except FileNotFoundError:
         problem = None
     except NotPlainFile:
@@ -106,6 +110,18 @@ def _look_at(folder: Location, name: str, step: int | None) -> Entry | None:
         return None
     newest = max(finished, key=names.sequence_of, default=None)
     return Entry(name, folder, step, newest, None, problem or damaged(path, "it is missing"))
+
+
+def _is_misplaced(folder: Location, summary: Summary) -> bool:
+    if folder.exists(names.table_file(summary.id, summary.ranks[0] if summary.ranks else 0)):
+        return False
+    saves = saves_in(folder.names())
+    return summary.id not in saves and not all(saves.values())
+
+
+def is_linked(folder: Location) -> bool:
+    """A step that is a link to a folder elsewhere is someone else's: it is read, and never changed."""
+    return not folder.remote and os.path.islink(folder.path())
 
 
 def step_folders(directory: Location) -> list[tuple[str, int]]:

@@ -12,9 +12,7 @@ import re
 import time
 from typing import ClassVar
 
-from engines.catalog import liveness
-from engines.catalog.debris import settle, sweep_folder
-from engines.catalog.entries import step_folders
+from engines.catalog.debris import settle, sweep_directory
 from engines.catalog.liveness import Beat, Identity, Pulse, Ticker, polls, read_beat
 from engines.errors import DirectoryInUse, printable
 from engines.storage.location import Location
@@ -23,13 +21,11 @@ SITE_PREFIX = ".zero-ckpt-site-"
 _PREFIX = ".zero-ckpt-lease-"
 _NAME = re.compile(re.escape(_PREFIX) + r"([0-9]{1,18})")
 _BEAT_SECONDS = 2.0
-# No two machines' clocks differ by this much, so there is no need to watch an older lease.
-_SURELY_STALE_SECONDS = 3600
 _DYING_SECONDS = 1.0
 
 
 class Lease:
-    _held: ClassVar[dict[str, Lease]] = {}
+    _taken: ClassVar[dict[str, Lease]] = {}
 
     def __init__(self, directory: Location, job: str, timeout: float) -> None:
         """Take the directory, once the saves of the job before have ended, and clear what they left."""
@@ -41,44 +37,63 @@ class Lease:
             if owner is not None and owner.who != self._who:
                 raise _in_use(directory, owner)
             settle(directory, timeout)
-            # A notebook cell that is run again: this process still holds the lease, through an older object.
-            if owner is not None and (older := self._held.get(owner.job + directory.path())):
-                older.release()
+        # A notebook cell that is run again: this process still holds the lease, through an older object.
+        self._key = directory.path() if directory.remote else os.path.realpath(directory.path())
+        if older := self._taken.get(self._key):
+            older.release()
         self._name = _name(earlier[-1] + 1 if earlier else 0)
         try:
             directory.write(self._name, self._beat(), exclusive=True)
         except FileExistsError:
             raise _in_use(directory, read_beat(directory, self._name)) from None
-        self.held = True
-        self._held[job + directory.path()] = self
+        self._lost = self._released = False
+        self._renewed = time.time()
+        self._taken[self._key] = self
         self._ticker = Ticker(self._renew, _BEAT_SECONDS)
         try:
             check_lease(directory, job)
+            if earlier:  # A writer that started only just now may have seen the old lease still in force.
+                settle(directory, timeout)
+            sweep_directory(directory, after_crash=bool(earlier))
             elections = [name for name in directory.names() if name.startswith(SITE_PREFIX)]
             directory.delete(*map(_name, earlier), *elections)
             directory.drop_unfinished(SITE_PREFIX)
-            for name, _ in step_folders(directory):
-                sweep_folder(directory.child(name), owned=True)
         except BaseException:
             self.release()
             raise
 
+    @property
+    def held(self) -> bool:
+        """False once it is released, or another job may have had the directory since it was taken."""
+        if time.time() - self._renewed > 2 * _BEAT_SECONDS:  # As after Ctrl-Z, before the next renewal.
+            with contextlib.suppress(OSError):
+                self._look()
+        return not (self._lost or self._released)
+
     def _beat(self) -> bytes:
-        return Beat(self._who, self._job, time.time(), 0).encode()
+        return Beat(self._who, self._job, time.time(), _inode(self._directory)).encode()
+
+    def _look(self) -> bool:
+        """Whether the file is still ours. It may have been taken over, or removed with the directory."""
+        beat = read_beat(self._directory, self._name)
+        self._lost |= beat is None or beat.job != self._job
+        return not self._lost
 
     def _renew(self) -> None:
-        if self._directory.exists(self._name):  # Otherwise another job took over while we were suspended.
+        if self._look():
             self._directory.write(self._name, self._beat())
+            self._renewed = time.time()
 
     def release(self) -> None:
-        if self.held and os.getpid() == self._who.pid:
-            self.held = False
-            self._held.pop(self._job + self._directory.path(), None)
+        if not self._released and os.getpid() == self._who.pid:
+            self._released = True
+            if self._taken.get(self._key) is self:
+                del self._taken[self._key]
             self._ticker.stop()
             with contextlib.suppress(OSError):
-                if (beat := read_beat(self._directory, self._name)) and beat.job == self._job:
-                    self._directory.delete(self._name)
+                if self._look():
                     self._directory.drop_unfinished(_PREFIX)
+                    self._directory.delete(self._name)
 
 
 def check_lease(directory: Location, job: str) -> None:
@@ -99,7 +114,9 @@ def await_orphans(directory: Location, timeout: float) -> None:
     """Before reading: wait for the saves that outlived their job. A running job's are not waited for."""
     if generations := _generations(directory):
         owner = read_beat(directory, _name(generations[-1]))
-        if owner is None or not owner.who.alive() or owner.who == Identity.own():
+        if owner is not None:
+            owner.silent()  # Starts the count, so that the first save need not wait for a dead job's lease.
+        if owner is None or not owner.who.alive() or owner.who.dying():
             settle(directory, timeout)
 
 
@@ -121,14 +138,20 @@ def _live_owner(directory: Location, name: str) -> Beat | None:
         alive = first.who.alive()
         if alive is False or not pulse.present:
             break
-        if alive is None and time.time() - first.time > _SURELY_STALE_SECONDS:
-            break
-        if pulse.beat != first or (alive and waited > _DYING_SECONDS):
+        if pulse.beat != first:
             return first
-        if pulse.silent > liveness.SILENCE_SECONDS:
+        # A copy of a running job's directory names a live process too, which will never renew the copy.
+        if alive and not first.who.dying() and first.progress == _inode(directory):
+            if waited > _DYING_SECONDS:
+                return first
+        elif first.silent():
             break
         pulse.look()
     return None
+
+
+def _inode(directory: Location) -> int:
+    return 0 if directory.remote else os.stat(directory.path()).st_ino
 
 
 def _in_use(directory: Location, owner: Beat | None) -> DirectoryInUse:

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import json
 import os
+import signal
 import socket
 import threading
 import time
@@ -20,6 +21,9 @@ from engines.storage.location import Location
 
 BEAT_SECONDS = 0.5
 SILENCE_SECONDS = 10.0
+# No two machines' clocks differ by this much, so there is no need to watch an older heartbeat.
+_SURELY_STALE_SECONDS = 3600
+_EXITING_OR_SIGNALLED = 0x404
 
 
 class Identity(NamedTuple):
@@ -47,6 +51,13 @@ class Identity(NamedTuple):
         started = _started(self.pid)
         return None if started is None else started == self.started
 
+    def dying(self) -> bool:
+        """Of one that is `alive`: whether it has been killed. Freeing a large process takes seconds."""
+        fields = _stat(self.pid)
+        if fields is None:
+            return True
+        return bool(int(fields[6]) & _EXITING_OR_SIGNALLED or int(fields[28]) >> (signal.SIGKILL - 1) & 1)
+
 
 @functools.cache
 def _machine() -> str:
@@ -57,11 +68,16 @@ def _machine() -> str:
         return ""
 
 
-def _started(pid: int) -> str | None:
+def _stat(pid: int) -> list[bytes] | None:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
+            return file.read().rpartition(b")")[2].split() or None
     except OSError:
+        return None
+
+
+def _started(pid: int) -> str | None:
+    if (fields := _stat(pid)) is None:
         return None
     # A zombie whose other threads are still exiting may yet finish a system call.
     return "ended" if fields[0] in (b"Z", b"X") and fields[17] == b"1" else fields[19].decode()
@@ -75,6 +91,17 @@ class Beat(NamedTuple):
 
     def encode(self) -> bytes:
         return json.dumps(self).encode()
+
+    def silent(self) -> bool:
+        """For another job's latest beat: whether this process has known it for too long, over all calls."""
+        return time.monotonic() - _first_seen(self.encode()) > SILENCE_SECONDS or (
+            time.time() - self.time > _SURELY_STALE_SECONDS and not self.who.alive()
+        )
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _first_seen(beat: bytes) -> float:
+    return time.monotonic()
 
 
 def read_beat(folder: Location, name: str) -> Beat | None:

@@ -116,12 +116,15 @@ class Peers:
         for waited in polls(0.002):
             self._ticket.control.progress += 1
             listing = set(self._folder.names())
+            # A rank with no heartbeat is late, or can write nothing. On a full disk none can, nor could we.
+            grace = _ORPHAN_START_SECONDS if self._marker("failed") in listing else self._interval
             staying = {
                 rank
                 for rank in staying
                 if self._marker("left", rank) not in listing
                 and not self._fate(rank)
                 and not (rank in excused and waited > self._interval)
+                and (self._marker("beat", rank) in listing or waited < grace)
             }
             if not staying or waited > self._silence:
                 return

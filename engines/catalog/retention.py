@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from engines.catalog.debris import remove_checkpoint
-from engines.catalog.entries import Entry, list_entries
+from engines.catalog.entries import Entry, is_linked, list_entries
 from engines.errors import UnsupportedVersion
 from engines.format import names
 from engines.storage.location import Location
@@ -46,7 +46,7 @@ class Retention:
             # A damaged one may still be worth mending, until enough sound ones have followed it.
             return len(recent) < (self.keep_last or 1) or entry.sequence > recent[0].sequence
 
-        return [entry for entry in entries if not stays(entry)]
+        return [entry for entry in entries if not (stays(entry) or is_linked(entry.folder))]
 
     def _best(self, sound: list[Entry]) -> list[Entry]:
         scored = [

@@ -21,7 +21,7 @@ from types import TracebackType
 
 from engines.catalog import debris
 from engines.catalog.control import Abandoned, Failure
-from engines.catalog.entries import committed_id, saves_in
+from engines.catalog.entries import committed_id, is_linked, saves_in
 from engines.catalog.incremental import earlier_files
 from engines.catalog.lease import check_lease
 from engines.catalog.liveness import polls
@@ -37,6 +37,7 @@ from engines.format.table import FileSpec
 
 log = logging.getLogger("engines")
 _LOOK_SECONDS = 0.1
+_UNTIDY_SECONDS = 1.0
 
 
 class Transaction:
@@ -48,16 +49,23 @@ class Transaction:
         self._ticket, self._folder, self._control = ticket, ticket.folder, ticket.control
         self._peers = Peers(ticket)
         self._sinks: dict[int, Sink] = {}
-        self._posted = self._committed = False
+        self._committed = False
+        self._posted = True
+        """Whether a commit may depend on this rank's files. Unless we wrote them ourselves, it may."""
+        self._replaced: set[str] = set()
         base = ticket.base
         directory = ticket.site.directory
         self._earlier = earlier_files(directory.child(base.folder_name), base.id, base.part) if base else {}
 
     def __enter__(self) -> Transaction:
-        self._control.begun = True
+        self._control.begun, self._posted = True, False
         try:
-            self._folder.make()
-            self._peers.start()
+            if self._ticket.folder_name and is_linked(self._folder):
+                raise SaveFailed("it is a link to a folder elsewhere. Remove the link, or save another step")
+            try:
+                self._start()
+            except FileNotFoundError:  # Another save to this folder, clearing up, took it for abandoned.
+                self._start()
             if self._on_visible is not None:
                 self._on_visible()
             debris.mark_unfinished(self._folder, self._ticket.id)
@@ -68,6 +76,10 @@ class Transaction:
             self.__exit__(type(error), error, None)
             raise
         return self
+
+    def _start(self) -> None:
+        self._folder.make()
+        self._peers.start()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -109,8 +121,33 @@ class Transaction:
         if ticket.coordinates:
             written += self._publish(self._collect(part))
         else:
-            self._follow(part)
+            self._post(part)
+            self._follow()
         return Commit(ticket.id, ticket.folder_name, part, written)
+
+    def salvage(self) -> Commit | None:
+        """In place of the `with` block, once the process that ran it has died.
+
+        Carries the save through if that process had done all of this rank's part. Otherwise `None`.
+        """
+        ticket, part = self._ticket, None
+        with contextlib.suppress(OSError, CheckpointError):
+            # The receipt first, since it goes only after the manifest has come.
+            with contextlib.suppress(FileNotFoundError):
+                part = self._receipt(ticket.rank)
+            if part is None and self._is_published():
+                data = self._folder.read(names.MANIFEST, documents.MAX_BYTES)
+                parts = manifest.decode(data, self._folder.path(names.MANIFEST)).parts
+                part = next((found for found in parts if found.rank == ticket.rank), None)
+        if part is None:
+            return None
+        if ticket.coordinates:
+            unfinished = debris.unfinished_saves(self._folder)
+            self._replaced = {save for save, writers in unfinished.items() if not writers} - {ticket.id}
+            self._conclude()
+        else:
+            self._follow()
+        return Commit(ticket.id, ticket.folder_name, part, part.table_size + part.data_size)
 
     def abort(self, failure: Failure) -> Failure:
         """Give the save up and clear it away. Returns the first failure that any rank reported."""
@@ -130,7 +167,9 @@ class Transaction:
             return failure
         try:
             self._peers.await_departures(excused=[failure.rank])
-            debris.discard(self._folder, ticket.id)
+            self._folder.sync()
+            debris.discard(self._folder, ticket.id, lost=not self._posted)
+            self._clear(self._replaced)
         except (OSError, CheckpointError) as error:
             log.debug("The next job will clear what is left in %s: %s", self._folder.path(), error)
         finally:
@@ -145,27 +184,44 @@ class Transaction:
             )
         self._folder.write(name, data, durable=True)
 
-    def _follow(self, part: Part) -> None:
-        ticket = self._ticket
-        receipt = names.marker(ticket.id, "receipt", ticket.rank)
+    def _post(self, part: Part) -> None:
         self._folder.sync()
         self._peers.stop()
         self._control.advance()
         self._posted = True
-        self._folder.write(receipt, documents.dump(part))
-        looked = 0.0
-        for waited in polls(0.02 if self._folder.remote else 0.0005, 0.25):
+        self._folder.write(names.marker(self._ticket.id, "receipt", self._ticket.rank), documents.dump(part))
+
+    def _receipt(self, rank: int) -> Part:
+        return Part(*json.loads(self._folder.read(names.marker(self._ticket.id, "receipt", rank), 4096)))
+
+    def _follow(self) -> None:
+        """Wait for the coordinator's verdict."""
+        ticket, folder = self._ticket, self._folder
+        receipt, coordinator = names.marker(ticket.id, "receipt", ticket.rank), ticket.site.coordinator
+        looked = peeked = waiting = 0.0
+        published = False
+        for waited in polls(0.02 if folder.remote else 0.0005, 0.25):
             failure = self._control.failure
             if failure is None and waited - looked > _LOOK_SECONDS:
                 looked, failure = waited, self._peers.trouble()
-            if (failure or not self._folder.exists(receipt)) and self._is_published():
-                if failure:  # The coordinator went between its commit and its sync.
-                    self._folder.sync()
-                self._committed = True
-                return
+            if failure and failure.rank == coordinator and not failure.inferred:
+                raise Abandoned(failure)  # Even with a manifest in place: it could not make that durable.
+            if folder.exists(receipt):
+                waiting = waited
+            elif self._is_published():
+                break
+            elif waited - waiting > _UNTIDY_SECONDS:
+                failure = failure or Failure(coordinator, "its writer gave up", folder.path(), inferred=True)
+            if failure or waited - peeked > _UNTIDY_SECONDS:
+                # The coordinator may have died after its commit, or be unable to remove the receipts.
+                peeked, before, published = waited, published, self._is_published()
+                if published and (failure or before):
+                    folder.sync()
+                    break
             if failure:
                 raise Abandoned(failure)
             self._control.progress += 1
+        self._committed = True
 
     def _is_published(self) -> bool:
         try:
@@ -179,7 +235,7 @@ class Transaction:
         for _ in polls(0.02 if self._folder.remote else 0.0005, 0.25):
             listing = self._folder.names() if awaited else []
             for name in awaited.keys() & listing:
-                parts.append(Part(*json.loads(self._folder.read(name, 4096))))
+                parts.append(self._receipt(awaited[name]))
                 self._peers.finished.add(awaited.pop(name))
                 self._control.advance()
             if names.marker(ticket.id, "failed") in listing and (failure := self._peers.reported()):
@@ -200,23 +256,23 @@ class Transaction:
         with contextlib.suppress(CorruptCheckpoint):
             replaced.update(filter(None, [committed_id(folder)]))
         data = manifest.encode(ticket.summary, parts, ticket.body)
+        self._replaced = replaced
         # Also makes the names of the new files durable, before the manifest that needs them.
         debris.mark_unfinished(folder, *replaced)
         self._control.advance()
         self._posted = True
-        try:
-            self._write_document(names.MANIFEST, data)
-        except (OSError, SaveFailed):
-            self._clear(replaced)
-            raise
-        folder.sync()
+        self._write_document(names.MANIFEST, data)
+        self._conclude()
+        return len(data)
+
+    def _conclude(self) -> None:
+        self._folder.sync()
         self._committed = True
-        self._clear(replaced)
-        if ticket.site.whole:
+        self._clear(self._replaced)
+        if self._ticket.site.whole:
             self._prune()
         self._peers.stop()
-        self._clear({ticket.id})
-        return len(data)
+        self._clear({self._ticket.id})
 
     def _clear(self, saves: set[str]) -> None:
         for save in saves:

@@ -9,6 +9,7 @@ from typing import Any
 
 from engines.catalog.entries import Entry, list_entries, unreadable
 from engines.catalog.lease import await_orphans
+from engines.checkpointer.handle import await_saves_in
 from engines.errors import CheckpointError, CorruptCheckpoint, UnsupportedVersion
 from engines.storage.location import Location
 from engines.team import Team, name_ranks
@@ -33,7 +34,8 @@ def find_candidates(
     """Collective. Newest first."""
     own: list[Entry] = []
     where = (socket.gethostname(), *(location.path() for location in locations))
-    hosts = 1
+    for location in locations:
+        await_saves_in(location.path())
 
     def first_at_each(places: list[Any]) -> Any:
         firsts = {tuple(place): rank for rank, place in reversed(list(enumerate(places)))}

@@ -14,11 +14,12 @@ from typing import Any
 from engines.catalog import reservation, retention
 from engines.catalog.control import Failure
 from engines.catalog.debris import sweep_folder
-from engines.catalog.entries import Entry, list_entries, look_at
+from engines.catalog.entries import Entry, is_linked, list_entries, look_at
 from engines.catalog.lease import SITE_PREFIX, Lease
 from engines.catalog.liveness import Identity, polls
 from engines.catalog.retention import Retention, marked_damaged
 from engines.catalog.ticket import Site
+from engines.checkpointer.handle import await_saves_in
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointWarning, SaveFailed, StorageError, UnsupportedVersion
 from engines.format import names
@@ -41,6 +42,8 @@ class Claim:
     ) -> None:
         self._team, self._places, self._leased, self._timeout = team, places, leased, config.timeout
         self._leases: list[Lease] = []
+        for location, _ in places if leased else ():
+            await_saves_in(location.path())
         self.job: str = team.agree(
             "a first save", config.timeout, lambda: None, lambda _: secrets.token_hex(4)
         )
@@ -55,6 +58,9 @@ class Claim:
             found = team.agree("a first save", config.timeout, lambda: self._guard(self._take), _merge)
         except BaseException:
             self.release()
+            for location, _ in places if team.size > 1 else ():
+                with contextlib.suppress(OSError):
+                    location.delete(SITE_PREFIX + self.job)
             raise
         self.next_sequence: int = found["next"]
         self.unsound: set[str] = set(found["unsound"])
@@ -93,7 +99,7 @@ class Claim:
             if saves and site.coordinator == self._team.rank:
                 with contextlib.suppress(OSError, StorageError):
                     for entry in list_entries(site.directory):
-                        if entry.id in saves:
+                        if entry.id in saves and not is_linked(entry.folder):
                             entry.folder.write(names.marker(entry.id, "damaged"), b"")
 
     def _guard(self, work: Any) -> Any:

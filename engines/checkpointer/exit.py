@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 
 _closers: dict[Callable[[bool], None], None] = {}
-_hooked = _failed = False
+_hooked = _failed = _interrupted = _over = False
 
 
 def at_exit(close: Callable[[bool], None]) -> None:
@@ -34,14 +34,30 @@ def not_at_exit(close: Callable[[bool], None]) -> None:
     _closers.pop(close, None)
 
 
+def is_over() -> bool:
+    """Whether the last flush is past, as in an exit handler that was registered before this module's."""
+    return _over
+
+
 def _close_all(final: bool) -> None:
-    global _failed
-    for close in tuple(_closers):
+    global _failed, _interrupted
+    pending = list(_closers)
+    while pending:
         try:
-            close(final)
+            pending[0](final)
         except Exception as error:
             _failed = True
             print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        except (KeyboardInterrupt, SystemExit):
+            if not _interrupted:
+                _interrupted = True
+                print("Finishing the checkpoints in flight. Press Ctrl-C again to give up.", file=sys.stderr)
+                continue
+            _failed = True
+            print("The exit was interrupted, so the last checkpoint may be lost.", file=sys.stderr)
+            _closers.clear()
+            return
+        del pending[0]
 
 
 def _finish() -> None:
@@ -62,7 +78,9 @@ def _end_last() -> None:
 
 
 def _end() -> None:
+    global _over
     _close_all(final=True)
+    _over = True
     if _failed:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
@@ -72,9 +90,9 @@ def _end() -> None:
 
 
 def _forget_in_child() -> None:
-    global _failed
+    global _failed, _interrupted
     _closers.clear()
-    _failed = False
+    _failed = _interrupted = False
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
@@ -79,7 +80,8 @@ class Flight:
         failure = Failure.of(cause, ticket.rank, self.handle.path)
         notices.post(failure)
         if not ticket.control.begun:  # The engine never got as far as its transaction, or its writer died.
-            failure = Transaction(ticket).abort(failure)
+            with contextlib.suppress(Exception):  # The handle must end, whatever else does.
+                failure = Transaction(ticket).abort(failure)
         deadline = time.monotonic() + _CAUSE_SECONDS
         while failure.inferred and time.monotonic() < deadline:
             failure = notices.failure(inferred=False) or failure

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator
 from typing import Any
 
 from engines.catalog.control import Failure
 from engines.catalog.ticket import Ticket
+from engines.checkpointer import exit
 from engines.checkpointer.notices import Notices
 from engines.errors import SaveFailed
 from engines.staging.snapshot import Snapshot
@@ -18,6 +21,17 @@ from engines.staging.snapshot import Snapshot
 log = logging.getLogger("engines")
 _LOOK_SECONDS = 0.05
 _STUCK_SECONDS = 3.0
+
+_in_flight: weakref.WeakValueDictionary[tuple[str, str], SaveHandle] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_in_flight.clear)
+
+
+def await_saves_in(directory: str) -> None:
+    """Wait for this process's saves there, whichever checkpointer made them. They may have no file yet."""
+    for reference in _in_flight.valuerefs():
+        handle = reference()
+        if handle and handle._directory == directory and handle._runner is not threading.current_thread():
+            handle._await(handle._ended.wait)
 
 
 class SaveHandle:
@@ -42,6 +56,8 @@ class SaveHandle:
         self._runner: threading.Thread | None = None
         self._progress, self._moved_at, self._noted_at = -1, 0.0, 0.0
         self._abandoned_at: float | None = None
+        self._directory, self._key = ticket.site.directory.path(), (self._path, ticket.id)
+        _in_flight[self._key] = self
 
     @property
     def path(self) -> str:
@@ -97,6 +113,8 @@ class SaveHandle:
 
     def _await_whole(self, event: threading.Event) -> None:
         """Live tensors are being read, so Ctrl-C takes effect only after that. A second one gives up."""
+        if exit.is_over():  # Nothing else will wait for this save.
+            event = self._ended
         try:
             self._await(event.wait)
         except (KeyboardInterrupt, SystemExit):
@@ -146,3 +164,4 @@ class SaveHandle:
                 log.error("%s", error)
             for event in (self._ended, self._staged, self._released):
                 event.set()
+            _in_flight.pop(self._key, None)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -15,28 +19,56 @@ from engines.errors import ConfigError
 from engines.team import Team
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_listening: weakref.WeakSet[Triggers] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_listening.clear)
+
+
+class _Handler:
+    def __init__(self, earlier: Any) -> None:
+        self.earlier = signal.SIG_DFL if earlier is None else earlier
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        for triggers in tuple(_listening):
+            triggers._signalled = True
+        if callable(self.earlier):
+            self.earlier(number, frame)
+        elif not _listening:  # A forked child, or a dropped Checkpointer: as easy to stop as it was.
+            signal.signal(number, self.earlier)
+            signal.raise_signal(number)
+
+
+def _shield_loader_worker(triggers: Triggers) -> None:
+    """Launchers signal a rank's whole process group, and torch raises in the rank if a worker dies.
+
+    So a forked data-loader worker heeds SIGTERM only from its rank, which is how a loader stops it.
+    """
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    if triggers._closed or getattr(target, "__name__", "") != "_worker_loop" or sys.platform != "linux":
+        return
+    parent = os.getppid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+    def watch() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent and os.getppid() == parent:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=watch, name="zero-ckpt-signals", daemon=True).start()
 
 
 class Triggers:
     def __init__(self, config: CheckpointConfig) -> None:
-        self._config, self._pid = config, os.getpid()
+        self._config = config
         self._saved_at = time.monotonic()
-        self._signalled = False
-        self._earlier: dict[int, Any] = {}
+        self._signalled = self._closed = False
         if config.save_on_signal:
             if threading.current_thread() is not threading.main_thread():
                 raise ConfigError("checkpoint.save_on_signal needs a Checkpointer made on the main thread.")
-            self._earlier = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
-
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        earlier = self._earlier.get(number, signal.SIG_DFL)
-        if os.getpid() != self._pid:  # A forked worker, which must stay as easy to stop as it was.
-            signal.signal(number, earlier)
-            signal.raise_signal(number)
-            return
-        self._signalled = True
-        if callable(earlier):
-            earlier(number, frame)
+            _listening.add(self)
+            multiprocessing.util.register_after_fork(self, _shield_loader_worker)
+            for number in _SIGNALS:
+                if not isinstance(earlier := signal.getsignal(number), _Handler):
+                    signal.signal(number, _Handler(earlier))
 
     def due(self, step: int, team: Callable[[], Team]) -> tuple[bool, bool]:
         """Whether to save, and whether for a signal. Ranks talk only if clocks or signals are involved."""
@@ -63,7 +95,9 @@ class Triggers:
             self._signalled = False
 
     def close(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number, earlier in self._earlier.items():
-                if signal.getsignal(number) == self._on_signal:
-                    signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+        self._closed = True
+        _listening.discard(self)
+        if not _listening and threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                if isinstance(handler := signal.getsignal(number), _Handler):
+                    signal.signal(number, handler.earlier)

@@ -44,6 +44,16 @@ def excess(size: int, data: bytes = b"") -> str | None:
     return None
 
 
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [node for node in level if isinstance(node, dict | list | tuple)]
+        if not nested:
+            return False
+        level = [item for node in nested for item in (node.values() if isinstance(node, dict) else node)]
+    return True
+
+
 def parse(data: bytes, schema: TypeAdapter[T], path: str) -> T:
     if reason := excess(len(data), data):
         raise damaged(path, reason)

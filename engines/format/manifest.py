@@ -16,7 +16,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, StrictBool, TypeAdapter
 
 from engines.errors import UnsupportedVersion, printable
-from engines.format import names
+from engines.format import documents, names
 from engines.format.checksums import digest
 from engines.format.documents import MAX_ELEMENTS, MAX_RANKS, Count, Items, Rank, Shape, damaged, dump, parse
 from engines.format.dtypes import DTYPES
@@ -123,6 +123,8 @@ def decode(data: bytes, path: str) -> Manifest:
     manifest = parse(data, _MANIFEST, path)
     if manifest.summary != summary:
         raise damaged(path, "it has two summaries")
+    if documents.too_deep(manifest.notes):
+        raise damaged(path, f"its notes are nested deeper than the limit of {documents.MAX_DEPTH}")
     if len(manifest.parts) != (summary.world_size if summary.ranks is None else len(summary.ranks)) or any(
         part.rank != rank or rank >= summary.world_size
         for part, rank in zip(manifest.parts, summary.ranks or range(summary.world_size), strict=False)

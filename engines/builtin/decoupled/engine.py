@@ -11,7 +11,18 @@ import time
 from engines.builtin.decoupled.channel import Channel
 from engines.builtin.options import ArenaOptions
 from engines.errors import EngineNotFound
-from engines.sdk import Abandoned, Arena, CheckpointConfig, Commit, Engine, Failure, Snapshot, Ticket
+from engines.sdk import (
+    Abandoned,
+    Arena,
+    CheckpointConfig,
+    Commit,
+    Control,
+    Engine,
+    Failure,
+    Snapshot,
+    Ticket,
+    Transaction,
+)
 
 log = logging.getLogger("engines")
 
@@ -21,7 +32,7 @@ _START = (
     "from engines.builtin.decoupled.writer import main; main(int(sys.argv[2]), int(sys.argv[3]))"
 )
 _START_SECONDS = 120.0
-_GIVE_UP_SECONDS = 15.0
+_GIVE_UP_SECONDS = 2.0
 
 
 class DecoupledEngine(Engine):
@@ -34,7 +45,7 @@ class DecoupledEngine(Engine):
 
     def __init__(self, options: ArenaOptions, config: CheckpointConfig) -> None:
         super().__init__(options, config)
-        self._writer = _WriterProcess(options.io_threads)
+        self._writer = _WriterProcess(options.io_threads, config.timeout, Control())
         self._arena = Arena(options.copy_threads, shared=True)
 
     def prepare(self, snapshot: Snapshot) -> None:
@@ -45,7 +56,7 @@ class DecoupledEngine(Engine):
     def write(self, snapshot: Snapshot, ticket: Ticket) -> Commit:
         if self._writer.process.poll() is not None:
             log.warning("The writer process %s. Starting another.", self._writer.end())
-            self._writer = _WriterProcess(self.options.io_threads)
+            self._writer = _WriterProcess(self.options.io_threads, self.config.timeout, ticket.control)
         writer, outcome = self._writer, None
         try:
             with snapshot.hold():
@@ -63,7 +74,10 @@ class DecoupledEngine(Engine):
                 outcome = writer.follow(ticket, until="visible")
             outcome = outcome or writer.follow(ticket, until="ended")
         except EOFError:
-            cause = f"its writer process {writer.end()}"
+            cause = f"its writer process {writer.end(patience=0.2)}"
+            if commit := Transaction(ticket).salvage():
+                log.warning("%s is committed, although %s.", ticket.folder.path(), cause)
+                return commit
             raise Abandoned(
                 ticket.control.failure or Failure(ticket.rank, cause, ticket.folder.path())
             ) from None
@@ -78,21 +92,26 @@ class DecoupledEngine(Engine):
 
 
 class _WriterProcess:
-    def __init__(self, io_threads: int) -> None:
+    def __init__(self, io_threads: int, timeout: float, control: Control) -> None:
         ours, theirs = socket.socketpair()
+        ours.settimeout(min(timeout + 1, 1e9))  # A frozen writer takes no messages either.
+        theirs.setblocking(True)
         self.channel, self._arena_generation = Channel(ours), 0
         path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
         with theirs:
             # In a session of its own, since torchrun and terminals signal a trainer's whole process group.
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, path, str(theirs.fileno()), str(io_threads)],
+                [sys.executable, "-P", "-c", _START, path, str(theirs.fileno()), str(io_threads)],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
+        deadline = time.monotonic() + _START_SECONDS
         with contextlib.suppress(EOFError):
-            if self.channel.ready(_START_SECONDS) and self.channel.receive() == ("ready",):
+            while not self.channel.ready(0.05) and time.monotonic() < deadline:
+                control.progress += 1  # A save that waits for a new writer is not stalled.
+            if self.channel.ready(0) and self.channel.receive() == ("ready",):
                 return
         raise EngineNotFound(f"The writer process did not start: it {self.end()}.")
 
@@ -118,16 +137,17 @@ class _WriterProcess:
                 case ("progress", count) if count != progress:
                     progress = count
                     control.progress += 1
+                    told = told and time.monotonic()
                 case ("log", level, message):
                     log.log(level, "%s", message)
                 case (kind,) if kind == until and told is None:
                     return None
 
-    def end(self) -> str:
+    def end(self, patience: float = 1) -> str:
         """Make sure that the process is gone, and say how it went."""
         self.channel.close()
         try:
-            code = self.process.wait(1)
+            code = self.process.wait(patience)
         except subprocess.TimeoutExpired:
             self.process.kill()
             code = self.process.wait()

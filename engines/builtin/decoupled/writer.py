@@ -9,6 +9,7 @@ import queue
 import signal
 import socket
 import threading
+import time
 from dataclasses import dataclass, field
 
 from engines.builtin.decoupled.channel import Channel
@@ -104,6 +105,8 @@ class _Writer(logging.Handler):
                 self._job, Failure(self._job.ticket.rank, cause, self._job.ticket.folder.path())
             )
         self._jobs.put(None)
+        if self._job is not None:
+            _exit_if_stuck(self._job.ticket)
 
     def _obey(self, message: tuple[object, ...]) -> None:
         match message, self._job:
@@ -126,6 +129,15 @@ class _Writer(logging.Handler):
     def _stop_filling(self, job: _Job, failure: Failure) -> None:
         job.placed.fail(Abandoned(failure))
         job.filled.fail(Abandoned(failure))
+
+
+def _exit_if_stuck(ticket: Ticket) -> None:
+    """With the trainer gone, nobody else would end a writer whose storage has stopped answering."""
+    progress = None
+    while progress != ticket.control.progress:
+        progress = ticket.control.progress
+        time.sleep(min(ticket.timeout, 1e9))
+    os._exit(1)
 
 
 def main(descriptor: int, io_threads: int) -> None:
