@@ -14,7 +14,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from engines.catalog.debris import remove_checkpoint
+from engines.catalog.debris import remove_checkpoint, sweep_folder
 from engines.catalog.entries import look_at
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, SaveFailed, StorageError
@@ -52,6 +52,7 @@ class EngineCheckpointIO(CheckpointIO):
         self._lock = threading.Lock()
         self._step: object = None
         self._lane = 0
+        self._swept: set[str] = set()
         self._uncommitted: set[object] = set()
         self._doomed: dict[str, tuple[Location, set[object]]] = {}
         """Checkpoints to remove, each with the saves that must commit first."""
@@ -72,6 +73,7 @@ class EngineCheckpointIO(CheckpointIO):
             raise ConfigError("Give storage_options to EngineCheckpointIO, and not to save_checkpoint.")
         path, step = os.fspath(path), checkpoint.get("global_step")
         folder = self._lanes.locate(path)
+        self._sweep_beside(folder, path)
         again = type(step) is int and step == self._step
         self._step, self._lane = step, (self._lane + 1) % self._in_flight if again else 0
         checkpoint, save = storable(checkpoint), object()
@@ -132,6 +134,17 @@ class EngineCheckpointIO(CheckpointIO):
             self._lanes.close()
         finally:
             self._forget_failed()
+
+    def _sweep_beside(self, folder: Location, path: str) -> None:
+        """Lightning avoids a name that exists, so no later save would clear what a killed one left there."""
+        parent = (path if folder.remote else folder.path()).rpartition("/")[0]
+        if parent and parent not in self._swept:
+            self._swept.add(parent)
+            directory = self._lanes.locate(parent)
+            with contextlib.suppress(OSError):
+                for name in directory.names():
+                    if name.endswith(".ckpt"):
+                        sweep_folder(directory.child(name), owned=False)
 
     def _committed(self, save: object) -> None:
         with self._lock:

@@ -32,6 +32,8 @@ def start(setup="2-bf16", seed=0, **keys):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     # DeepSpeed refuses fp16 on processors without fast kernels for it. The slow ones serve here.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    # Its shared-memory collectives take minutes to compile, and gloo's serve as well.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     stage, precision = SETUPS[setup]
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(7, 13), nn.ReLU(), nn.Linear(13, 5))

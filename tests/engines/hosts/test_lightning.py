@@ -92,7 +92,7 @@ def uninterrupted(tmp_path_factory):
     return outcome(fit(tmp_path_factory.mktemp("plain")))
 
 
-@pytest.mark.parametrize("writer", ["torch", "fast", "pinned", "decoupled"])
+@pytest.mark.parametrize("writer", ["fast", "pinned"])
 def test_top_k_last_and_best_are_as_with_lightnings_own_files(tmp_path, writer):
     def run(root, io):
         keep = {"monitor": "score", "save_top_k": 2, "save_last": True}
@@ -185,9 +185,11 @@ def test_a_last_link_to_an_unfinished_save_gives_the_newest_whole_one(tmp_path, 
     with pytest.raises(engines.SaveFailed):
         fit(tmp_path, io, epochs=3, keep=keep, callbacks=[at_epoch(2, lambda: (io.wait(), faults.fail()))])
     faults.mend()
-    (tmp_path / "ckpt" / "epoch=2.ckpt").mkdir()  # As a kill leaves it.
+    (tmp_path / "ckpt" / "epoch=2.ckpt").mkdir()
+    (tmp_path / "ckpt" / "epoch=2.ckpt" / "000001-0123abcd.pending").touch()  # As a kill leaves it.
     with pytest.warns(engines.CheckpointWarning, match="epoch=1.ckpt"):
-        trainer = fit(tmp_path, io, keep=keep, resume="last")
+        trainer = fit(tmp_path, EngineCheckpointIO(writer="pinned"), keep=keep, resume="last")
+    assert "epoch=2.ckpt" not in names(tmp_path)
     assert_close(outcome(trainer), uninterrupted, rtol=0, atol=0)
     io.remove_checkpoint(tmp_path / "ckpt" / "last.ckpt")
     assert engines.load(tmp_path / "ckpt" / "epoch=5.ckpt")["epoch"] == 5

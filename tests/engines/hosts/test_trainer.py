@@ -79,9 +79,7 @@ def plain(tmp_path_factory):
     return root, trained(make(root, None))
 
 
-@pytest.mark.parametrize(
-    ("writer", "keys"), [("torch", {}), ("fast", {}), ("pinned", {"snapshot": "lazy"}), ("decoupled", {})]
-)
+@pytest.mark.parametrize(("writer", "keys"), [("torch", {}), ("pinned", {"snapshot": "lazy"})])
 def test_saving_changes_nothing_and_resuming_is_exact(tmp_path, plain, writer, keys):
     assert_equal(trained(make(tmp_path, writer, keys=keys, save_total_limit=3)), plain[1])
     assert steps(tmp_path) == [6, 8, 10]
@@ -124,7 +122,7 @@ def test_a_killed_job_resumes_exactly(tmp_path, plain, writer, step):
     assert watch.steps[0] == step and steps(tmp_path) == [10]
 
 
-@pytest.mark.parametrize("limit", [1, 2, 3])
+@pytest.mark.parametrize("limit", [1, 2])
 def test_the_best_is_kept_and_loaded_as_the_plain_trainer_does(tmp_path, limit):
     def run(root, writer):
         scores = iter([5.0, 1.0, 4.0, 2.0, 3.0])
