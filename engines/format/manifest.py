@@ -27,7 +27,8 @@ MAX_HEAD = 1 << 20
 _FIRST_LINE = re.compile(
     rb'\{"checksum":"([0-9a-f]{16})",("summary_checksum":"([0-9a-f]{16})",("version":([0-9]{1,9}),\n))'
 )
-_ANY_VERSION = re.compile(rb'"version"\s*:\s*([0-9]{1,9})\s*[,}]')
+# Only among the first plain members: further on, "version" may be a key of the saved state.
+_ANY_VERSION = re.compile(rb'\s*\{[\w\s":,.-]{0,400}?"version"\s*:\s*([0-9]{1,9})\s*[,}]')
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 
 
@@ -102,7 +103,7 @@ def decode_summary(data: bytes, path: str) -> Summary:
     """`data` is the manifest's start, with at least its first two lines."""
     first = _FIRST_LINE.match(data)
     if first is None:
-        if (claimed := _ANY_VERSION.search(data[:4096])) and int(claimed[1]) > VERSION:
+        if (claimed := _ANY_VERSION.match(data[:4096])) and int(claimed[1]) > VERSION:
             raise _newer(path, int(claimed[1]))
         raise damaged(path, "it does not start as a manifest does")
     version, line = int(first[5]), data[first.end() : data.find(b"\n", first.end(), MAX_HEAD) + 1]
