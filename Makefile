@@ -17,7 +17,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2
 
 test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2 -m slow
+	$(BIN)/python -m pytest -q -n 2 -m "slow and not deepspeed"
 
 # DeepSpeed compiles an extension on first use, which needs a C++ compiler.
 test-deepspeed: $(VENV)/.dev

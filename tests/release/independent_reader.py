@@ -1,0 +1,92 @@
+"""A reader of format version 1, written from docs/format.md alone. It shares no code with the library.
+
+A tensor comes back as (dtype, shape, bytes), and a codec's value as (name, decoded node).
+"""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest as checksum
+
+
+def read(folder):
+    folder = Path(folder)
+    text = (folder / "manifest.json").read_bytes()
+    manifest = json.loads(text)
+    first, second, _ = text.split(b"\n", 2)
+    assert manifest["version"] == 1
+    assert checksum(text[text.index(b'"summary_checksum"') :]) == manifest["checksum"]
+    assert (
+        checksum(first[first.index(b'"version"') :] + b"\n" + second + b"\n") == manifest["summary_checksum"]
+    )
+
+    shared = {name: Tensor(dtype, shape) for name, dtype, shape, _ in manifest["tensors"]}
+    ranks = []
+    for rank, size, expected, _ in manifest["parts"]:
+        data = (folder / f"{manifest['summary']['id']}-rank{rank:05d}.json").read_bytes()
+        assert (len(data), checksum(data)) == (size, expected)
+        table = json.loads(data)
+        own = {name: Tensor(dtype, shape) for name, dtype, shape in table["tensors"]}
+        ranks.append((table["values"], own))
+        for file in table["files"]:
+            data, chunk = (folder / file["name"]).read_bytes(), file["chunk"]
+            assert (
+                "".join(checksum(data[at : at + chunk]) for at in range(0, len(data), chunk)) == file["sums"]
+            )
+            for (name, start, stop, box), offset in zip(file["pieces"], file["offsets"], strict=True):
+                (own.get(name) or shared[name]).put(start, stop, box, data[offset:])
+
+    def decode(node, tensors):
+        if isinstance(node, list):
+            return [decode(item, tensors) for item in node]
+        if not isinstance(node, dict):
+            return node
+        ((tag, value),) = node.items()
+        match tag:
+            case "dict":
+                return {key: decode(item, tensors) for key, item in value.items()}
+            case "pairs":
+                return {decode(key, tensors): decode(item, tensors) for key, item in value}
+            case "tuple":
+                return tuple(decode(value, tensors))
+            case "int":
+                return int(value, 16)
+            case "float":
+                return float(value)
+            case "per_rank":
+                return [decode(values[value], own) for values, own in ranks]
+            case "codec":
+                return value[0], decode(value[1], tensors)
+        assert tag in ("tensor", "variable", "parameter", "frozen_parameter")
+        return tensors[value].whole() if value in tensors else "omitted"
+
+    return decode(manifest["tree"], shared)
+
+
+class Tensor:
+    def __init__(self, dtype, shape):
+        self.dtype, self.shape = dtype, tuple(shape)
+        self.width = 1 if dtype == "bool" else max(int(re.search(r"\d+", dtype)[0]) // 8, 1)
+        self.elements = np.zeros((math.prod(shape), self.width), np.uint8)
+        self.times_written = np.zeros(len(self.elements), int)
+
+    def put(self, start, stop, box, data):
+        index = np.arange(len(self.elements)).reshape(self.shape)
+        if box is not None:
+            index = index[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))]
+        index = index.ravel()[start:stop]
+        self.elements[index] = np.frombuffer(data, np.uint8, len(index) * self.width).reshape(-1, self.width)
+        self.times_written[index] += 1
+
+    def whole(self):
+        assert (self.times_written == 1).all()
+        return self.dtype, self.shape, self.elements.tobytes()
+
+
+def fingerprint(elements):
+    """Of a flat array of the elements' bits, as signed integers."""
+    weights = (np.arange(len(elements), dtype=np.int64) + 1) * 0x2545F4914F6CDD1D
+    return f"{int((((weights ^ (weights >> 29)) | 1) * elements).sum()) % 2**64:016x}"

@@ -1,0 +1,123 @@
+"""The public surface, one fact a line. `python -m tests.release.surface` adds new lines to surface.txt."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import re
+import typing
+from pathlib import Path
+from unittest import mock
+
+from pydantic import BaseModel
+
+from engines.registry import load_engine
+
+LISTED = Path(__file__).with_name("surface.txt")
+MODULES = [
+    "engines",
+    "engines.config",
+    "engines.convert",
+    "engines.hosts.lightning",
+    "engines.hosts.trainer",
+    "engines.sdk",
+    "engines.testing",
+    "zero_core",
+]
+ENGINES = ["torch", "fast", "pinned", "decoupled", "nebula", "datastates"]
+COMMANDS = ["engines.cli", "engines.bench.command", "zero_core.bench.command"]
+
+
+def surface():
+    lines = set()
+    for name in MODULES:
+        module = importlib.import_module(name)
+        for member in module.__all__:
+            lines.update(_describe(f"{name}.{member}", getattr(module, member)))
+    for name in ENGINES:
+        lines.update([f"engine {name}", *_keys(f"engine {name}", load_engine(name).Options)])
+    for name in COMMANDS:
+        lines.update(_flags(_parser(name)))
+    return lines
+
+
+def _describe(name, value):
+    yield name
+    if inspect.isclass(value) and issubclass(value, BaseModel):
+        yield from _keys(name, value)
+    elif inspect.isclass(value):
+        ours = [cls for cls in value.__mro__ if cls.__module__.split(".")[0] in ("engines", "zero_core")]
+        yield from (f"{name} is a {cls.__name__}" for cls in ours[1:] if not cls.__name__.startswith("_"))
+        members = {key: member for cls in reversed(ours) for key, member in vars(cls).items()}
+        with contextlib.suppress(OSError, TypeError):
+            members |= dict.fromkeys(
+                re.findall(r"\bself\.([a-z]\w*)(?=[:,]| =)", inspect.getsource(value.__init__))
+            )
+        if dataclasses.is_dataclass(value):
+            members |= dict.fromkeys(field.name for field in dataclasses.fields(value))
+        for key, member in members.items():
+            if key == "__init__" or not key.startswith("_"):
+                yield f"{name}.{key}"
+                yield from _parameters(f"{name}.{key}", getattr(member, "__func__", member))
+    else:
+        yield from _parameters(name, value)
+
+
+def _parameters(name, function):
+    if not inspect.isfunction(function):
+        return
+    for index, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name in ("self", "cls") or parameter.name.startswith("_"):
+            continue
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            yield f"{name}({parameter.kind.description})"
+            continue
+        place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"position {index}"
+        need = "required" if parameter.default is parameter.empty else f"default {_shown(parameter.default)}"
+        yield f"{name}({parameter.name}): {place}, {need}"
+
+
+def _shown(default):
+    return repr(default) if isinstance(default, str | int | float | tuple | None) else "set"
+
+
+def _keys(name, model):
+    for key, field in model.model_fields.items():
+        yield f"{name} key {key}: {'required' if field.is_required() else 'default ' + _shown(field.default)}"
+        for annotation in (field.annotation, *typing.get_args(field.annotation)):
+            if typing.get_origin(annotation) is typing.Literal:
+                yield from (f"{name} key {key} allows {choice!r}" for choice in typing.get_args(annotation))
+
+
+def _parser(module):
+    class Caught(BaseException):
+        pass
+
+    def catch(parser, *args, **kwargs):
+        raise Caught(parser)
+
+    try:
+        with mock.patch.object(argparse.ArgumentParser, "parse_args", catch):
+            importlib.import_module(module).main([])
+    except Caught as caught:
+        return caught.args[0]
+
+
+def _flags(parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from _flags(command)
+        else:
+            for flag in action.option_strings or [f"<{action.dest}>"]:
+                yield f"{parser.prog} {flag}"
+                yield from (f"{parser.prog} {flag} {choice}" for choice in action.choices or ())
+
+
+def listed():
+    return set(LISTED.read_text().splitlines()) if LISTED.exists() else set()
+
+
+if __name__ == "__main__":
+    LISTED.write_text("".join(f"{line}\n" for line in sorted(listed() | surface())))

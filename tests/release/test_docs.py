@@ -1,0 +1,130 @@
+"""The Python in the manual is run as printed, each block after the set-up that it takes for granted."""
+
+import multiprocessing
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from engines.testing import run_ranks
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
+
+TOY = """
+import pathlib, shutil, torch, engines
+from zero_core import ZeroPlugin
+class Toy(torch.nn.Linear):
+    def forward(self, x):
+        import types
+        return types.SimpleNamespace(loss=super().forward(x).square().mean())
+model = Toy(4, 2)
+optimizer = torch.optim.AdamW(model.parameters())
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+dataset = [{"x": torch.randn(4)} for _ in range(48)]
+pathlib.Path("train.yaml").write_text("zero: {stage: 2}\\ncheckpoint: {directory: checkpoints}")
+"""
+LLAMA = """
+import peft, torch, transformers, engines
+from transformers import LlamaForCausalLM
+from zero_core import ZeroPlugin
+config = transformers.LlamaConfig(
+    vocab_size=32, hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
+)
+model = LlamaForCausalLM(config)
+optimizer = torch.optim.AdamW(model.parameters())
+"""
+PLUGIN = 'zero = ZeroPlugin(stage={}, checkpoint={{"directory": "checkpoints"}})\n'
+SAVED = "assert engines.Checkpointer('checkpoints').steps()"
+LIGHTNING = """
+import lightning, torch
+class MyModule(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def training_step(self, batch, index):
+        return self.layer(batch).sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+model, loader = MyModule(), torch.utils.data.DataLoader(torch.ones(2, 2))
+"""
+TRAINER = """
+from engines.hosts.trainer import EngineTrainer
+data = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 8
+args = transformers.TrainingArguments("out", max_steps=1, save_steps=1, use_cpu=True)
+EngineTrainer(model=model, args=args, train_dataset=data).train()
+"""
+
+# By a phrase of the block: what runs before it, what must hold after it, and on how many ranks.
+SCENES = {
+    'with ZeroPlugin("train.yaml")': (TOY, SAVED, 1),
+    'with engines.Checkpointer("checkpoints"': (TOY, SAVED, 1),
+    "register_codec": ("", "", 1),
+    "while loader.epoch < 3": (
+        TOY + PLUGIN.format(1) + "zero.configure(model, optimizer)",
+        "assert loader.epoch == 3",
+        1,
+    ),
+    'torch.device("meta")': (
+        LLAMA
+        + PLUGIN.format(3)
+        + "engines.save({'model': model}, 'pretrained/step-00000000')\nbefore = model.state_dict()",
+        "assert all(torch.equal(value, before[key]) for key, value in model.full_state_dict().items())",
+        1,
+    ),
+    "zero.enable_lora(": (LLAMA + PLUGIN.format(2), "peft.PeftConfig.from_pretrained('adapter')", 1),
+    "import_checkpoint(": (
+        LLAMA + "model.save_pretrained('old-run')",
+        "LlamaForCausalLM.from_pretrained('release')",
+        1,
+    ),
+    'model.save_pretrained("release"': (
+        LLAMA + PLUGIN.format(2) + "model, optimizer = zero.configure(model, optimizer)",
+        "LlamaForCausalLM.from_pretrained('release')",
+        1,
+    ),
+    "wait_persisted": (
+        "import engines\nstep, state = 1, {}\n"
+        "ckpt = engines.Checkpointer('checkpoints', writer={'type': 'nebula', 'local_path': 'tier'})",
+        SAVED,
+        1,
+    ),
+    "EngineCheckpointIO": (LIGHTNING, "assert isinstance(model, MyModule)", 1),
+    "EngineTrainer(": (LLAMA + TRAINER, "LlamaForCausalLM.from_pretrained('release')", 1),
+}
+# tests/engines/testing installs and runs the guide's code, and `make test-deepspeed` DeepSpeed's calls.
+RUN_ELSEWHERE = ("writing-an-engine.md", "deepspeed.initialize")
+
+BLOCKS = [
+    pytest.param(code, id=f"{page.parent.name}/{page.name}-{index}")
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+    if not any(mark == page.name or mark in code for mark in RUN_ELSEWHERE)
+]
+
+
+def play(folder, program):
+    os.chdir(folder)
+    multiprocessing.set_start_method("fork", force=True)  # As in a script.
+    exec(program, {"__name__": __name__})
+
+
+@pytest.mark.parametrize("code", BLOCKS)
+def test_an_example_runs(tmp_path, code):
+    scenes = [scene for phrase, scene in SCENES.items() if phrase in code]
+    assert scenes, "add this example to SCENES"
+    before, after, ranks = scenes[0]
+    run_ranks(play, ranks, tmp_path, f"{before}\n{code}\n{after}")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], (
+                anchor
+            )
