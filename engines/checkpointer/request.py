@@ -12,7 +12,7 @@ import torch
 
 from engines.checkpointer.handle import SaveHandle
 from engines.errors import CheckpointError, SaveFailed
-from engines.format.documents import dump
+from engines.format.documents import MAX_DEPTH, dump, too_deep
 from engines.storage.location import Location
 
 _MOST_METRIC_BYTES = 1 << 18
@@ -36,6 +36,8 @@ class Request:
         if self.folder is None:
             check_state(self.state, Mapping)
             self.state = dict(self.state)
+        if too_deep(self.notes):
+            raise SaveFailed(f"notes are nested deeper than the limit of {MAX_DEPTH}.")
         try:
             dump({key: dict(note) for key, note in (self.notes or {}).items()})
         except (TypeError, ValueError, AttributeError) as error:

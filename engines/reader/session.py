@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from engines.errors import printable
+from engines.format.documents import damaged
 from engines.reader.plan import Block, Reads, Wanted
 from engines.reader.relay import Relay
 from engines.reader.source import Source
@@ -90,12 +92,18 @@ class Session:
             decoder = Decoder(table.path, table.tensors, dict[str, Any]().__getitem__, values, wanted)
             return decoder.decode(table.values.get(name))
 
-        decoder = Decoder(
-            source.path, shared, lambda name: per_rank(lambda r: share(name, r)), values, wanted
-        )
+        def shares(name: str) -> Any:
+            if name in seen:  # A small file could stand for a huge state that way.
+                raise damaged(source.path, f"it has the PerRank entry {printable(name)} twice")
+            seen.add(name)
+            return per_rank(lambda saver: share(name, saver))
+
+        seen: set[str] = set()
+        decoder = Decoder(source.path, shared, shares, values, wanted)
         results: list[T] = []
 
         def attempt() -> bool:
+            seen.clear()
             results.append(build(decoder.decode))
             return bool(wanted)
 
