@@ -3,6 +3,9 @@ VENV ?= .venv
 # The release that the tests and the published figures were run with. The package itself takes a range.
 TORCH ?= torch==2.13.0
 
+# Tests start hundreds of interpreters, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 ADD_ONS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
