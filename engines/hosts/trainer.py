@@ -26,6 +26,7 @@ from engines.storage.resolve import resolve
 with needs("transformers", "hf"):
     import transformers
     from transformers.trainer_callback import ExportableState
+    from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 __all__ = ["EngineTrainer", "EngineTrainerMixin"]
 
@@ -208,7 +209,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
             super()._load_best_model()
 
 
-class EngineTrainer(EngineTrainerMixin, transformers.Trainer):  # type: ignore[misc]
+class EngineTrainer(EngineTrainerMixin, transformers.Trainer):
     """`transformers.Trainer`, with the further argument `checkpoint={"writer": ...}`."""
 
 
@@ -233,7 +234,7 @@ def _unsupported(trainer: Any) -> str | None:
         return "cannot save DeepSpeed's partitioned state. Train with DDP or FSDP2, or use the plain Trainer."
     if trainer.is_fsdp_enabled and getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
         return "cannot save FSDP1's flat parameters. Use FSDP2."
-    if args.device.type == "xla" or transformers.utils.is_sagemaker_mp_enabled():
+    if args.device.type == "xla" or is_sagemaker_mp_enabled():
         return "does not support XLA or SageMaker model parallelism. Use the plain Trainer."
     if args.save_on_each_node:
         return "needs an output_dir that all nodes share. Switch save_on_each_node off."
