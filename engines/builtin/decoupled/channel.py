@@ -63,8 +63,17 @@ class Channel:
 
 def _close_in_child() -> None:
     # A forked data-loader worker that kept its copy open would hide the trainer's death from the writer.
+    if not _open:
+        return
     for channel in tuple(_open):
         channel.close()
+    _open.clear()
+    # Nor may it keep a dead trainer's arena allocated. Only /proc shows the descriptor that `mmap` keeps.
+    with contextlib.suppress(OSError), open(os.devnull) as nothing:
+        for name in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/self/fd/{name}").startswith("/memfd:zero-ckpt-arena"):
+                    os.dup2(nothing.fileno(), int(name), inheritable=False)
 
 
 os.register_at_fork(after_in_child=_close_in_child)

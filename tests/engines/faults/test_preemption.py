@@ -1,0 +1,118 @@
+"""`maybe_save`, by steps, by the clock and on a signal."""
+
+import gc
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import engines
+from engines.testing.ranks import run_ranks
+from tests.engines.faults.disk import until
+from tests.engines.faults.launching import reports, torchrun
+from tests.engines.faults.states import ENGINES, blank, contents, make, rank, version_of
+from zero_core import ZeroPlugin
+
+
+def _loops(home):
+    with engines.Checkpointer(home / "steps", every_steps=4) as ckpt:
+        by_steps = [step for step in range(1, 10) if ckpt.maybe_save(step, make(step))]
+        if rank() == 0:  # No rank waits for another on a step without a save.
+            assert ckpt.maybe_save(11, {}) is None
+    with engines.Checkpointer(home / "clock", every_seconds=0.05) as ckpt:
+        time.sleep(0.03 * rank())
+        by_clock = [s for s in range(1, 30) if time.sleep(0.005 * rank()) or ckpt.maybe_save(s, make(s))]
+        assert not ckpt.should_stop
+    for writer, number in zip(ENGINES, [signal.SIGTERM, signal.SIGUSR1] * 2, strict=True):
+        with engines.Checkpointer(home / writer, writer=writer, save_on_signal=True) as ckpt:
+            for step in range(1, 10):
+                if (rank(), step) == (1, 5):
+                    os.kill(os.getpid(), number)
+                saving = ckpt.maybe_save(step, make(step))
+                assert (saving is not None, ckpt.should_stop) == (step == 5, step >= 5)
+                if saving:
+                    saving.wait_staged(timeout=0)
+            assert ckpt.resume(state := blank()) == version_of(state) == 5
+    return by_steps, by_clock
+
+
+def test_all_ranks_pick_the_same_steps(tmp_path):
+    first, second = run_ranks(_loops, 2, tmp_path)
+    assert first == second and first[0] == [4, 8] and len(first[1]) >= 2
+
+
+def _plugin(directory):
+    model = torch.nn.Linear(3, 3)
+    keys = {"directory": directory, "writer": "pinned", "save_on_signal": True}
+    with ZeroPlugin(stage=2, checkpoint=keys) as zero:
+        model, optimizer = zero.configure(model, torch.optim.AdamW(model.parameters()))
+        for step in range(1, 10):
+            optimizer.backward(model(torch.ones(3)).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            if (dist.get_rank(), step) == (1, 4):
+                os.kill(os.getpid(), signal.SIGUSR1)
+            zero.maybe_save(step)
+            if zero.should_stop:
+                break
+        return step, model.full_state_dict()["weight"]
+
+
+def test_the_plugin_saves_on_a_signal(tmp_path):
+    for step, weight in run_ranks(_plugin, 2, tmp_path):
+        assert step == 4
+        assert torch.equal(engines.load(tmp_path / "step-00000004")["model"]["weight"], weight)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGUSR1", marks=pytest.mark.slow)])
+def test_torchrun_is_preempted(tmp_path, name):
+    with torchrun("preempted", tmp_path, "--signals-to-handle=SIGTERM,SIGUSR1") as agent:
+        until(lambda: len(reports(tmp_path, "training")) == 2 or agent.poll(), 200)
+        agent.send_signal(getattr(signal, name))
+        agent.wait(60)
+    first, second = reports(tmp_path, "stopped")
+    assert first == second and contents(tmp_path / "run") == {first: first}
+
+
+def test_signals_are_left_alone_unless_asked_for(tmp_path):
+    before = signal.getsignal(signal.SIGTERM)
+    with engines.Checkpointer(tmp_path, every_steps=1):
+        assert signal.getsignal(signal.SIGTERM) is before
+    with engines.Checkpointer(tmp_path) as ckpt, pytest.raises(engines.ConfigError, match="never save"):
+        ckpt.maybe_save(1, {})
+
+
+def test_the_users_handler_runs_too_and_is_put_back(tmp_path):
+    calls = []
+    before = signal.signal(signal.SIGUSR1, own := lambda *_: calls.append(1))
+    try:
+        first, second = (engines.Checkpointer(tmp_path / name, save_on_signal=True) for name in "ab")
+        signal.raise_signal(signal.SIGUSR1)
+        assert calls == [1] and first.maybe_save(1, {}) and second.maybe_save(1, {})
+        first.close()
+        second.close()
+        assert signal.getsignal(signal.SIGUSR1) is own
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def _signal_with_nobody_listening(directory, how):
+    ckpt = engines.Checkpointer(directory, save_on_signal=True)
+    if (child := os.fork()) == 0:
+        if how == "forked":
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            ckpt = engines.Checkpointer(directory, collective=False, save_on_signal=True)
+            del ckpt
+            gc.collect(1)
+            signal.raise_signal(signal.SIGTERM)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+@pytest.mark.parametrize("how", ["forked", "dropped"])
+def test_a_signal_that_no_checkpointer_will_act_on_still_ends_the_process(tmp_path, how):
+    assert run_ranks(_signal_with_nobody_listening, 1, tmp_path, how) == [-signal.SIGTERM]

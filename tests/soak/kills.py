@@ -1,0 +1,101 @@
+"""One job, killed at a random moment, and what a restart finds at once."""
+
+import os
+import random
+import signal
+import threading
+import time
+
+import engines
+from tests.engines.faults.disk import Disk, until
+from tests.engines.faults.states import ENGINES, blank, contents, debris, gone, make, resumed, version_of
+from tests.soak.ranks import HUNG_SECONDS, Hung, Log, run
+
+_KEEP = 2
+
+
+class Lost(Exception):
+    pass
+
+
+def trial(seed, home, size):
+    """`home` holds what the jobs of earlier seeds left, debris included. Returns words for the tally."""
+    rng, root, log = random.Random(seed), home / "run", Log(home / "log")
+    writer, world = ENGINES[seed % 4], 1 + seed // 4 % 3
+    victims = rng.choice(
+        ["all", "trainers", "trainers", "one", "writer"] if writer == "decoupled" else ["all", "one"]
+    )
+    trigger, by_clock = rng.randrange(world), victims != "writer" and rng.random() < 0.4
+    moment, grace = rng.random(), None if victims == "writer" or rng.random() < 0.1 else rng.random() / 20
+    saves = [(1000 * seed + n, rng.randrange(1, 5), rng.random() < 0.5) for n in range(1, 999)]
+    saves = saves[:4] if victims == "writer" else saves
+    before = contents(root)
+
+    def job(rank):
+        disk = Disk(home, rank)
+        disk.mend()
+        disk.install()
+        ckpt = engines.Checkpointer(root, writer=writer, keep_last=_KEEP, timeout=5)
+        state = {key: value for key, value in blank(size).items() if key != "own"}
+        ckpt.resume(state)
+        assert version_of(state) == max(before.values(), default=-1)
+        process = getattr(ckpt._saver.choice.engine, "_writer", None)
+        log.add("pids", rank, os.getpid(), process and process.process.pid)
+        if rank == trigger:
+            pids = sorted(until(lambda: len(found := log.all("pids")) == world and found))
+            trainers, writers = [row[1] for row in pids], [row[2] for row in pids if row[2]]
+            one = int(moment * 1000) % world
+            chosen = {"all": trainers + writers, "trainers": trainers, "one": [trainers[one]]}
+            chosen = chosen.get(victims) or [writers[one]]
+            if by_clock:
+                chosen.sort(key=lambda pid: pid == os.getpid())
+                threading.Timer(
+                    moment * 0.05 * world, lambda: [os.kill(p, signal.SIGKILL) for p in chosen]
+                ).start()
+            else:
+                disk.kill(chosen, name="step-", skip=int(moment * (40 if victims == "writer" else 80)))
+        try:
+            for version, step, waits in saves:
+                handle = ckpt.save(step, make(version, size))
+                handle.wait_staged()
+                log.add("staged", version)
+                if waits:
+                    handle.wait()
+                    log.add("committed", version)
+            ckpt.close()
+        except (engines.SaveFailed, engines.RankMismatch):
+            log.add("told", rank)
+
+    run(job, world, log, grace)
+    started = time.monotonic()
+    step, version, warned = resumed(root, size, own=False)
+    waited = time.monotonic() - started
+    try:
+        until(lambda: all(gone(pid) for _, _, pid in log.all("pids") if pid), HUNG_SECONDS)
+    except TimeoutError:
+        raise Hung("a writer did not exit") from None
+
+    staged = [version for (version,) in log.all("staged")]
+    promised = [version for (version,) in log.all("committed")]
+    if victims == "trainers" or (victims == "one" and writer == "decoupled"):
+        promised += [version for version in staged if staged.count(version) == world]
+    if version < max([*promised, *before.values()], default=-1):
+        raise Lost(f"resumed version {version}, though {promised} were promised and {before} were there")
+    found = contents(root)
+    assert not warned and found.get(step, -1) == version, (warned, found)
+    _check_retention(before, [save for save in saves if save[0] <= max(found.values(), default=0)], found)
+    if seed % 5 == 0:
+        with engines.Checkpointer(root) as ckpt:
+            ckpt.prepare(make(0, size))
+        assert debris(root) == [], debris(root)
+    return f"{writer} at {world}", f"killed {victims}", *(["waited over 1 s"] if waited > 1 else []), waited
+
+
+def _check_retention(before, committed, found):
+    most = least = before
+    for version, step, _ in committed:
+        most = least | {step: version}
+        least = dict(sorted(most.items(), key=lambda item: item[1])[-_KEEP:])
+    if not least.items() <= found.items():
+        raise Lost(f"found {found}, but {least} must be there")
+    assert found.items() <= most.items(), (found, most)
