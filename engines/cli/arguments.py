@@ -122,7 +122,7 @@ def _import(sub: argparse.ArgumentParser) -> None:
 
 
 def _export(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("path", metavar="CKPT", help=_CHECKPOINT)
+    sub.add_argument("path", metavar="CKPT", help=f"{_CHECKPOINT}, or a DeepSpeed or DCP folder")
     sub.add_argument("out", metavar="OUT", help="a local folder, or for torch a file")
     sub.add_argument("--to", required=True, choices=["hf", "peft", "torch", "colossalai", "dcp"])
     sub.add_argument("--dtype", help="cast the model's floating-point tensors, such as to bf16")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -11,10 +12,12 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 from engines.cli.arguments import parse
 from engines.cli.output import FAILED, FOUND, Output
 from engines.errors import CheckpointError, CheckpointWarning, CorruptCheckpoint
+from engines.gc_pause import gc_paused
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as ending:
         return int(ending.code or 0)
     try:
-        status = _run(args, Output(as_json=args.json))
+        status = _run(args, Output(as_json=args.json), own_process=argv is None)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("zero-ckpt: interrupted", file=sys.stderr)
@@ -36,11 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _run(args: argparse.Namespace, out: Output) -> int:
+def _run(args: argparse.Namespace, out: Output, *, own_process: bool) -> int:
     module, _, function = args.run.partition(":")
     try:
         with _warnings_to(out):
-            status: int = getattr(importlib.import_module(f"engines.cli.{module}"), function)(args, out)
+            status: int = getattr(_imported(f"engines.cli.{module}", own_process), function)(args, out)
     except BrokenPipeError:
         raise
     except (CheckpointError, OSError) as error:
@@ -48,6 +51,16 @@ def _run(args: argparse.Namespace, out: Output) -> int:
         # From diff, 1 means that both were read to the end and differ.
         return FOUND if isinstance(error, CorruptCheckpoint) and args.command != "diff" else FAILED
     return status
+
+
+def _imported(name: str, own_process: bool) -> ModuleType:
+    if not own_process:
+        return importlib.import_module(name)
+    # Searching torch's objects for garbage, during the import and again at exit, takes about a second.
+    with gc_paused():
+        module = importlib.import_module(name)
+        gc.freeze()
+    return module
 
 
 @contextlib.contextmanager

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import pty
@@ -13,6 +14,7 @@ import yaml
 
 import engines
 from engines import registry
+from engines.cli import main
 from engines.config import json_schema
 from engines.convert import EXPORT_FORMATS
 from tests.engines.cli.samples import fill, flip, folder
@@ -194,3 +196,11 @@ def test_every_command_takes_a_url(cli, s3, tmp_path):
     s3.fail(r"GET .*safetensors", status=403, code="AccessDenied")
     refused = cli("verify", s3.url, *flags)
     assert refused.status == 2 and "2 unreadable" in refused.out
+
+
+def test_only_the_command_itself_freezes_the_collector(cli, monkeypatch, tmp_path):
+    enabled = []
+    monkeypatch.setattr(gc, "freeze", lambda: enabled.append(gc.isenabled()))
+    assert cli("ls", tmp_path).status == 0 and not enabled
+    monkeypatch.setattr(sys, "argv", ["zero-ckpt", "ls", str(tmp_path)])
+    assert main() == 0 and enabled == [False] and gc.isenabled()
