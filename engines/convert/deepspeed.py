@@ -91,7 +91,11 @@ def read(source: Source) -> Imported:
 
     if merged.optimizer is not None:
         imported.state["optimizer"] = _with_tensor_steps(merged.optimizer)
-    if (scheduler := first.get("lr_scheduler")) is not None:
+    scheduler = first.get("lr_scheduler")
+    if scheduler is None and (source.path / "scheduler.pt").is_file():
+        # Hugging Face's Trainer keeps a scheduler of its own outside DeepSpeed.
+        scheduler = read_archive(source.path / "scheduler.pt", source.ignore_classes)
+    if scheduler is not None:
         imported.state["scheduler"] = _scheduler(scheduler, imported.remarks)
     if (loss_scale := _loss_scale(wrapper or {})) is not None:
         imported.state["loss_scale"] = loss_scale

@@ -21,10 +21,12 @@ from engines.convert.errors import ConversionError
 from engines.convert.files import local_path, read_json
 from engines.convert.importing import read_source
 from engines.convert.lazy import Lazy, Meter, Progress, replaced
+from engines.convert.pickles import RefusedClass
 from engines.convert.publish import publishing
-from engines.convert.source import Source, is_state_dict
+from engines.convert.source import Source, is_optimizer, is_state_dict
 from engines.convert.target import Export
 from engines.errors import CheckpointWarning, ConfigError, printable
+from engines.format.names import MANIFEST, parse
 from engines.reader.checkpoint import Checkpoint, open_checkpoint
 from engines.state.stored import Stored
 from engines.storage.resolve import resolve
@@ -109,8 +111,11 @@ def export(
 ) -> ExportResult:
     writer, meter = _WRITERS[options.to], Meter(progress)
     whole_state = options.to in ("torch", "dcp")
-    with _opened(checkpoint, storage_options, options.to) as (state, all_notes, omitted, step):
+    _refuse_to_damage(out)
+    with _opened(checkpoint, storage_options, options.to, model) as (state, all_notes, omitted, step):
         key = _model_key(state, model)
+        if options.to in ("colossalai", "peft"):
+            _find_optimizer(state, options.to)
         notes = {**all_notes.get(key, {}), **options.notes}
         if key is not None:
             state[key if whole_state else "model"] = _cast(state[key], options.dtype)
@@ -135,6 +140,25 @@ def export(
         return ExportResult(str(out), options.to, step, nbytes, names)
 
 
+def _refuse_to_damage(out: Path) -> None:
+    if (out.name == MANIFEST or parse(out.name)) and look_at(resolve(out.parent)):
+        raise ConfigError(f"{out} is the name of a checkpoint's own file. Choose another path.")
+
+
+def _find_optimizer(state: dict[Any, Any], to: str) -> None:
+    """Put a lone optimizer under the usual key."""
+    found = [key for key, value in state.items() if is_optimizer(value)]
+    if "optimizer" in found:
+        return
+    if len(found) == 1:
+        state["optimizer"] = state[found[0]]
+    elif found and to == "colossalai":
+        message = (
+            f"The export has no optimizer: there are several, {printable(found)}, and none is 'optimizer'."
+        )
+        warnings.warn(message, CheckpointWarning, stacklevel=4)
+
+
 class _Opened(NamedTuple):
     state: dict[Any, Any]
     notes: Mapping[str, Mapping[str, Any]]
@@ -145,9 +169,11 @@ class _Opened(NamedTuple):
 
 @contextmanager
 def _opened(
-    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None, to: str
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None, to: str, model: str | None
 ) -> Iterator[_Opened]:
     location = resolve(path, storage_options)
+    if not location.remote and os.path.isfile(location.path()):
+        raise ConversionError(f"{location.path()} is a file. Import it, and export the result.")
     entries = [] if look_at(location) else list_entries(location)
     # Damage is an error here: an export of an older checkpoint would pass for the newest.
     if entries and entries[-1].problem is not None:
@@ -157,10 +183,22 @@ def _opened(
         with Checkpoint(entries[-1].folder) if entries else open_checkpoint(path, storage_options) as opened:
             yield _as_lazy(opened)
         return
-    _, imported = read_source(Source(folder, None, None, None, to == "hf", ()))
+    moved = model if dcp.detect(folder) and model != "model" else None
+    try:
+        _, imported = read_source(Source(folder, moved, None, None, to == "hf", ()))
+    except RefusedClass as error:
+        raise ConversionError(
+            f"{error} That is an option of import: import first, and export the result."
+        ) from None
     if to != "peft" and (lost := [part for part in imported.lacks if "weights" in part]):
         warnings.warn(f"{folder} lacks {'; '.join(lost)}.", CheckpointWarning, stacklevel=5)
-    yield _Opened(imported.state, {"model": imported.notes}, {}, imported.step)
+    state = imported.state
+    if moved is not None:
+        # The reader has put the chosen model under the usual key.
+        state[moved] = state.pop("model")
+        if "source_model" in state:
+            state["model"] = state.pop("source_model")
+    yield _Opened(state, {"model": imported.notes}, {}, imported.step)
 
 
 def _as_lazy(opened: Checkpoint) -> _Opened:
@@ -272,4 +310,5 @@ def _as(dtype: Any, key: str, tensor: Lazy) -> Lazy:
         read_range(0, result.view(-1))
         return result
 
-    return Lazy(tensor.shape, dtype, read, read_range)
+    # A source that has no ranges would be read whole for each one.
+    return Lazy(tensor.shape, dtype, read, read_range if tensor.read_range else None)

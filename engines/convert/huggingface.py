@@ -14,7 +14,7 @@ from engines.convert.files import missing, read_json, write_json
 from engines.convert.lazy import Lazy, leaves
 from engines.convert.safetensors_file import write_safetensors
 from engines.convert.shards import is_index, pack, read_weights, size_of, with_prefix
-from engines.convert.source import Imported, Source
+from engines.convert.source import Imported, Source, from_grad_scaler
 from engines.convert.target import Export
 from engines.convert.torch_archive import read_archive
 from engines.errors import CheckpointWarning, ConfigError
@@ -73,9 +73,11 @@ def read_configs(folder: Path) -> dict[str, Any]:
 def read_trainer_files(source: Source, imported: Imported) -> None:
     if (source.path / "trainer_state.json").exists():
         imported.step = read_json(source.path / "trainer_state.json").get("global_step")
-    for key in ("optimizer", "scheduler"):
+    for key in ("optimizer", "scheduler", "scaler"):
         if not source.weights_only and (path := source.path / f"{key}.pt").exists():
             imported.state[key] = read_archive(path, source.ignore_classes)
+    if scaler := imported.state.get("scaler"):
+        imported.state["loss_scale"] = from_grad_scaler(scaler)
 
 
 def owned(prefix: str | None) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from engines.catalog.entries import list_entries
+from engines.catalog.entries import Entry, list_entries
 from engines.checkpointer.front import Checkpointer
 from engines.convert import colossalai, dcp, deepspeed, huggingface, peft, torch_file
 from engines.convert.errors import ConversionError
@@ -30,6 +30,7 @@ from engines.errors import (
     SaveFailed,
     printable,
 )
+from engines.reader.checkpoint import Checkpoint
 from engines.state.sharded import Computed
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
@@ -100,6 +101,8 @@ def import_checkpoint(
     writer = {"type": "fast", "io_threads": 1} if max(sizes, default=0) > _LARGE_TENSOR else "fast"
     notes = {"model": {**imported.notes, "imported_from": kind}}
     location = resolve(directory, storage_options)
+    if not location.remote and os.path.isfile(location.path()):
+        raise ConfigError(f"{location.path()} is a file, and an import writes into a directory.")
     _refuse_to_replace(location, step)
     meter = Meter(progress)
     meter.expect(nbytes)
@@ -119,11 +122,19 @@ def import_checkpoint(
 
 def _refuse_to_replace(directory: Location, step: int) -> None:
     for entry in list_entries(directory):
-        if entry.step == step and not (entry.summary and entry.summary.partial):
+        if entry.step == step and not _is_import(entry):
             raise ConversionError(
                 f"{entry.folder.path()} is a checkpoint of step {step} already, and the import would replace "
                 "it. Choose another directory, or another step with step= (--step)."
             )
+
+
+def _is_import(entry: Entry) -> bool:
+    """Training may save with `partial=True` too."""
+    if not (entry.summary and entry.summary.partial):
+        return False
+    with Checkpoint(entry.folder) as checkpoint:
+        return "imported_from" in checkpoint.notes.get("model", {})
 
 
 @contextmanager
@@ -178,7 +189,8 @@ def read_source(source: Source) -> tuple[str, Imported]:
         dropped: list[str] = []
         imported.state = without_records(imported.state, dropped)
     if dropped:
-        imported.remarks.append(f"Objects of ignored classes are left out: {printable(', '.join(dropped))}.")
+        kinds = "Ignored classes, and NumPy values other than numbers,"
+        imported.remarks.append(f"{kinds} are left out: {printable(', '.join(dropped))}.")
     if imported.step is None:
         imported.remarks.append("It records no step, so 0 stands in unless step= (--step) is given.")
     usual = {"optimizer": "an optimizer", "scheduler": "a scheduler"}

@@ -117,15 +117,20 @@ def joined(shape: Sequence[int], parts: Sequence[tuple[Lazy, int, int]]) -> Lazy
     ):
         raise ValueError(f"the ranks' partitions are too short for a tensor of shape {shape}")
 
-    def read() -> torch.Tensor:
-        flat, at = fresh(math.prod(shape), dtype), 0
+    def read_range(first: int, out: torch.Tensor) -> None:
+        at = -first
         for part, start, count in parts:
-            if count:
-                part.fill(start, flat[at : at + count])
+            low, high = max(at, 0), min(at + count, len(out))
+            if low < high:
+                part.fill(start + low - at, out[low:high])
             at += count
+
+    def read() -> torch.Tensor:
+        flat = fresh(math.prod(shape), dtype)
+        read_range(0, flat)
         return flat.view(shape)
 
-    return Lazy(shape, dtype, read)
+    return Lazy(shape, dtype, read, read_range if all(part.read_range for part, *_ in parts) else None)
 
 
 def held(tensor: torch.Tensor) -> Lazy:

@@ -112,7 +112,8 @@ def _under_peft_model(key: str) -> str:
 
 
 def owned(prefix: str | None) -> str:
-    return re.escape(_WEIGHTS[0])
+    # An adapter has no shards to go stale, and one of another name stays, as under PEFT.
+    return ""
 
 
 def write(export: Export) -> None:

@@ -36,6 +36,10 @@ STORAGE_DTYPES = {
 }
 
 
+class RefusedClass(ConversionError):
+    """A pickle names a class that is not on the allow-list."""
+
+
 class Record:
     """Stands in for an object of a class that is not loaded: its arguments and its state, as data."""
 
@@ -112,16 +116,24 @@ def _tensor_v3(
     return Storage.view(storage, dtype, first, shape, stride, flags)
 
 
+def _is_numeric(dtype: Record) -> bool:
+    return np.dtype(str(dtype.args[0])).kind in "biufc"
+
+
 def _numpy_dtype(record: Record) -> np.dtype[Any]:
     dtype: np.dtype[Any] = np.dtype(str(record.args[0])).newbyteorder(record.state[1])
-    if dtype.kind not in "biufc":
-        raise ValueError(f"NumPy values of type {dtype} are not read")
     return dtype
 
 
+def _numpy_scalar(dtype: Record, data: bytes) -> Any:
+    return np.frombuffer(data, _numpy_dtype(dtype))[0].item() if _is_numeric(dtype) else Record()
+
+
 def numpy_array(record: Record) -> Any:
-    """The array behind a record of `numpy.ndarray`."""
+    """The array behind a record of `numpy.ndarray`, or `None` if it is not one of numbers."""
     _, shape, dtype, fortran, data = record.state
+    if not _is_numeric(dtype):
+        return None
     return np.frombuffer(data, _numpy_dtype(dtype)).reshape(shape, order="F" if fortran else "C").copy()
 
 
@@ -140,7 +152,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v2": _tensor_v2,
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "numpy.core.multiarray._reconstruct": lambda *_: _ARRAY(),
-    "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, _numpy_dtype(dtype))[0].item(),
+    "numpy.core.multiarray.scalar": _numpy_scalar,
     **{f"builtins.{kind.__name__}": kind for kind in (bytearray, bytes, complex, frozenset, set)},
     **{f"builtins.{kind.__name__}": kind for kind in (dict, float, int, list)},
 }
@@ -181,7 +193,7 @@ class Unpickler(pickle.Unpickler):
             return lambda *args: _FUNCTIONS[dotted](*args)
         if dotted in _RECORDS or dotted in self._records:
             return type("Record", (Record,), {"origin": dotted})
-        raise ConversionError(
+        raise RefusedClass(
             f"{self._path} holds a pickled {printable(dotted)}, which is refused: an import runs no code "
             "from its source. If the values of that class are not needed, name it in ignore_classes "
             "(--ignore-class) and they are left out. Otherwise save them again as tensors and dicts."

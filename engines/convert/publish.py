@@ -32,6 +32,7 @@ def scratch_beside(out: Path) -> Path:
 @contextmanager
 def claimed(scratch: Path) -> Iterator[None]:
     """Make a scratch folder, and remove it afterwards, along with those that killed exports left."""
+    new_parents = [folder for folder in scratch.parents if not folder.exists()]
     scratch.mkdir(parents=True)
     try:
         (scratch / "owner").write_text(json.dumps(Identity.own()))
@@ -42,6 +43,9 @@ def claimed(scratch: Path) -> Iterator[None]:
         yield
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+        with suppress(OSError):  # They are empty only after a failure.
+            for folder in new_parents:
+                folder.rmdir()
 
 
 def check_kind(out: Path, *, folder: bool) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 from engines.convert.errors import ConversionError
 from engines.convert.lazy import Lazy
+from engines.convert.pickles import Record
 from engines.errors import ConfigError, printable
 
 _USUAL_KEYS = {
@@ -70,8 +71,9 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
     if is_state_dict(saved) and source.model is None and source.optimizer is None:
         return Imported({"model": saved})
     if not isinstance(saved, dict):
+        kind = printable(saved.origin) if isinstance(saved, Record) else type(saved).__name__
         raise ConversionError(
-            f"{source.path} holds a {type(saved).__name__}, not a state dict or a dict of them."
+            f"{source.path} holds a {kind}, not a state dict or a dict of them. Save a model's state_dict()."
         )
     inner = next(iter(saved.values())) if len(saved) == 1 else None
     if isinstance(inner, dict) and not is_state_dict(inner) and any(map(is_state_dict, inner.values())):
@@ -95,10 +97,13 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
             rest[f"source_{key}"] = displaced
     scalers = [value for value in rest.values() if isinstance(value, dict) and "_growth_tracker" in value]
     if len(scalers) == 1:
-        scale, good_steps = scalers[0]["scale"], scalers[0]["_growth_tracker"]
-        state["loss_scale"] = {"scale": float(scale), "good_steps": good_steps, "hysteresis": 1}
+        state["loss_scale"] = from_grad_scaler(scalers[0])
     state |= {key: value for key, value in rest.items() if key not in state}
     return Imported(state, int(step.read()) if isinstance(step, Lazy) else step)
+
+
+def from_grad_scaler(saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {"scale": float(saved["scale"]), "good_steps": saved["_growth_tracker"], "hysteresis": 1}
 
 
 def _is_dict(value: Any) -> bool:
@@ -111,7 +116,9 @@ def _only(value: Any) -> Any:
 
 
 def _is_count(value: Any) -> bool:
-    return value.numel == 1 if isinstance(value, Lazy) else type(value) is int and value >= 0
+    if isinstance(value, Lazy):
+        return value.numel == 1 and bool(value.read() >= 0)
+    return type(value) is int and value >= 0
 
 
 def _choose(role: str, chosen: str | None, candidates: list[Any], keys: list[Any], path: Path) -> Any:

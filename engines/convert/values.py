@@ -26,7 +26,8 @@ def without_records(state: dict[Any, Any], dropped: list[str]) -> dict[Any, Any]
 
     def convert(value: Any, place: str) -> Any:
         if isinstance(value, Record) and value.origin == "numpy.ndarray":
-            return numpy_array(value)
+            array = numpy_array(value)
+            value = value if array is None else array
         if isinstance(value, Record | Storage) or callable(value):
             dropped.append(place)
             return _DROP

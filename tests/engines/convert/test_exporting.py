@@ -16,7 +16,7 @@ from torch import nn
 import engines
 from engines.convert import EXPORT_FORMATS, ConversionError, export_checkpoint, lazy
 from engines.testing.ranks import run_ranks
-from tests.engines.convert.peers import adamw, assert_same, expected, gpt2, imported, logits, moments
+from tests.engines.convert.peers import CASES, adamw, assert_same, expected, gpt2, imported, logits, moments
 
 
 @pytest.fixture(scope="module")
@@ -256,3 +256,61 @@ def test_a_directory_gives_its_newest_save_or_an_error(tmp_path):
     with pytest.raises(engines.CorruptCheckpoint, match=newest.name):
         export_checkpoint(tmp_path / "in", tmp_path / "out.pt", to="torch")
     assert torch.load(tmp_path / "out.pt")["model"]["w"] == 5
+
+
+@pytest.mark.filterwarnings("ignore:.*no config.json")
+@pytest.mark.parametrize("case", ["deepspeed_stage1_fp32", "deepspeed_stage3_bf16", "dcp_fsdp2"])
+def test_a_cast_reads_a_foreign_tensor_once(case, monkeypatch, tmp_path):
+    read_into, counts = lazy.Extent.read_into, []
+
+    def counted(extent, at, out):
+        counts.append(out.nbytes)
+        read_into(extent, at, out)
+
+    monkeypatch.setattr(lazy.Extent, "read_into", counted)
+    monkeypatch.setattr(lazy, "_PART_BYTES", 202)
+    export_checkpoint(CASES / case / "checkpoint", tmp_path, to="hf", dtype="bf16")
+    wanted = expected(case)
+    assert_same(load_file(tmp_path / "model.safetensors"), {k: v.bfloat16() for k, v in wanted.items()})
+    assert sum(counts) < 1.1 * sum(tensor.nbytes for tensor in wanted.values())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dcp_folder_s_model_can_be_chosen(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    state = {"model": {"w": torch.zeros(2)}, "ema": {"w": torch.ones(2)}}
+    dcp.save(state, checkpoint_id=tmp_path / "in")
+    export_checkpoint(tmp_path / "in", tmp_path / "hf", to="hf", model="ema")
+    assert_same(load_file(tmp_path / "hf/model.safetensors"), state["ema"])
+    export_checkpoint(tmp_path / "in", tmp_path / "out.pt", to="torch", model="ema", dtype="bf16")
+    assert_same(torch.load(tmp_path / "out.pt"), state | {"ema": {"w": torch.ones(2).bfloat16()}})
+    dcp.save(state | {"args": argparse.Namespace()}, checkpoint_id=tmp_path / "pickled")
+    with pytest.raises(ConversionError, match=r"Namespace.*import first"):
+        export_checkpoint(tmp_path / "pickled", tmp_path / "hf", to="hf")
+
+
+def test_an_optimizer_under_another_key_is_not_lost(tmp_path):
+    model = nn.Linear(2, 2)
+    optimizer = adamw(model)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    engines.save({"net": model, "optim": optimizer}, tmp_path / "one")
+    export_checkpoint(tmp_path / "one", tmp_path / "a", to="colossalai", sharded=False)
+    assert_same(torch.load(tmp_path / "a/optimizer.bin")["state"], optimizer.state_dict()["state"])
+    engines.save({"net": model, "g": optimizer, "d": adamw(model)}, tmp_path / "two")
+    with pytest.warns(engines.CheckpointWarning, match="has no optimizer"):
+        export_checkpoint(tmp_path / "two", tmp_path / "b", to="colossalai")
+
+
+def test_a_refused_export_leaves_everything_as_it_was(tmp_path):
+    engines.save({"model": {"w": torch.ones(2)}}, tmp_path / "in")
+    before = listing(tmp_path)
+    for file in (tmp_path / "in").iterdir():
+        with pytest.raises(engines.ConfigError, match="own file"):
+            export_checkpoint(tmp_path / "in", file, to="torch")
+    with pytest.raises(ConversionError, match="Import it"):
+        export_checkpoint(file, tmp_path / "out", to="hf")
+    with pytest.raises(ConversionError, match="no PEFT config"):
+        export_checkpoint(tmp_path / "in", tmp_path / "new/deep/out", to="peft")
+    assert listing(tmp_path) == before

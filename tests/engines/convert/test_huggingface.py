@@ -121,11 +121,13 @@ def test_a_trainer_s_folder_brings_its_optimizer_and_step(tmp_path):
     source = tmp_path / "run/checkpoint-500"
     model.save_pretrained(source)
     torch.save(optimizer.state_dict(), source / "optimizer.pt")
+    torch.save(torch.amp.GradScaler("cpu", init_scale=8.0).state_dict(), source / "scaler.pt")
     (source / "trainer_state.json").write_text('{"global_step": 500}')
     with pytest.raises(engines.CheckpointError, match="checkpoint-500"):
         imported(source.parent, tmp_path / "in")
     result = imported(source, tmp_path / "in")
     assert result.step == 500
+    assert engines.load(result.path)["loss_scale"] == {"scale": 8.0, "good_steps": 0, "hysteresis": 1}
     assert_same(engines.load(result.path)["optimizer"]["state"], optimizer.state_dict()["state"])
 
 

@@ -75,9 +75,10 @@ def test_weights_only(tmp_path):
     assert result.step == 3
 
 
-def test_a_checkpoint_of_a_real_run_is_not_replaced(tmp_path):
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_checkpoint_of_a_real_run_is_not_replaced(partial, tmp_path):
     with engines.Checkpointer(tmp_path) as checkpointer:
-        path = checkpointer.save(3, {"best": 0.5}).path
+        path = checkpointer.save(3, {"best": 0.5}, partial=partial).path
     with pytest.raises(ConversionError, match="step 3"):
         imported("dcp_fsdp2", tmp_path)
     assert engines.load(path) == {"best": 0.5}
@@ -261,3 +262,26 @@ def test_an_ambiguous_key_has_to_be_named(tmp_path):
         imported(tmp_path / "file.pt", tmp_path / "out")
     result = imported(tmp_path / "file.pt", tmp_path / "out", model="d")
     assert (result.step, engines.load(result.path)["model"]) == (12, {"w": torch.zeros(1)})
+
+
+def test_odd_values_beside_the_model_do_not_stop_an_import(tmp_path):
+    odd = {"names": np.array(["a"]), "best": np.str_("a"), "things": np.array([{}]), "step": torch.tensor(-1)}
+    torch.save({"model": {"w": torch.ones(2)}, **odd}, tmp_path / "in.pt")
+    result = imported(tmp_path / "in.pt", tmp_path / "out")
+    assert result.step == 0 and "left out: names, best, things." in result.remarks[0]
+    assert_same(engines.load(result.path), {"model": {"w": torch.ones(2)}, "step": odd["step"]})
+
+
+def test_mistaken_sources_and_targets_are_named(tmp_path):
+    torch.save(nn.Linear(1, 1), tmp_path / "in.pt")
+    with pytest.raises(ConversionError, match=r"Linear, not a state dict"):
+        imported(tmp_path / "in.pt", tmp_path / "out", ignore_classes=["torch.nn.modules.linear.Linear"])
+    with pytest.raises(engines.ConfigError, match="is a file"):
+        imported("dcp_fsdp2", tmp_path / "in.pt")
+
+
+def test_a_trainer_s_scheduler_beside_deepspeed_s_files(copy_of, tmp_path):
+    source = copy_of("deepspeed_stage1_fp32")
+    assert "a scheduler" in imported(source, tmp_path / "a").lacks
+    torch.save({"last_epoch": 3}, source / "scheduler.pt")
+    assert engines.load(imported(source, tmp_path / "b").path)["scheduler"] == {"last_epoch": 3}

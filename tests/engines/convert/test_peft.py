@@ -109,3 +109,11 @@ def test_the_wrong_kind_of_model_is_refused(tmp_path):
     peft.get_peft_model(gpt2(), prompt).save_pretrained(tmp_path / "prompt")
     with pytest.raises(ConversionError, match="PROMPT_TUNING"):
         imported(tmp_path / "prompt", tmp_path / "c")
+
+
+def test_an_export_keeps_the_folder_s_other_adapters(tmp_path):
+    for name in ("default", "other"):
+        model = peft.get_peft_model(build("untied"), CONFIGS["lora"](), adapter_name=name)
+        export_checkpoint(save({"model": model}, tmp_path / name), tmp_path / "out", to="peft")
+    assert load_file(tmp_path / "out/adapter_model.safetensors")
+    assert load_file(tmp_path / "out/other/adapter_model.safetensors")
