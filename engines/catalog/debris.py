@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections.abc import Iterable
 
 from engines.catalog.entries import committed_id, is_linked, saves_in, step_folders
 from engines.catalog.liveness import Pulse, polls
@@ -78,12 +79,13 @@ def _beating(pulse: Pulse) -> bool:
 
 def settle(directory: Location, timeout: float) -> None:
     """Wait for the saves that writers of an ended job are still finishing."""
-    pulses = [
-        pulse
-        for name, _ in step_folders(directory)
-        for writers in unfinished_saves(directory.child(name)).values()
-        for pulse in writers
-    ]
+    await_writers((directory.child(name) for name, _ in step_folders(directory)), timeout)
+
+
+def await_writers(folders: Iterable[Location], timeout: float) -> None:
+    """Wait until the saves now in flight in these folders have ended, or stalled for `timeout`."""
+    saves = [writers for folder in folders for writers in unfinished_saves(folder).values()]
+    pulses = [pulse for writers in saves for pulse in writers]
     for _ in polls(0.005):
         pulses = [pulse for pulse in pulses if _beating(pulse) and pulse.stalled < timeout]
         if not pulses:
@@ -105,9 +107,9 @@ def sweep_folder(folder: Location, *, owned: bool, thorough: bool = True) -> Non
         idle, empty = len(dead) == len(saves), owned and not saves and not folder.names()
         if saves and idle:
             folder.drop_unfinished(names.MANIFEST)
-        if empty or (idle and thorough and not folder.remote):
-            # All that a writer killed before its first marker can have left. Each id starts with a digit.
-            for digit in "0123456789":
+        if empty or (idle and not folder.remote):
+            # What a writer left that never got to its first marker. Nearly every id starts with 0.
+            for digit in "0123456789" if empty or thorough else "0":
                 folder.drop_unfinished(digit)
         if dead:
             folder.sync()

@@ -48,7 +48,7 @@ class Flight:
         if commit is None and ticket.replica is not None:
             ticket.replica.skip()
         try:
-            self.engine.ended(commit and ticket.replica)
+            self.engine.ended(ticket.replica if commit else None)
         except Exception as cause:
             error = error or Failure.of(cause, ticket.rank, handle.path).error(handle._what)
         if error is None:

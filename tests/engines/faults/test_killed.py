@@ -118,7 +118,7 @@ def _slow_unless(*quick):
     return [case if case in quick else pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 
 
-@pytest.mark.parametrize(("writer", "world"), _slow_unless(("torch", 1), ("pinned", 1), ("decoupled", 2)))
+@pytest.mark.parametrize(("writer", "world"), _slow_unless(("torch", 1), ("decoupled", 2)))
 def test_stopped_at_every_operation(tmp_path, scratch, writer, world):
     run_ranks(_recorded_job, world, tmp_path, writer)
     promises = []
@@ -128,7 +128,7 @@ def test_stopped_at_every_operation(tmp_path, scratch, writer, world):
     assert set(promises) == {0, 1, 2, 3, 4} and len(promises) > 40
 
 
-@pytest.mark.parametrize(("writer", "world"), _slow_unless(("fast", 2), ("torch", 1)))
+@pytest.mark.parametrize(("writer", "world"), _slow_unless(("fast", 2)))
 def test_power_cut_at_every_operation(tmp_path, scratch, writer, world):
     run_ranks(_recorded_job, world, tmp_path, writer)
     promises = []
