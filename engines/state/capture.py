@@ -18,7 +18,7 @@ from engines.state.paths import child_name
 from engines.state.protocol import SaveContext
 from engines.state.sharded import Computed, PerRank, Sharded, Spread, is_dtensor
 from engines.state.survey import Survey
-from engines.state.tensors import DTYPE_NAMES
+from engines.state.tensors import DTYPE_NAMES, NO_MEMORY, lacks_memory
 
 Leaf = Sharded | Computed
 _AS_IS = (str, bool, type(None))
@@ -210,6 +210,8 @@ def _check_pieces(leaf: Sharded, name: str) -> None:
     for data, box, start in leaf.pieces:
         if data.is_meta:
             raise _refusal(name, "it is on the meta device, so it has no values")
+        if lacks_memory(data):
+            raise _refusal(name, NO_MEMORY)
         room = math.prod(leaf.shape if box is None else box.sizes)
         if data.dtype != leaf.dtype or not 0 <= start <= room - data.numel():
             raise _refusal(name, f"a piece of it is not {leaf.dtype}, or lies outside of it")

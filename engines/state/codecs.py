@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
-from engines.errors import ConfigError
+from engines.errors import CheckpointError, ConfigError, printable
 
 T = TypeVar("T")
 
@@ -128,7 +128,15 @@ def _encode_defaults(value: collections.defaultdict[Any, Any]) -> Any:
 
 
 def _decode_generator(parts: Any) -> torch.Generator:
-    return torch.Generator(parts[0]).set_state(parts[1])
+    device = torch.device(_text(parts[0]))
+    try:
+        generator = torch.Generator(device)
+    except RuntimeError as error:  # Not damage: the checkpoint is sound on a machine that has the device.
+        raise CheckpointError(
+            f"The checkpoint holds a torch.Generator for {device}, which cannot be made here "
+            f"({printable(str(error))}). Leave its entry out of the load."
+        ) from error
+    return generator.set_state(parts[1])
 
 
 def _text(value: object) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
 import json
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,6 +52,15 @@ def plain_key(module: nn.Module, key: str) -> str:
             kept.append(part)
         current = getattr(current, "_modules", {}).get(part)
     return ".".join(kept)
+
+
+def takes(module: nn.Module, method: str, keyword: str) -> bool:
+    """Users' overrides of `state_dict` and `load_state_dict` often leave torch's options out."""
+    bound = getattr(module, method)
+    if getattr(bound, "__func__", None) is getattr(nn.Module, method):
+        return True
+    parameters = inspect.signature(bound).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def describe(module: nn.Module) -> dict[str, Any]:
@@ -130,16 +139,31 @@ def restore_module(module: nn.Module, saved: Any, context: LoadContext) -> None:
         return
     state = module.state_dict()
     keys = {plain_key(module, key): key for key in state}
-    in_place = {plain: _as_tensor(state[key]) for plain, key in keys.items() if _is_dense(state[key])}
+    in_place = {
+        plain: _as_tensor(state[key])
+        for plain, key in keys.items()
+        if _is_dense(state[key]) and not _changes_form(module, key, state[key], saved.get(plain, state[key]))
+    }
     others = {plain: None for plain in keys if plain not in in_place}
-    loaded = context.fill_keys(in_place | others, saved)
-    state.update({keys[plain]: loaded[plain] for plain in others if plain in saved})
-    for plain in keys.keys() - saved.keys():
+    found = {plain: None for plain in others if plain in saved}
+    context.fill_keys(in_place | others, saved | found)
+    for plain in found:
+        state[keys[plain]] = context.at(plain).adopt(state[keys[plain]], saved[plain])
+    options = {"strict": False} if takes(module, "load_state_dict", "strict") else {}
+    for plain in keys.keys() - saved.keys() if options else ():
         del state[keys[plain]]
-    context.after(_loader(module, state))
-
-
-def _loader(module: nn.Module, state: dict[str, Any]) -> Callable[[], object]:
     # Most tensors are in place by then, and copying one onto itself is free. This serves modules whose state
     # dict holds copies, or who have hooks or extra state.
-    return lambda: module.load_state_dict(state, strict=False)
+    context.after(lambda: module.load_state_dict(state, **options))
+
+
+def _changes_form(module: nn.Module, key: str, live: torch.Tensor, saved: Any) -> bool:
+    """Extra state, and the buffers of quantization observers, take whatever shape they are given."""
+    if getattr(saved, "shape", None) == live.shape or is_dtensor(live):
+        return False
+    *path, name = key.split(".")
+    owner: Any = module
+    for part in path:
+        owner = getattr(owner, part, None)
+    observer = any(cls.__module__.startswith("torch.ao.quantization.") for cls in type(owner).__mro__)
+    return name == "_extra_state" or (observer and name in ("min_val", "max_val", "scale", "zero_point"))

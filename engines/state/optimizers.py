@@ -32,11 +32,17 @@ class Slot(NamedTuple):
 
 
 def match_parameters(
-    saved: Any, groups: Sequence[Sequence[Slot]], context: LoadContext, *, check_shapes: bool = False
+    saved: Any,
+    groups: Sequence[Sequence[Slot]],
+    context: LoadContext,
+    *,
+    check_shapes: bool = False,
+    unfit: set[str | int] | None = None,
 ) -> dict[str | int, dict[str, Any]] | None:
     """The saved state of each live parameter that has some, or `None` after reporting why they do not fit.
 
-    Names are matched where both sides have them, and positions otherwise.
+    Names are matched where both sides have them, and positions otherwise. Parameters that were reported as
+    missing or differently shaped are left out, and added to `unfit`.
     """
     if not _is_optimizer_state(saved):
         context.mismatch("an optimizer here, but something else in the checkpoint")
@@ -45,11 +51,14 @@ def match_parameters(
     if len(saved_groups) != len(groups):
         context.mismatch(f"{len(groups)} parameter groups here, but {len(saved_groups)} in the checkpoint")
         return None
-    matched = {}
+    matched, unfit = {}, set() if unfit is None else unfit
     for index, (slots, keys) in enumerate(zip(groups, saved_groups, strict=True)):
         where = context.at("param_groups", index)
         by_name = any(type(key) is str for key in keys) and any(type(slot.name) is str for slot in slots)
         pairs = _by_name(slots, keys, saved["state"], where) if by_name else _by_order(slots, keys, where)
+        if pairs is None:
+            return None
+        unfit.update({slot.name for slot in slots if slot.trainable} - {slot.name for slot, _ in pairs})
         for slot, key in pairs:
             if key not in saved["state"]:
                 continue
@@ -60,7 +69,8 @@ def match_parameters(
                     context.at("state", key, name).mismatch(
                         f"{stored.shape} in the checkpoint, but parameter {slot.name} is {slot.shape}"
                     )
-    return matched
+                    unfit.add(slot.name)
+    return {name: state for name, state in matched.items() if name not in unfit}
 
 
 def group_settings(live: Mapping[str, Any], saved: Mapping[str, Any], context: LoadContext) -> dict[str, Any]:
@@ -119,13 +129,15 @@ def _by_name(
     return [(slot, slot.name) for slot in slots if slot.name in saved]
 
 
-def _by_order(slots: Sequence[Slot], keys: Sequence[Any], context: LoadContext) -> list[tuple[Slot, Any]]:
+def _by_order(
+    slots: Sequence[Slot], keys: Sequence[Any], context: LoadContext
+) -> list[tuple[Slot, Any]] | None:
     # Some libraries leave frozen parameters out of their groups.
     for candidates in (slots, [slot for slot in slots if slot.trainable]):
         if len(candidates) == len(keys):
             return list(zip(candidates, keys, strict=True))
     context.mismatch(f"{len(slots)} parameters here, but {len(keys)} in the checkpoint")
-    return []
+    return None
 
 
 def _dtypes(optimizer: Optimizer) -> list[str]:
@@ -175,8 +187,18 @@ def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) ->
     }
     groups = [[slots[number] for number in group["params"]] for group in packed["param_groups"]]
     from_torch = type(optimizer).__module__.startswith("torch.")
-    matched = match_parameters(saved, groups, context, check_shapes=from_torch)
+    unfit: set[str | int] = set()
+    matched = match_parameters(saved, groups, context, check_shapes=from_torch, unfit=unfit)
     if matched is None:
+        return
+    reported = len(context.plan.mismatched)
+    settings = [
+        live | group_settings(live, stored, context.at("param_groups", index))
+        for index, (live, stored) in enumerate(
+            zip(packed["param_groups"], saved["param_groups"], strict=True)
+        )
+    ]
+    if len(context.plan.mismatched) > reported:
         return
     same_precision = context.notes.get("parameter_dtypes") == _dtypes(optimizer)
     state = {
@@ -187,6 +209,7 @@ def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) ->
         for number, slot in slots.items()
         if slot.name in matched
     }
+    state |= {n: entry for n, entry in packed["state"].items() if n in slots and slots[n].name in unfit}
     listed = {key for group in saved["param_groups"] for key in group["params"]}
     # Some optimizers keep entries of their own among those of the parameters.
     own = context.fetch({k: v for k, v in saved["state"].items() if k not in listed and type(k) is str})
@@ -194,12 +217,7 @@ def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) ->
         key: context.adopt(packed.get(key), saved[key]) for key in saved.keys() - {"state", "param_groups"}
     }
     loaded["state"] = own | {number: dict(entry) for number, entry in state.items()}
-    loaded["param_groups"] = [
-        live | group_settings(live, stored, context.at("param_groups", index))
-        for index, (live, stored) in enumerate(
-            zip(packed["param_groups"], saved["param_groups"], strict=True)
-        )
-    ]
+    loaded["param_groups"] = settings
 
     def apply() -> None:
         optimizer.load_state_dict(loaded)

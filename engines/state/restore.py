@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from engines.state.capture import is_stateful
 from engines.state.paths import child_name
 from engines.state.sharded import PerRank, Piece, Sharded, is_dtensor, memory_identity
 from engines.state.stored import Stored, map_leaves
+from engines.state.tensors import NO_MEMORY, lacks_memory
 
 ELSEWHERE: Any = object()
 """The value of a saved `PerRank` that this rank has no share in, as at another world size."""
@@ -97,7 +100,10 @@ class LoadContext:
             return self.fetch(saved)
         if isinstance(live, dict | list | tuple | deque) and not is_stateful(live):
             return self._fill_container(live, saved)
-        self._fill_object(live, saved)
+        if type(live) in (Namespace, SimpleNamespace):
+            self._fill_container(vars(live), vars(saved) if type(saved) is type(live) else saved)
+        else:
+            self._fill_object(live, saved)
         return live
 
     def fill_at(self, key: object, live: Any, saved: Any) -> Any:
@@ -109,6 +115,7 @@ class LoadContext:
             == (torch.strided, saved.dtype, saved.shape, saved.omitted)
             and live.is_contiguous()
             and not live.requires_grad
+            and not lacks_memory(live)
             and (identity := memory_identity(live))
             and identity not in self.plan.filled
         ):
@@ -232,6 +239,9 @@ class LoadContext:
             if data.is_meta:
                 self.mismatch("it is on the meta device; give it memory first, with to_empty()")
                 return
+            if lacks_memory(data):
+                self.mismatch(NO_MEMORY)
+                return
             if not data.is_contiguous() and any(
                 n > 1 and not s for n, s in zip(data.shape, data.stride(), strict=True)
             ):
@@ -321,7 +331,14 @@ def _has_targets(live: Any) -> bool:
         return True
     if isinstance(live, dict | list | tuple | deque):
         return any(map(_has_targets, live.values() if isinstance(live, dict) else live))
-    return False
+    return type(live) in (Namespace, SimpleNamespace) and _has_objects(vars(live))
+
+
+def _has_objects(live: Any) -> bool:
+    """A namespace of values and tensors is itself a value. One that holds a model, say, is not."""
+    if isinstance(live, dict | list | tuple | deque) and not is_stateful(live):
+        return any(map(_has_objects, live.values() if isinstance(live, dict) else live))
+    return not isinstance(live, torch.Tensor) and _has_targets(live)
 
 
 def _has_stored(saved: Any) -> bool:

@@ -57,11 +57,17 @@ class RngState:
             context.mismatch("random generators here, but something else in the checkpoint")
 
 
-def _device_module() -> Any:
+def _device_module(*, start: bool = False) -> Any:
     """The accelerator, if this process uses one. Asking an unused one for its state would start it."""
     device = torch.accelerator.current_accelerator()
     module = None if device is None else torch.get_device_module(device)
-    return module if module is not None and getattr(module, "is_initialized", lambda: True)() else None
+    if module is None or getattr(module, "is_initialized", lambda: True)():
+        return module
+    if not start or not module.is_available():
+        return None
+    # A state that is set before the start would lose to any earlier manual_seed, which torch replays last.
+    module.init()
+    return module
 
 
 def _restore(state: dict[str, Any]) -> None:
@@ -69,7 +75,7 @@ def _restore(state: dict[str, Any]) -> None:
     random.setstate((version, tuple(words.tolist()), gaussian))
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    if "device" in state and (device := _device_module()) is not None:
+    if "device" in state and (device := _device_module(start=True)) is not None:
         device.set_rng_state(state["device"])
 
 

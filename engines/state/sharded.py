@@ -51,7 +51,7 @@ class Sharded:
         """Describe a plain tensor, held whole, or this rank's share of a DTensor."""
         shape, dtype = tuple(tensor.shape), tensor.dtype
         if type(tensor) is not torch.Tensor and is_dtensor(tensor):
-            local = tensor._local_tensor  # type: ignore[attr-defined]
+            local = _local(tensor)
             # Not the address: all ranks must see the same ties, also those whose share is empty.
             memory = (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), shape, dtype)
             return cls(shape, dtype, _dtensor_pieces(tensor), identity=memory, **options)
@@ -89,7 +89,9 @@ class PerRank:
 
 def memory_identity(tensor: torch.Tensor) -> Hashable | None:
     address = tensor.data_ptr()
-    return (address, tensor.stride(), tensor.shape, tensor.dtype, tensor.is_conj()) if address else None
+    if not address:
+        return None
+    return address, tensor.stride(), tensor.shape, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def is_dtensor(value: object) -> bool:
@@ -98,8 +100,13 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def _local(tensor: Any) -> Any:
+    local = tensor._local_tensor
+    return local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
+
+
 def _dtensor_pieces(tensor: Any) -> list[Piece]:
-    local = tensor._local_tensor.detach()
+    local = _local(tensor).detach()
     if any(placement.is_partial() for placement in tensor.placements):
         raise StateMismatch("a DTensor with a Partial placement has no value yet; redistribute it first")
     if tensor.device_mesh.get_coordinate() is None or local.numel() == 0:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engines.state.fence import Fence
-from engines.state.modules import plain_key
+from engines.state.modules import plain_key, takes
 from engines.state.sharded import PerRank
 
 _MAX_SEARCH_DEPTH = 8
@@ -37,7 +37,9 @@ class Survey(Mapping[int, str]):
 
     def state_dict(self, module: nn.Module) -> dict[str, Any]:
         if id(module) not in self._state_dicts:
-            self._state_dicts[id(module)] = module, module.state_dict(keep_vars=True)
+            keeps = takes(module, "state_dict", "keep_vars")
+            state = module.state_dict(keep_vars=True) if keeps else module.state_dict()
+            self._state_dicts[id(module)] = module, state
         return self._state_dicts[id(module)][1]
 
     def fence_of(self, owner: torch.Tensor | Optimizer) -> Fence | None:

@@ -12,12 +12,18 @@ from engines.format.regions import Box, split_range
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+NO_MEMORY = "it has no memory of its own: its storage was freed, or it is a subclass that wraps other tensors"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_packed(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory is simply its elements in row-major order."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def lacks_memory(tensor: torch.Tensor) -> bool:
+    """True of a freed storage and of a subclass that wraps other tensors. A raw copy would crash on it."""
+    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def host_bytes(tensor: torch.Tensor) -> memoryview:
