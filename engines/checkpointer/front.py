@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, MutableMapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from engines.catalog.entries import list_entries
+from engines.catalog.entries import list_entries, look_at
 from engines.checkpointer.handle import SaveHandle
 from engines.checkpointer.loader import Loader, LoadResult
 from engines.checkpointer.recovery import recover
@@ -19,6 +19,7 @@ from engines.checkpointer.saver import Saver, await_all_copies
 from engines.checkpointer.triggers import Triggers
 from engines.config import CheckpointConfig, ConfigSource, load_config
 from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError
+from engines.storage.location import Location
 from engines.storage.resolve import resolve
 from engines.team import Team, team_of
 
@@ -49,6 +50,8 @@ class Checkpointer:
             raise ConfigError("checkpoint.directory is not set. Name the folder or URL for the checkpoints.")
         if process_group is not None and not collective:
             raise ConfigError("process_group has no meaning with collective=False. Leave one of them out.")
+        if on_commit is not None and not callable(on_commit):
+            raise ConfigError(f"on_commit must be a function of a handle, not a {type(on_commit).__name__}.")
         location = resolve(self.config.directory, self.config.storage_options)
         self.directory = location.path()
         self.should_stop = False
@@ -179,11 +182,14 @@ class Checkpointer:
     ) -> LoadResult | None:
         check_state(state, MutableMapping)
         saver = self._saver
+        optional = (optional,) if isinstance(optional, str) else tuple(optional)
         loader = Loader(saver.team, self.config, state, strict, optional)
         saver.drain()
         await_all_copies()
         locations = [location for location, _ in saver.places()]
         result = recover(loader, locations, step, saver.damaged, fall_back=fall_back)
+        if result is None:
+            loader.team.agree("a load (no steps)", self.config.timeout, lambda: _refuse_single(locations[-1]))
         saver.base = saver.base or loader.base
         if fall_back and result is not None:
             saver.inherit(result.step)
@@ -203,3 +209,15 @@ class Checkpointer:
                     CheckpointWarning,
                     stacklevel=3,
                 )
+
+
+def _refuse_single(directory: Location) -> None:
+    """Whoever names a checkpoint's own folder wants that checkpoint, not a start from step 0."""
+    entry = look_at(directory)
+    if entry is not None and entry.id is not None:
+        advice = (
+            "Read it with engines.load."
+            if entry.step is None
+            else f"Give the directory above it, and call load(state, step={entry.step}) for this very step."
+        )
+        raise CheckpointNotFound(f"{directory.path()} is one checkpoint, not a directory of steps. {advice}")
