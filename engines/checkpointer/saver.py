@@ -217,8 +217,8 @@ class Saver:
         self, request: Request, ticket: Ticket, snapshot: Snapshot, fences: list[Fence]
     ) -> SaveHandle:
         handle = SaveHandle(request.step, ticket, snapshot, Notices(self.team, ticket.id))
-        if self._handles and not self._handles[-1]._ended.is_set():
-            ticket.await_turn = _after(self._handles[-1], ticket.control)
+        earlier = self._handles[-1]._ended if self._handles else None
+        ticket.await_turn = _before_commit(snapshot, earlier, ticket.control)
         for fence in fences:
             fence.hold(handle._fence)
         flight = Flight(
@@ -363,9 +363,12 @@ class Saver:
             claim.close(prune=self._saved)
 
 
-def _after(earlier: SaveHandle, control: Control) -> Callable[[], None]:
+def _before_commit(
+    snapshot: Snapshot, earlier: threading.Event | None, control: Control
+) -> Callable[[], None]:
     def wait() -> None:
-        while not earlier._ended.wait(0.05):
+        snapshot._check_read()
+        while earlier is not None and not earlier.wait(0.05):
             control.advance()
 
     return wait

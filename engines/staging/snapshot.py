@@ -67,6 +67,11 @@ class Snapshot:
         self.released.set()
         self.staged.set()
 
+    def _check_read(self) -> None:
+        """Before a commit. An engine with a format of its own has no need of our headers."""
+        if sum(self._unread.values()) > sum(len(file._layout.header) for file in self.files):
+            raise SaveFailed("the engine wrote its files without having read the whole snapshot")
+
     def _admit(self, file: SnapshotFile, count: int) -> None:
         self._control.advance()
         if count > self._unread[file.deferred] or self.staged.is_set():
@@ -201,4 +206,6 @@ def _copy_out(source: torch.Tensor | _OnDemand, entry: Entry, skip: int, target:
     if data.is_cpu:
         copy_bytes(address_of(target), data.data_ptr(), len(target))
     else:
-        torch.frombuffer(target, dtype=torch.uint8).copy_(data, non_blocking=data.is_cuda)
+        # A computed tensor's device was not known beforehand, so it may have no side stream to wait for.
+        queued = data.is_cuda and tensor is source
+        torch.frombuffer(target, dtype=torch.uint8).copy_(data, non_blocking=queued)
