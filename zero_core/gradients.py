@@ -89,8 +89,9 @@ def _norm(slots: Sequence[Slot], p: float, topology: Topology) -> torch.Tensor:
     own = torch.cat(norms)
     # A maximum over ranks may lose a NaN, but not an infinity.
     total = own.nan_to_num(math.inf, math.inf).max() if p == math.inf else own.pow(p).sum()
-    if topology.data_size > 1:
-        dist.all_reduce(total, dist.ReduceOp.MAX if p == math.inf else dist.ReduceOp.SUM, topology.data_group)
+    for group in (topology.data_group, *topology.model_groups):
+        if group.size() > 1:
+            dist.all_reduce(total, dist.ReduceOp.MAX if p == math.inf else dist.ReduceOp.SUM, group)
     exact = any(slot.weight.dtype == torch.float64 for slot in slots)
     return (total if p == math.inf else total.pow(1 / p)).to(torch.float64 if exact else torch.float32)
 

@@ -85,7 +85,7 @@ class Inner:
         """This rank's part of one parameter's whole state."""
 
         def part(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.shape != slot.shape or not (tensor.ndim or slot.is_cut):
+            if tensor.shape != slot.whole_shape or not (tensor.ndim or slot.is_cut):
                 return tensor.to(slot.values.device) if initial and tensor.ndim else tensor.clone()
             if tensor.is_meta:
                 # Adagrad fills in its state when it is made. The checkpoint to come has the values.

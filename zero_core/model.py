@@ -15,6 +15,7 @@ from engines.config import CheckpointConfig
 from zero_core import memory, precision
 from zero_core.errors import ZeroError
 from zero_core.gradients import Gradients
+from zero_core.layout import join_stages
 from zero_core.model_state import ModelState
 from zero_core.sharding.base import Sharding
 
@@ -76,13 +77,14 @@ class ZeroModel(nn.Module):
         sharding = self._sharding
         with sharding.gradients():
             sharding.wait_for_weights()
-            return {
+            grads = {
                 slot.name: sharding.whole(
                     slot, slot.grad.to(torch.promote_types(slot.weight.dtype, torch.float32))
                 )
                 for slot in sharding.slots
                 if slot.grad is not None
             }
+        return join_stages(grads, sharding.layout, sharding.topology)
 
     def full_state_dict(self) -> dict[str, Any]:
         """Whole CPU tensors on every rank, from the master weights where they exist. Collective."""
@@ -101,6 +103,9 @@ class ZeroModel(nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The working weights, with no communication. At stage 3 they are DTensors."""
+        # keep_vars asks for the live parameters themselves, whatever they hold.
+        if not kwargs.get("keep_vars"):
+            self._check_whole("state_dict() would give parts under the names of the whole")
         self._sharding.ready()
         return self.module.state_dict(*args, **kwargs)
 
@@ -153,6 +158,7 @@ class ZeroModel(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """A plain model, which ZeRO does not manage: what a moving average needs."""
+        self._check_whole("the model cannot be copied")
         if cut := [s.name for s in self._sharding.slots if s.is_cut and self._sharding.config.stage == 3]:
             raise ZeroError(
                 f"at stage 3 no rank has all of {cut[0]}, so the model cannot be copied. Copy it before "
@@ -160,6 +166,13 @@ class ZeroModel(nn.Module):
             )
         self._sharding.ready()
         return copy.deepcopy(self.module, memo)
+
+    def _check_whole(self, consequence: str) -> None:
+        if self._sharding.layout.shares or self._sharding.topology.pp_size > 1:
+            raise ZeroError(
+                f"under tensor or pipeline parallelism no rank has all the weights, so {consequence}. "
+                "Call model.full_state_dict() on every rank, or zero.save()."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         raise ZeroError("a ZeroModel cannot be pickled. Use model.full_state_dict(), or zero.save().")

@@ -21,6 +21,7 @@ from engines.state.stored import Stored
 from engines.state.survey import changes_only_in_step
 from zero_core import collectives, precision
 from zero_core.errors import ZeroError
+from zero_core.layout import join_stages
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.slot import Slot
 
@@ -34,8 +35,9 @@ def plain_names(module: nn.Module) -> dict[nn.Parameter, str]:
 
 def sharded(slot: Slot, part: torch.Tensor, **options: Any) -> Sharded:
     """Describe a tensor of the parameter's shape, of which this rank has `part`."""
-    pieces = [Piece(part, None, slot.span.start)] if slot.is_mine else []
-    return Sharded(tuple(slot.shape), part.dtype, pieces, **options)
+    box = None if slot.share is None else slot.share.box
+    pieces = [Piece(part, box, slot.span.start)] if slot.is_mine and (box is None or slot.span) else []
+    return Sharded(tuple(slot.whole_shape), part.dtype, pieces, **options)
 
 
 class ModelState:
@@ -53,9 +55,10 @@ class ModelState:
             if slot.param.requires_grad:
                 slot.trained = True
         # A model with nothing to train, such as a moving average, changes in ways that we cannot see.
-        trains = any(slot.trained for slot in sharding.slots)
+        trained = sharding.layout.trained | {slot.name: slot.trained for slot in sharding.slots}
+        trains = any(trained.values())
         context.notes.update(modules.describe(self._module))
-        context.notes["untrained"] = [slot.name for slot in sharding.slots if not slot.trained]
+        context.notes["untrained"] = [name for name, is_trained in trained.items() if not is_trained]
         weights = self._weights(context, trains)
         quantized = self._quantized_prefixes()
         state = Spread()
@@ -81,7 +84,7 @@ class ModelState:
         loaded = [
             slot
             for slot in sharding.slots
-            if slot in stored and stored[slot].omitted is None and stored[slot].shape == slot.shape
+            if slot in stored and stored[slot].omitted is None and stored[slot].shape == slot.whole_shape
         ]
         trained = self._trained_before(loaded, saved, context)
         # A layer that an earlier run trained gets its master back, even if it is frozen now.
@@ -106,6 +109,9 @@ class ModelState:
         def apply() -> None:
             for slot in trained:
                 slot.trained = True
+            if isinstance(untrained := context.notes.get("untrained"), list):
+                everywhere = sharding.layout.trained
+                everywhere |= dict.fromkeys(everywhere.keys() - set(map(str, untrained)), True)
             for slot, master in masters.items():
                 slot.set_master(master)
             sharding.publish(loaded)
@@ -131,14 +137,16 @@ class ModelState:
             else:
                 state[key] = precision.to_host(value)
         collectives.broadcast(copies, sharding.topology)
-        return state
+        return join_stages(state, sharding.layout, sharding.topology)
 
     @torch.no_grad()
     def scatter(self, state: Mapping[str, Any], strict: bool) -> Any:
         sharding, entries = self._sharding, self._entries()
         sharding.fence.wait()
         renamed = OrderedDict(
-            (entries[key][0] if key in entries else key, value) for key, value in state.items()
+            (entries[key][0], self._share_of(key, entries[key][1], value)) if key in entries else (key, value)
+            for key, value in state.items()
+            if key in entries or key not in sharding.layout.keys
         )
         if hasattr(state, "_metadata"):
             vars(renamed)["_metadata"] = state._metadata
@@ -148,17 +156,26 @@ class ModelState:
             if slot is None or slot.master is None or not isinstance(source, torch.Tensor):
                 continue
             # A source no wider than the weight has no bits for the master, which keeps its own where it can.
-            if source.dtype != slot.weight.dtype and source.shape == slot.shape:
+            if source.dtype != slot.weight.dtype and source.shape == slot.whole_shape:
                 part = cast(Any, source).to_local() if is_dtensor(source) else slot.part_of(source)
                 slot.master.copy_(part.reshape(-1))
                 slot.weight.copy_(slot.master)
         return result
 
+    def _share_of(self, key: str, live: Any, value: Any) -> Any:
+        slot = self._sharding.slot_of(live)
+        if slot is None or slot.share is None or not isinstance(value, torch.Tensor):
+            return value
+        if value.shape != slot.whole_shape:
+            raise ZeroError(f"{key} has shape {tuple(value.shape)}, not {tuple(slot.whole_shape)}.")
+        return slot.share.of(value)
+
     def _entries(self) -> dict[str, tuple[str, Any]]:
         """By plain key: the module's own key, and the live value."""
         self._sharding.ready()
         state = self._module.state_dict(keep_vars=True)
-        return {modules.plain_key(self._module, key): (key, value) for key, value in state.items()}
+        entries = {modules.plain_key(self._module, key): (key, value) for key, value in state.items()}
+        return self._sharding.layout.with_aliases(entries)
 
     def _with_versions(self, state: dict[str, Any]) -> dict[str, Any]:
         versioned = OrderedDict(state)

@@ -116,6 +116,11 @@ class ZeroOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters that were in the model at `configure`, frozen or not."""
         inner = self._inner
+        if self._sharding.topology.pp_size > 1:
+            raise ZeroError(
+                "under a pipeline no rank has all of a new group's parameters. Make every group before "
+                "configure(); its parameters can stay frozen until they are needed."
+            )
         inner.sharding.wait_for_weights()
         inner.optimizer.add_param_group(param_group)
         added = self.param_groups.pop()

@@ -22,6 +22,7 @@ from engines.state.stored import Stored, map_leaves
 from engines.state.survey import changes_only_in_step
 from zero_core import precision
 from zero_core.errors import ZeroError
+from zero_core.hybrid import numbering
 from zero_core.inner import Inner
 from zero_core.model_state import sharded
 from zero_core.sharding.cuts import Cut
@@ -63,7 +64,8 @@ class _Packed:
 
 
 def _is_part(slot: Slot, value: object) -> bool:
-    return slot.is_cut and isinstance(value, torch.Tensor) and value.shape == slot.part_shape
+    split = slot.is_cut or slot.share is not None
+    return split and isinstance(value, torch.Tensor) and value.shape == slot.part_shape
 
 
 def _dtypes(packed: _Packed) -> list[str]:
@@ -96,14 +98,16 @@ def describe(inner: Inner, context: SaveContext) -> dict[str, Any]:
         {**group, "params": [slot.name for slot in slots]}
         for group, slots in zip(packed.content["param_groups"], packed.groups(), strict=True)
     ]
+    if whole := inner.sharding.layout.groups.get(inner.optimizer):
+        groups = list(map(numbering.whole_group, groups, whole))
     return {**packed.content, "state": state, "param_groups": groups}
 
 
 def restore(inner: Inner, saved: Any, context: LoadContext) -> None:
     inner.sharding.fence.wait()
     packed = _Packed.of(inner)
-    groups = [
-        [optimizers.Slot(slot.name, tuple(slot.shape), slot.param.requires_grad) for slot in slots]
+    groups = inner.sharding.layout.groups.get(inner.optimizer) or [
+        [optimizers.Slot(slot.name, tuple(slot.whole_shape), slot.param.requires_grad) for slot in slots]
         for slots in packed.groups()
     ]
     from_torch = type(inner.optimizer).__module__.startswith("torch.")
@@ -151,7 +155,7 @@ def _unstepped(state: Mapping[str, Any], slot: Slot) -> bool:
 
 
 def _target(slot: Slot, live: Any, context: LoadContext, saved: Any) -> Any:
-    if not isinstance(saved, Stored) or saved.shape != slot.shape or not saved.shape:
+    if not isinstance(saved, Stored) or saved.shape != slot.whole_shape or not saved.shape:
         return context.fetch(saved)
     reusable = isinstance(live, torch.Tensor) and (live.shape, live.dtype) == (slot.part_shape, saved.dtype)
     part = live if reusable else torch.empty(slot.part_shape, dtype=saved.dtype, device=slot.values.device)
@@ -210,7 +214,10 @@ def gather(inner: Inner) -> dict[str, Any]:
         if entry[0]:
             state[number] = tree_unflatten(outline, form)
     rest = {key: value for key, value in packed.content.items() if key != "state"}
-    return {"state": state, **copy.deepcopy(tree_map_only(torch.Tensor, precision.to_host, rest))}
+    own = {"state": state, **copy.deepcopy(tree_map_only(torch.Tensor, precision.to_host, rest))}
+    if groups := sharding.layout.groups.get(inner.optimizer):
+        return numbering.to_whole(own, {n: slot.name for n, slot in packed.slots.items()}, groups, sharding)
+    return own
 
 
 @torch.no_grad()
@@ -221,6 +228,8 @@ def scatter(inner: Inner, whole: Mapping[str, Any]) -> None:
         raise ZeroError(
             "load_state_dict() takes what state_dict() gives: a dict with 'state' and 'param_groups'."
         )
+    if members := inner.sharding.layout.groups.get(inner.optimizer):
+        whole = numbering.to_stage(whole, {slot.name for slot in packed.slots.values()}, members)
     sizes, given = (
         [len(group["params"]) for group in groups] for groups in (live_groups, whole["param_groups"])
     )
@@ -241,9 +250,9 @@ def scatter(inner: Inner, whole: Mapping[str, Any]) -> None:
         if not (entry := whole["state"].get(keys.get(number))):
             continue
         for name, value in entry.items() if inner.cut is Cut.ELEMENTWISE else ():
-            if isinstance(value, torch.Tensor) and value.numel() > 1 and value.shape != slot.shape:
+            if isinstance(value, torch.Tensor) and value.numel() > 1 and value.shape != slot.whole_shape:
                 raise ZeroError(
-                    f"{name} of {slot.name} has shape {tuple(value.shape)}, not {tuple(slot.shape)}."
+                    f"{name} of {slot.name} has shape {tuple(value.shape)}, not {tuple(slot.whole_shape)}."
                 )
         if not _unstepped(entry, slot):
             stepped.append(slot)

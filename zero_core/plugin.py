@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -19,7 +20,9 @@ from engines.config import CheckpointConfig, Config, ConfigSource, ZeroConfig, l
 from zero_core import lora, memory, precision, topology, wrapping
 from zero_core.errors import ZeroError, ZeroWarning
 from zero_core.gradients import Gradients
+from zero_core.hybrid import batches
 from zero_core.interface import Plugin, Support
+from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
 from zero_core.model import ZeroModel
 from zero_core.optimizer import ZeroOptimizer
@@ -28,6 +31,7 @@ from zero_core.sharding.cuts import cut_for
 if TYPE_CHECKING:
     from engines import Checkpointer, SaveHandle
     from zero_core.data.loader import Loader
+    from zero_core.hybrid.schedule import Pipeline
 
 _FP16_KEYS = (
     *("initial_scale", "min_scale", "max_scale"),
@@ -57,12 +61,13 @@ class ZeroPlugin(Plugin):
         _warn_of_idle_keys(settings)
         if settings.verbose:
             _show_log()
-        self._topology = topology.join(self, settings.extra_dp_size)
-        log = settings.verbose and self._topology.data_rank == 0
+        self._topology = topology.join(self, settings.extra_dp_size, settings.tp_size, settings.pp_size)
+        log = settings.verbose and self._topology.rank == 0
         self._loss_scale = LossScale(settings, log) if settings.precision == "fp16" else None
         self._on_commit = on_commit
         self._checkpointer: Checkpointer | None = None
         self._models: list[ZeroModel] = []
+        self._pipelines: dict[ZeroModel, Pipeline] = {}
         self._adapters = lora.Adapters()
         self._state: dict[str, Any] = {}
         self._closed = False
@@ -81,7 +86,7 @@ class ZeroPlugin(Plugin):
 
     @property
     def mesh(self) -> DeviceMesh:
-        """All ranks, along the dimensions "replicate" and "shard"."""
+        """All ranks, along the dimensions "pp", "replicate", "shard" and "tp"."""
         return self._topology.mesh
 
     @property
@@ -91,6 +96,15 @@ class ZeroPlugin(Plugin):
     @property
     def world_size(self) -> int:
         return self._topology.mesh.size()
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of the data is this rank's. Tensor-parallel and pipeline peers have the same."""
+        return self._topology.data_rank
+
+    @property
+    def data_size(self) -> int:
+        return self._topology.data_size
 
     @property
     def checkpointer(self) -> Checkpointer:
@@ -103,25 +117,52 @@ class ZeroPlugin(Plugin):
 
     @overload
     def configure(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, scheduler: Any = None
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        scheduler: Any = None,
+        *,
+        tp_plan: Mapping[str, Any] | None = None,
+        pipeline: Sequence[str | Sequence[str]] | None = None,
     ) -> tuple[ZeroModel, ZeroOptimizer]: ...
 
     @overload
     def configure(
-        self, model: nn.Module, optimizer: Sequence[torch.optim.Optimizer], scheduler: Any = None
+        self,
+        model: nn.Module,
+        optimizer: Sequence[torch.optim.Optimizer],
+        scheduler: Any = None,
+        *,
+        tp_plan: Mapping[str, Any] | None = None,
+        pipeline: Sequence[str | Sequence[str]] | None = None,
     ) -> tuple[ZeroModel, list[ZeroOptimizer]]: ...
 
     @overload
     def configure(
-        self, model: nn.Module, optimizer: None = None, scheduler: Any = None
+        self,
+        model: nn.Module,
+        optimizer: None = None,
+        scheduler: Any = None,
+        *,
+        tp_plan: Mapping[str, Any] | None = None,
+        pipeline: Sequence[str | Sequence[str]] | None = None,
     ) -> tuple[ZeroModel, None]: ...
 
     def configure(
-        self, model: nn.Module, optimizer: Any = None, scheduler: Any = None
+        self,
+        model: nn.Module,
+        optimizer: Any = None,
+        scheduler: Any = None,
+        *,
+        tp_plan: Mapping[str, Any] | None = None,
+        pipeline: Sequence[str | Sequence[str]] | None = None,
     ) -> tuple[ZeroModel, Any]:
         """Shard `model` in place, with one optimizer, a list or none. `scheduler` may be a list too.
 
         Call it again for another model. The first is saved as "model", the next as "model_1", and so on.
+        `tp_plan` maps module names, with wildcards, to PyTorch's parallel styles; by default it is a Hugging
+        Face model's own. `pipeline` names the module at which each stage after the first begins; by default
+        the model's blocks are shared out evenly.
         """
         self._check_open()
         settings = self.config.zero
@@ -130,20 +171,57 @@ class ZeroPlugin(Plugin):
         cuts = [cut_for(each, settings.stage) for each in optimizers]
         self._adapters.hand_to(model, optimizers)
         wrapping.check(model, optimizers, cuts, settings, self._topology)
+        for key, value, size in (("tp_plan", tp_plan, "tp_size"), ("pipeline", pipeline, "pp_size")):
+            if value and getattr(settings, size) == 1:
+                warnings.warn(f"{key}: no effect without zero.{size}.", ZeroWarning, stacklevel=2)
+        layout, stage = Layout(), None
+        if self._topology.model_groups:
+            from zero_core.hybrid.arrange import arrange
+
+            layout, stage = arrange(model, optimizers, tp_plan, pipeline, settings, self._topology)
         if settings.use_fp8:
             model = precision.use_float8(model)
-        sharding = wrapping.shard(model, optimizers, cuts, settings, self._topology, self._loss_scale)
+        sharding = wrapping.shard(model, optimizers, cuts, settings, self._topology, self._loss_scale, layout)
         gradients = Gradients(sharding)
         wrapped = [
             ZeroOptimizer(each, sharding, gradients, cut) for each, cut in zip(optimizers, cuts, strict=True)
         ]
         self._models.append(zero_model := ZeroModel(sharding, gradients, self.config.checkpoint))
+        if stage is not None:
+            from zero_core.hybrid.schedule import Pipeline
+
+            self._pipelines[zero_model] = Pipeline(stage, sharding)
         for kind, values in (("model", [zero_model]), ("optimizer", wrapped), ("scheduler", schedulers)):
             for value in values:
                 self._register(kind, value)
         if settings.verbose:
             memory.log(sharding, optimizers, "after configure")
         return zero_model, wrapped if isinstance(optimizer, Sequence) else next(iter(wrapped), None)
+
+    def pipeline_step(
+        self,
+        batch: Any,
+        loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
+        *,
+        micro_batches: int | None = None,
+        model: ZeroModel | None = None,
+    ) -> torch.Tensor:
+        """Run forward and backward over micro-batches, and return this replica's mean loss on all its ranks.
+
+        A dict runs as `loss_fn(model(**micro), micro)`, and a tuple as `loss_fn(model(*inputs), target)`.
+        Without `loss_fn`, the model gives the loss. `micro_batches` is the most to split into, by default
+        four for each stage. Under `torch.no_grad()` there is no backward. `model` is by default the first.
+        """
+        self._check_open()
+        model = next(iter(self._models), None) if model is None else model
+        if model is None or model not in self._models:
+            raise ZeroError("pipeline_step() runs a model that this plugin's configure() has returned.")
+        micros = batches.split(batch, 4 * self._topology.pp_size if micro_batches is None else micro_batches)
+        micros = precision.cast(micros, None, self.device)
+        losses = [partial(batches.loss_of, model, micro, loss_fn) for micro in micros]
+        if model in self._pipelines:
+            return self._pipelines[model].step(micros, losses)
+        return batches.accumulate(losses, model._sharding)
 
     def prepare_dataloader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
         """A loader that `resume` puts back at the very next sample, on any number of ranks.
@@ -250,7 +328,10 @@ class ZeroPlugin(Plugin):
 
     def _whole_state(self, extra: Mapping[str, Any] | None) -> dict[str, Any]:
         self._check_open()
-        state = self._state | {"rng": engines.RngState()}
+        tp_size = self._topology.tp_size
+        # Tensor-parallel peers must go on drawing the same numbers.
+        rng = engines.RngState(stream=self.rank // tp_size, layout=f"tp={tp_size}" if tp_size > 1 else "")
+        state = self._state | {"rng": rng}
         if self._loss_scale is not None:
             state["loss_scale"] = self._loss_scale
         if extra is not None and not isinstance(extra, Mapping):

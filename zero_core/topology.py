@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import weakref
 from collections.abc import Sequence
@@ -11,42 +12,52 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from zero_core.errors import ZeroError
+from zero_core.rendezvous import fresh_store
 
-_AXES = ("replicate", "shard")
+# Tensor-parallel ranks talk the most, so they are neighbours.
+_AXES = ("pp", "replicate", "shard", "tp")
 
 
 class Topology:
     """Ranks along `shard` split a model's state between them. Ranks along `replicate` hold the same part.
 
     Together the two axes are the *data* ranks, which see different batches and average their gradients.
+    Ranks along `pp` and `tp` see the same batch, and hold different parts of one replica of the model.
     """
 
-    def __init__(self, replicas: int) -> None:
+    def __init__(self, replicas: int, tp_size: int = 1, pp_size: int = 1) -> None:
         world = dist.get_world_size()
-        if world % replicas:
-            fits = ", ".join(str(n) for n in range(1, world + 1) if world % n == 0)
-            raise ZeroError(
-                f"zero.extra_dp_size is {replicas}, which does not divide the world size of {world}. "
-                f"Choose one of: {fits}."
-            )
+        _check_sizes(world, extra_dp_size=replicas, tp_size=tp_size, pp_size=pp_size)
+        shards = world // (replicas * tp_size * pp_size)
         self.rank, self.device = dist.get_rank(), _device()
         # Naming a backend makes a new group even for all ranks, so that collectives which the user runs in
         # backward cannot fall between ours. On the CPU, ours are tagged messages.
         own = None if self.device.type == "cpu" else dict.fromkeys(_AXES, _backends()[self.device.type])
         self.mesh = init_device_mesh(
             self.device.type,
-            (replicas, world // replicas),
+            (pp_size, replicas, shards, tp_size),
             mesh_dim_names=_AXES,
             backend_override=own,  # type: ignore[arg-type]
         )
         self.replica_group, self.shard_group = self.mesh.get_group("replicate"), self.mesh.get_group("shard")
         self.replica_size, self.replica_rank = replicas, self.replica_group.rank()
-        self.shard_size, self.shard_rank = world // replicas, self.shard_group.rank()
+        self.shard_size, self.shard_rank = shards, self.shard_group.rank()
+        self.tp_group, self.pp_group = self.mesh.get_group("tp"), self.mesh.get_group("pp")
+        self.tp_size, self.tp_rank = tp_size, self.tp_group.rank()
+        self.pp_size, self.pp_rank = pp_size, self.pp_group.rank()
+        self.model_groups = [group for group in (self.tp_group, self.pp_group) if group.size() > 1]
+        """A reduction over each of these in turn covers one replica. Empty if a rank has all the model."""
         # Decisions go over gloo, where reading an answer does not make the host wait for the device.
         timeout = self.shard_group._get_backend(self.device).options._timeout
-        self.host_group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
+        data_ranks = self.mesh.mesh.permute(0, 3, 1, 2).reshape(pp_size * tp_size, -1).tolist()
+        self.host_group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(data_ranks, timeout, "gloo")[0]
         self.data_group: dist.ProcessGroup = (
-            self.host_group if self.device.type == "cpu" else dist.new_group(timeout=timeout)
+            self.host_group
+            if self.device.type == "cpu"
+            else dist.new_subgroups_by_enumeration(data_ranks, timeout)[0]
+        )
+        self.world_group: dist.ProcessGroup = (
+            dist.new_group(backend="gloo", timeout=timeout) if self.model_groups else self.host_group
         )
         self.data_size, self.data_rank = self.data_group.size(), self.data_group.rank()
 
@@ -63,20 +74,31 @@ class Topology:
         return tensor.tolist()
 
 
+def _check_sizes(world: int, **sizes: int) -> None:
+    if world % (product := math.prod(sizes.values())):
+        given = {f"zero.{key}": size for key, size in sizes.items() if size > 1}
+        arithmetic = f"{' x '.join(map(str, given.values()))} = " if len(given) > 1 else ""
+        fits = ", ".join(str(n) for n in range(1, world + 1) if world % n == 0)
+        raise ZeroError(
+            f"{' x '.join(given)} is {arithmetic}{product}, which does not divide the world size of {world}. "
+            f"Make it one of {fits}, or launch a multiple of {product} ranks."
+        )
+
+
 class _World:
     """What the open plugins of this process share."""
 
     def __init__(self, owned: bool) -> None:
         self.group = dist.group.WORLD
         self.owned = owned
-        self.topologies: dict[int, Topology] = {}
+        self.topologies: dict[tuple[int, ...], Topology] = {}
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 _world: _World | None = None
 
 
-def join(user: object, replicas: int) -> Topology:
+def join(user: object, replicas: int, tp_size: int = 1, pp_size: int = 1) -> Topology:
     """Start the process group if nobody has, and return the topology. Collective."""
     global _world
     if not dist.is_initialized():
@@ -85,13 +107,13 @@ def join(user: object, replicas: int) -> Topology:
     elif _world is None or _world.group is not dist.group.WORLD:
         _world = _World(owned=False)
     _world.users.add(user)
-    if replicas not in _world.topologies:
+    if (sizes := (replicas, tp_size, pp_size)) not in _world.topologies:
         try:
-            _world.topologies[replicas] = Topology(replicas)
+            _world.topologies[sizes] = Topology(*sizes)
         except ZeroError:
             leave(user)
             raise
-    return _world.topologies[replicas]
+    return _world.topologies[sizes]
 
 
 def leave(user: object) -> None:
@@ -118,6 +140,9 @@ def _start() -> None:
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {', '.join(missing)} is not set. "
             "Launch with torchrun, or call torch.distributed.init_process_group() first."
         )
+    elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store, rank, world = fresh_store()
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world)
     else:
         dist.init_process_group(backend)
 

@@ -16,6 +16,7 @@ from engines.state.sharded import is_dtensor
 from zero_core import collectives, precision
 from zero_core.errors import ZeroError
 from zero_core.inner import Inner
+from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
 from zero_core.model_state import plain_names
 from zero_core.sharding.base import Sharding
@@ -46,7 +47,12 @@ def check(
                 f"ZeRO takes the place of {type(part).__name__}. Give configure() the plain model."
             )
     for name, param in module.named_parameters():
-        _check_parameter(name, param, config)
+        if is_dtensor(param):
+            from zero_core.hybrid.tensor import check_placement
+
+            check_placement(name, param, topology.mesh["tp"])
+        else:
+            _check_parameter(name, param, config)
     _check_separate(module)
     names = {param: name for name, param in module.named_parameters()}
     for optimizer, cut in zip(optimizers, cuts, strict=True):
@@ -61,6 +67,7 @@ def shard(
     config: ZeroConfig,
     topology: Topology,
     loss_scale: LossScale | None,
+    layout: Layout,
 ) -> Sharding:
     """Give all ranks the first one's weights and buffers, and cut them. Collective."""
     unfilled = any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
@@ -69,16 +76,18 @@ def shard(
     for part in module.modules():
         if not all(map(precision.is_plain, part.parameters(recurse=False))):
             part.to(topology.device)
-    names, training = plain_names(module), bool(optimizers)
+    names, training = layout.names or plain_names(module), bool(optimizers)
     loss_scale = loss_scale if training else None
     sharding: Sharding
     if config.stage == 3 and topology.shard_size > 1:
         from zero_core.sharding.fully_sharded import FullSharding
 
-        sharding = FullSharding(module, config, topology, loss_scale, names, training)
+        sharding = FullSharding(module, config, topology, loss_scale, names, training, layout)
     else:
         by_parameter = _cut_by_parameter(module, optimizers, cuts, config.stage)
-        sharding = FlatSharding(module, config, topology, loss_scale, names, by_parameter, training)
+        # Stages would choose different owners for a parameter that they have in common.
+        by_parameter |= {p: Cut.NONE for p in layout.ties if by_parameter.get(p) is Cut.PER_PARAMETER}
+        sharding = FlatSharding(module, config, topology, loss_scale, names, by_parameter, training, layout)
     sharding.unfilled = unfilled
     _configured.update(
         part for part in module.modules() if any(map(precision.is_plain, part.parameters(False)))
@@ -104,8 +113,6 @@ def _cut_by_parameter(
 def _check_parameter(name: str, param: nn.Parameter, config: ZeroConfig) -> None:
     if nn.parameter.is_lazy(param):
         raise ZeroError(f"{name} has no shape yet. Run one forward pass before configure().")
-    if is_dtensor(param):
-        raise ZeroError(f"{name} is a DTensor already. Give configure() the model before any sharding.")
     if param.layout != torch.strided:
         raise ZeroError(f"{name} is sparse, and ZeRO keeps weights dense. Use a dense parameter.")
     if param.is_meta and config.stage < 3:
@@ -167,7 +174,7 @@ def _check_same(
     config: ZeroConfig,
     topology: Topology,
 ) -> None:
-    if topology.data_size == 1:
+    if topology.world_group.size() == 1:
         return
     facts = [f"zero.{key} = {value!r}" for key, value in config if key != "verbose"]
     facts += [
@@ -180,13 +187,14 @@ def _check_same(
         for number, group in enumerate(optimizer.param_groups):
             facts += [f"{names[p]} in group {number} of {type(optimizer).__name__}" for p in group["params"]]
     first: list[list[str]] = [facts]
-    dist.broadcast_object_list(first, group=topology.host_group, group_src=0)
+    dist.broadcast_object_list(first, group=topology.world_group, group_src=0)
     pairs = itertools.zip_longest(first[0], facts, fillvalue="nothing")
     difference = next((pair for pair in pairs if pair[0] != pair[1]), None)
-    rank = topology.highest([0 if difference is None else topology.data_rank], torch.int64)[0]
-    if rank:
+    odd_one = torch.tensor(0 if difference is None else topology.rank, device="cpu")
+    dist.all_reduce(odd_one, dist.ReduceOp.MAX, topology.world_group)
+    if rank := int(odd_one):
         found = [difference]
-        dist.broadcast_object_list(found, group=topology.host_group, group_src=rank)
+        dist.broadcast_object_list(found, group=topology.world_group, group_src=rank)
         expected, other = found[0] or ("", "")
         raise ZeroError(
             f"every rank must configure the same model in the same way, but where rank 0 has {expected}, "

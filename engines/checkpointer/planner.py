@@ -43,6 +43,7 @@ class Planner:
             self._holdings,
             capture.aliases,
             {name: list(keys) for name, keys in capture.spreads.items()},
+            {name: capture.scopes.get(name, "") for name in capture.per_rank},
         )
         return self._seen != self._form, self._team.rank > 0 and dump(
             self._own_entries(capture)
@@ -80,7 +81,7 @@ class Planner:
         pattern, regions = partition.describe(holdings)
         scopes = [capture.scopes.get(holding.name, "") for holding in holdings]
         forms, which = team.distinct(
-            _PLANNING, self._timeout, (pattern, scopes, self._seen[2], capture.aliases)
+            _PLANNING, self._timeout, (pattern, scopes, self._seen[2], capture.aliases, self._seen[3])
         )
 
         def decide(all_regions: list[Any]) -> list[Any]:
@@ -126,7 +127,8 @@ class Planner:
                     raise StateMismatch(
                         f"{', '.join(keys[:5])}{' and more' if keys[5:] else ''}: not the same on rank "
                         f"{which.index(first[differing[0]][1])} and rank {which.index(index)}, but only "
-                        f"one copy would be saved. {_ADVICE}",
+                        f"one copy would be saved. {_ADVICE} If these are buffers, give the module itself in "
+                        "place of its state_dict(), and rank 0's are saved.",
                         mismatched=keys,
                     )
 
@@ -205,11 +207,11 @@ def _holding(name: str, leaf: Leaf) -> Holding:
 
 
 def _owners(forms: list[Any], which: list[int]) -> dict[int, list[str]]:
-    """The `Spread` entries whose plain values each rank supplies. Checks that no tensor is left out."""
+    """The `Spread` entries whose plain values each rank supplies. Checks that nothing is left out."""
     owner_of = {"": 0}
     names = [{entry[0] for entry in form[0]} for form in forms]
     owned: dict[int, list[str]] = {}
-    for index, (pattern, scopes, spreads, _) in enumerate(forms):
+    for index, (pattern, scopes, spreads, _, per_rank) in enumerate(forms):
         rank = which.index(index)
         for spread, keys in spreads.items():
             if spread not in forms[0][2]:
@@ -222,5 +224,12 @@ def _owners(forms: list[Any], which: list[int]) -> dict[int, list[str]]:
                 other = which.index(owner_of[scope])
                 raise StateMismatch(
                     f"Rank {rank} saves {name}, and rank {other} does not. {_ADVICE}", missing=[name]
+                )
+        for name, scope in per_rank.items():
+            if name not in forms[owner_of[scope]][4]:
+                raise StateMismatch(
+                    f"Rank {rank} saves {name} as PerRank, and rank {which.index(owner_of[scope])} does not. "
+                    "Give every rank that key, with engines.PerRank(None) where it has nothing to save.",
+                    missing=[name],
                 )
     return owned

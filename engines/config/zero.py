@@ -33,6 +33,8 @@ class ZeroConfig(Section):
     extra_dp_size: int = Field(
         default=1, ge=1, description="The number of replica groups. State is sharded within a group only."
     )
+    tp_size: int = Field(default=1, ge=1, description="The ranks that split each layer: tensor parallelism.")
+    pp_size: int = Field(default=1, ge=1, description="The number of pipeline stages.")
     wrap: tuple[str, ...] | None = Field(
         default=None,
         description="Stage 3: the blocks that are gathered one at a time, as class names or as module "

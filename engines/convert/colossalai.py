@@ -164,6 +164,11 @@ def owned(prefix: str | None) -> str:
     )
 
 
+def owned_unsharded(prefix: str | None) -> str:
+    """An earlier export's optimizer must not stay beside a new model."""
+    return f"{owned(prefix)}|{re.escape(with_prefix('optimizer.', prefix))}(bin|safetensors)"
+
+
 def write(export: Export) -> None:
     model, optimizer = export.model(), export.state.get("optimizer")
     optimizer = _numbered(plain_data(optimizer)) if is_optimizer(optimizer) else None

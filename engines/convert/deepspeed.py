@@ -64,6 +64,11 @@ def read(source: Source) -> Imported:
     for pattern, feature in _UNSUPPORTED.items():
         if found := next((name for name in names if re.search(pattern, name)), None):
             raise _unsupported(folder / found, feature)
+    if any(file.is_dir() for file in folder.glob("*_states.pt")):
+        raise ConversionError(
+            f"{folder} was written through engines.hosts.deepspeed, and only DeepSpeed's own files convert. "
+            "Load it in DeepSpeed, call engine.checkpoint_engine.close(), and save again."
+        )
     records = (*_CLASSES, *source.ignore_classes)
     stage3 = any(re.fullmatch(r"zero_pp_rank_\d+_" + _WHOLE_MODEL, name) for name in names)
     first = read_archive(folder / (f"zero_pp_rank_0_{_WHOLE_MODEL}" if stage3 else _WHOLE_MODEL), records)

@@ -130,9 +130,10 @@ def export(
                 f"The checkpoint was saved with trainable_only, and lacks {printable(', '.join(lacking))}."
             )
             warnings.warn(message, CheckpointWarning, stacklevel=3)
-        with publishing(out, writer.owned(options.prefix)) as staged:
+        owned = colossalai.owned_unsharded if writer is colossalai and not options.sharded else writer.owned
+        with publishing(out, owned(options.prefix)) as staged:
             shape = (options.max_shard_size, options.prefix, options.safetensors, options.sharded)
-            writer.write(Export(state, notes, omitted.get(key, []), staged, meter, *shape))
+            writer.write(Export(state, notes, omitted.get(key, {}), staged, meter, *shape))
             files = sorted(file for file in [staged, *staged.rglob("*")] if file.is_file())
             names = tuple(out.name if file == staged else str(file.relative_to(staged)) for file in files)
             nbytes = sum(file.stat().st_size for file in files)
@@ -162,7 +163,7 @@ def _find_optimizer(state: dict[Any, Any], to: str) -> None:
 class _Opened(NamedTuple):
     state: dict[Any, Any]
     notes: Mapping[str, Mapping[str, Any]]
-    omitted: dict[Any, list[str]]
+    omitted: dict[Any, dict[str, Stored]]
     """By top-level key, the weights that `trainable_only` left out."""
     step: int | None
 
@@ -180,6 +181,8 @@ def _opened(
         raise entries[-1].problem
     folder = Path(location.path())
     if entries or location.remote or not (deepspeed.detect(folder) or dcp.detect(folder)):
+        if not (entries or location.remote or look_at(location)):
+            _refuse_named_folders(folder)
         with Checkpoint(entries[-1].folder) if entries else open_checkpoint(path, storage_options) as opened:
             yield _as_lazy(opened)
         return
@@ -201,14 +204,22 @@ def _opened(
     yield _Opened(state, {"model": imported.notes}, {}, imported.step)
 
 
+def _refuse_named_folders(directory: Path) -> None:
+    """A trainer names its checkpoints itself, and the one to release may be the best and not the last."""
+    if found := sorted(directory.glob(f"*/{MANIFEST}"), key=os.path.getmtime):
+        raise ConversionError(
+            f"{directory} is a folder of checkpoints. Give one of them, such as {printable(found[-1].parent)}."
+        )
+
+
 def _as_lazy(opened: Checkpoint) -> _Opened:
     tree, tensors = opened.tree(), dict[tuple[str, int | None], Lazy]()
     if not isinstance(tree, dict):
         raise ConversionError(f"The checkpoint holds a {type(tree).__name__}, not a dict of state.")
-    omitted: dict[Any, list[str]] = {}
-    for name in opened.omitted:
+    omitted: dict[Any, dict[str, Stored]] = {}
+    for name, stored in opened.omitted.items():
         key, _, rest = name.partition("/")
-        omitted.setdefault(key, []).append(rest)
+        omitted.setdefault(key, {})[rest] = stored
 
     def lazy(stored: Stored) -> Lazy:
         def read_range(start: int, out: torch.Tensor) -> None:

@@ -119,6 +119,7 @@ class _Weights:
             for name, weight in model.named_parameters()
             if weight.requires_grad
         ]
+        trained += peft.resized_keys(state, context.notes) or []
         configs = context.notes["peft_config"].items()
         wanted = {key for name, config in configs for key in peft.file_keys(state, name, config, trained)}
         return Spread({key: value for key, value in state.items() if key in wanted})

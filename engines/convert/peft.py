@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ def read(source: Source) -> Imported:
     folders = {name: folder for name, folder in folders.items() if not re.fullmatch(r"checkpoint-\d+", name)}
     if any((source.path / name).exists() for name in (CONFIG, *_WEIGHTS)):
         folders = {"default": source.path} | folders
-    model, configs = {}, {}
+    model, configs, of_base = {}, {}, []
     for adapter, folder in folders.items():
         config = configs[adapter] = read_json(folder / CONFIG)
         file = next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)
@@ -51,8 +52,11 @@ def read(source: Source) -> Imported:
                     f"{printable(key)} in {file} is empty: the adapter was saved from ungathered ZeRO-3 "
                     "shards. Import the DeepSpeed checkpoint of that run."
                 )
-            model[_live_key(key, adapter, config)] = tensor
-    imported = Imported({"model": model}, notes={"peft_config": configs}, lacks=["the base model's weights"])
+            model[live := _live_key(key, adapter, config)] = tensor
+            if live == key:
+                of_base.append(key)
+    notes = {"peft_config": configs, "trained": of_base}
+    imported = Imported({"model": model}, notes=notes, lacks=["the base model's weights"])
     read_trainer_files(source, imported)
     return imported
 
@@ -106,6 +110,56 @@ def _travels_along(key: str, config: dict[str, Any]) -> bool:
     return not tokens and any(f".{name}.base_layer." in key for name in _EMBEDDINGS)
 
 
+def resized_keys(model: Mapping[str, Any], notes: Mapping[str, Any]) -> list[str] | None:
+    """The base model's embeddings, if its vocabulary has been resized. `None` if there is no telling."""
+    size = _vocabulary(notes.get("hf_config", {}))
+    bases = {config.get("base_model_name_or_path") for config in notes["peft_config"].values()} - {None, ""}
+    if size is None or not bases:
+        return []
+    sizes = {_vocabulary(read_json(file)) for file in map(_config_of, bases) if file is not None}
+    if not sizes:
+        return None
+    if sizes <= {size, None}:
+        return []
+    return [
+        key
+        for key, value in model.items()
+        if tuple(getattr(value, "shape", ()))[:1] == (size,) and ".original_module." not in key
+    ]
+
+
+def _vocabulary(config: Mapping[str, Any]) -> Any:
+    return config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size")
+
+
+def _config_of(base: str) -> Path | None:
+    """A folder's config, or that of a Hub model which is in this machine's cache."""
+    if (file := Path(base, "config.json")).is_file():
+        return file
+    try:
+        cached = importlib.import_module("huggingface_hub").try_to_load_from_cache(base, "config.json")
+    except (ImportError, ValueError):
+        return None
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _resized_or_warned(export: Export, model: Mapping[str, Any]) -> list[str]:
+    resized = resized_keys({**model, **export.omitted}, export.notes)
+    if resized is None:
+        message = (
+            "The base model's config.json is not on this machine, so its vocabulary is taken to be "
+            "unchanged. If the embeddings were resized, export where the base model is."
+        )
+        warnings.warn(message, CheckpointWarning, stacklevel=5)
+    elif lost := [key for key in resized if key in export.omitted]:
+        message = (
+            f"The vocabulary was resized, and trainable_only did not save {printable(', '.join(lost))}. "
+            "The adapter is right only on a base model whose new rows are the same as in training."
+        )
+        warnings.warn(message, CheckpointWarning, stacklevel=5)
+    return resized or []
+
+
 def _under_peft_model(key: str) -> str:
     """A model with adapters from transformers' `add_adapter` has no PeftModel around it."""
     return key if key.startswith("base_model.") else f"base_model.model.{key}"
@@ -125,6 +179,7 @@ def write(export: Export) -> None:
         )
     groups = optimizer["param_groups"] if is_optimizer(optimizer) else []
     trained = [*export.notes.get("trained", ()), *(name for group in groups for name in group["params"])]
+    trained += _resized_or_warned(export, model)
     files = {}
     for adapter, config in export.notes["peft_config"].items():
         keys = file_keys(model, adapter, config, trained)

@@ -10,6 +10,7 @@ from engines.convert.errors import ConversionError
 from engines.convert.lazy import Meter
 from engines.convert.source import is_state_dict
 from engines.errors import printable
+from engines.state.stored import Stored
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,8 @@ class Export:
     """The checkpoint's tree, with `Lazy` tensors."""
     notes: dict[str, Any]
     """The model's."""
-    omitted: list[str]
-    """The model's keys that `trainable_only` left out."""
+    omitted: dict[str, Stored]
+    """The model's weights that `trainable_only` left out."""
     out: Path
     meter: Meter
     max_shard_size: int | None

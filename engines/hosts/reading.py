@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 
-from engines.catalog import liveness
-from engines.catalog.debris import unfinished_saves
+from engines.catalog.debris import await_writers
 from engines.catalog.entries import Entry, look_at, unreadable
-from engines.catalog.liveness import Pulse, polls
 from engines.state.stored import map_leaves
 from engines.storage.location import Location
 
@@ -20,20 +18,10 @@ MapLocation = str | int | torch.device | dict[str, str] | Callable[[Any, str], A
 def settled(folder: Location, timeout: float) -> Entry | None:
     """What is committed in `folder`, once its live writers have ended."""
     try:
-        pulses = [pulse for writers in unfinished_saves(folder).values() for pulse in writers]
-        for _ in polls(0.002):
-            if not (pulses := [pulse for pulse in pulses if _writing(pulse, timeout)]):
-                break
+        await_writers([folder], timeout)
     except OSError as error:
         raise unreadable(folder.path(), error) from error
     return look_at(folder)
-
-
-def _writing(pulse: Pulse, timeout: float) -> bool:
-    pulse.look()
-    if not pulse.present or pulse.beat is None or pulse.beat.who.alive() is False:
-        return False
-    return pulse.silent < liveness.SILENCE_SECONDS and pulse.stalled < timeout
 
 
 def moved(state: Any, map_location: MapLocation) -> Any:

@@ -36,7 +36,7 @@ class Capture:
         self.spreads: dict[str, dict[str, tuple[Any, Any]]] = {}
         """For each `Spread`, the encoded key and value of this rank's entries, by the entry's name."""
         self.scopes: dict[str, str] = {}
-        """For each tensor in a `Spread`, the name of the entry that it is in."""
+        """For each tensor and `PerRank` in a `Spread`, the name of the entry that it is in."""
         self.notes: dict[str, dict[str, Any]] = {}
         self.before_copy: list[Callable[[], None]] = []
 
@@ -151,6 +151,8 @@ class Capture:
         self._leaves = self.private
         self.per_rank[name] = self._encode(marked.value, name, depth)
         self._leaves = self.tensors
+        if self._scope:
+            self.scopes[name] = self._scope
         return {"per_rank": name}
 
     def _coded(self, codec: Codec, value: Any, name: str, depth: int) -> Any:

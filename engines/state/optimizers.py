@@ -191,6 +191,9 @@ def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) ->
     matched = match_parameters(saved, groups, context, check_shapes=from_torch, unfit=unfit)
     if matched is None:
         return
+    if misshapen := context.plan.misshapen:
+        # Whatever an optimizer calls its state, that of a parameter with another shape cannot fit.
+        unfit.update(slots[n].name for n, p in parameters.items() if Sharded.of(p).identity in misshapen)
     reported = len(context.plan.mismatched)
     settings = [
         live | group_settings(live, stored, context.at("param_groups", index))
@@ -207,7 +210,7 @@ def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) ->
             for key, value in matched[slot.name].items()
         }
         for number, slot in slots.items()
-        if slot.name in matched
+        if slot.name in matched and slot.name not in unfit
     }
     state |= {n: entry for n, entry in packed["state"].items() if n in slots and slots[n].name in unfit}
     listed = {key for group in saved["param_groups"] for key in group["params"]}

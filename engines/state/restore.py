@@ -38,6 +38,8 @@ class LoadPlan:
     mismatched: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     filled: dict[Hashable, Stored] = field(default_factory=dict)
+    misshapen: set[Hashable] = field(default_factory=set)
+    """Live tensors, by identity, that are left alone since the saved ones have other shapes."""
     fetched: dict[tuple[str, int | None, str], torch.Tensor] = field(default_factory=dict)
 
 
@@ -218,6 +220,8 @@ class LoadContext:
             self.mismatch(f"a tensor here, but {_kind(saved)} in the checkpoint")
         elif live.shape != saved.shape:
             self.mismatch(f"shape {tuple(live.shape)} here, but {tuple(saved.shape)} in the checkpoint")
+            if identity := _identity(live):
+                self.plan.misshapen.add(identity)
         elif live.dtype != saved.dtype and not (
             live.dtype.is_floating_point and saved.dtype.is_floating_point
         ):

@@ -34,7 +34,7 @@ def test_a_plain_process_needs_no_launcher(monkeypatch):
     with ZeroPlugin(stage=2) as zero:
         assert isinstance(zero, Plugin)
         assert "cpu" in zero.supports.devices
-        assert (zero.rank, zero.world_size, zero.mesh.shape) == (0, 1, (1, 1))
+        assert (zero.rank, zero.world_size, zero.mesh.shape) == (0, 1, (1, 1, 1, 1))
         ZeroPlugin().close()
         net = build().to(zero.device)
         model, optimizer = zero.configure(net, adamw(net))

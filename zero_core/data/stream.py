@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 from torchdata.stateful_dataloader.stateful import Stateful
 
-from engines.state.sharded import PerRank
+from engines.state.sharded import Spread
 from zero_core.data.loader import Batching, Loader, torchdata_loader, warn
 from zero_core.data.seeding import borrowed_generators, derive_seed, seed_generators
 from zero_core.errors import ZeroError
@@ -211,12 +211,10 @@ class StreamLoader(Loader):
 
     def checkpoint_state(self, context: SaveContext) -> Any:
         state = self.state_dict()
-        return state if self._shards == 1 else state | {"streams": PerRank(state["streams"])}
+        # By shard and not by rank, since which ranks read a shard depends on the layout.
+        return state if self._shards == 1 else state | {"streams": Spread({self._shard: state["streams"]})}
 
     def restore_state(self, saved: Any, context: LoadContext) -> None:
-        if isinstance(saved, Mapping) and isinstance(own := saved.get("streams"), PerRank):
-            saved = {
-                **saved,
-                "streams": own.value if context.saved_world_size == context.world_size else _LOST,
-            }
+        if isinstance(saved, Mapping) and saved.get("shards", 1) != 1:
+            saved = {**saved, "streams": saved["streams"].get(self._shard, _LOST)}
         super().restore_state(saved, context)

@@ -13,6 +13,7 @@ from engines.config import ZeroConfig
 from engines.state.fence import Fence
 from zero_core import collectives, precision
 from zero_core.errors import ZeroError
+from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.recycler import Recycler
@@ -24,12 +25,18 @@ class Sharding(ABC):
     """A model's slots, one for each plain parameter, and the communication that keeps them in step."""
 
     def __init__(
-        self, module: nn.Module, config: ZeroConfig, topology: Topology, loss_scale: LossScale | None
+        self,
+        module: nn.Module,
+        config: ZeroConfig,
+        topology: Topology,
+        loss_scale: LossScale | None,
+        layout: Layout,
     ) -> None:
         self.module = module
         self.config = config
         self.topology = topology
         self.loss_scale = loss_scale
+        self.layout = layout
         dtype = config.communication_dtype
         self.wire = collectives.Wire(precision.DTYPES[dtype] if dtype else None, config.fp8_communication)
         self.slots: list[Slot] = []
@@ -174,12 +181,15 @@ class Sharding(ABC):
 
     def whole(self, slot: Slot, part: torch.Tensor) -> torch.Tensor:
         """Join each rank's `part` into a new CPU tensor of the parameter's shape. Collective."""
-        if slot.bounds is None:
+        if slot.bounds is None and slot.share is None:
             return part.to("cpu", copy=True).view(slot.shape)
-        flat = torch.empty(slot.bounds[-1], dtype=part.dtype, device=self.topology.device)
+        flat = torch.empty(slot.shape.numel(), dtype=part.dtype, device=self.topology.device)
         flat[slot.span.start : slot.span.stop] = part.reshape(-1)
-        collectives.start_gather(flat, slot.bounds, self.topology.shard_group)()
-        return flat.cpu().view(slot.shape)
+        if slot.bounds is not None:
+            collectives.start_gather(flat, slot.bounds, self.topology.shard_group)()
+        if slot.share is not None:
+            flat = slot.share.distributed(flat.view(slot.shape)).full_tensor().contiguous()
+        return flat.cpu().view(slot.whole_shape)
 
     def saved_buffers(self) -> list[torch.Tensor]:
         found = {
@@ -205,13 +215,19 @@ class Sharding(ABC):
             )
         self.unfilled = False
 
-    def _add(self, slot: Slot) -> None:
+    def _add(self, slot: Slot, original: nn.Parameter | None = None) -> None:
         topology = self.topology
+        slot.share = self.layout.shares.get(slot.param if original is None else original)
         if slot.bounds is None:
             slot.counted = len(self.slots) % topology.data_size == topology.data_rank
             slot.visible = self.loss_scale is None and not self.config.cpu_offload
         else:
             slot.counted = topology.replica_rank == 0
+        if topology.model_groups:
+            # torch's own clipping would take one rank's gradients for all of the model's.
+            slot.visible = False
+            first_stage = self.layout.ties.get(slot.param, [topology.pp_rank])[0] == topology.pp_rank
+            slot.counted &= first_stage and (slot.share is not None or topology.tp_rank == 0)
         self.slots.append(slot)
         self._by_id[id(slot.param)] = slot
 

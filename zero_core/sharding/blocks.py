@@ -98,7 +98,7 @@ def _named(model: nn.Module, wrap: Sequence[str]) -> list[nn.Module]:
         found = [
             part
             for name, module in model.named_modules()
-            if type(module).__name__ == pattern or _matches(name, pattern)
+            if type(module).__name__ == pattern or matches(name, pattern)
             for part in _callable_parts(module)
         ]
         if not found:
@@ -111,7 +111,7 @@ def _named(model: nn.Module, wrap: Sequence[str]) -> list[nn.Module]:
     return blocks
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     # By the end of the name, so that a pattern still holds once PEFT or torch.compile has wrapped the model.
     levels, wanted = name.split("."), pattern.split(".")
     return bool(name) and len(levels) >= len(wanted) and all(map(fnmatchcase, levels[-len(wanted) :], wanted))

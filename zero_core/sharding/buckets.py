@@ -20,6 +20,8 @@ class Item(NamedTuple):
     dtype: torch.dtype
     trainable: bool
     cut: Cut
+    alone: bool = False
+    """In a bucket of its own, so that every pipeline stage that has it cuts and sums it alike."""
 
 
 @dataclass(eq=False)
@@ -43,6 +45,9 @@ def plan_buckets(items: Sequence[Item], capacity: int, ranks: int) -> list[Bucke
     groups: list[list[int]] = []
     filling: dict[tuple[torch.dtype, bool, Cut], tuple[list[int], int]] = {}
     for index, item in reversed(list(enumerate(items))):
+        if item.alone:
+            groups.append([index])
+            continue
         key, needed = (item.dtype, item.trainable, item.cut), item.size * item.dtype.itemsize
         members, used = filling.get(key, ([], capacity))
         if not members or used + needed > capacity:

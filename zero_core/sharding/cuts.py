@@ -101,6 +101,10 @@ def cut_for(optimizer: torch.optim.Optimizer, stage: int) -> Cut:
     return cut or Cut.NONE
 
 
+def finest_cut(optimizer: torch.optim.Optimizer) -> Cut | None:
+    return _declared(optimizer) or _known(optimizer)
+
+
 def _declared(optimizer: torch.optim.Optimizer) -> Cut | None:
     value = getattr(optimizer, "zero_sharding", None)
     try:

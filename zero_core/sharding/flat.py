@@ -11,6 +11,7 @@ from torch import nn
 
 from engines.config import ZeroConfig
 from zero_core import collectives, precision
+from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
 from zero_core.sharding.arriving import Arrival
 from zero_core.sharding.backward import watch_gradient, will_run
@@ -33,11 +34,12 @@ class FlatSharding(Sharding):
         names: Mapping[nn.Parameter, str],
         cuts: Mapping[nn.Parameter, Cut],
         training: bool,
+        layout: Layout,
     ) -> None:
-        super().__init__(module, config, topology, loss_scale)
+        super().__init__(module, config, topology, loss_scale, layout)
         dtypes = precision.working_dtypes(module, config.precision)
         params = list(dtypes)
-        items = [Item(p.numel(), dtypes[p], p.requires_grad, cuts[p]) for p in params]
+        items = [Item(p.numel(), dtypes[p], p.requires_grad, cuts[p], p in layout.ties) for p in params]
         self.buckets = plan_buckets(items, config.reduce_bucket_size, topology.shard_size)
         self._cuts: dict[Slot, Cut] = {}
         self._flats: list[torch.Tensor] = []

@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from engines.config import ZeroConfig
 from zero_core import collectives, precision
 from zero_core.errors import ZeroError
+from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
 from zero_core.sharding.backward import after_backward, watch_gradient
 from zero_core.sharding.base import Sharding, move_into
@@ -49,8 +50,9 @@ class FullSharding(Sharding):
         loss_scale: LossScale | None,
         names: Mapping[nn.Parameter, str],
         training: bool,
+        layout: Layout,
     ) -> None:
-        super().__init__(module, config, topology, loss_scale)
+        super().__init__(module, config, topology, loss_scale, layout)
         blocks, roots = find_units(module, config.wrap)
         self._dtypes = precision.working_dtypes(module, config.precision)
         self._names, self._training = names, training
@@ -171,11 +173,11 @@ class FullSharding(Sharding):
         self._units.append(sharded)
         watched = {}
         for old, (owner, key) in places.items():
-            new, (bounds, span, master) = getattr(owner, key), prepared[old]
+            new, (bounds, span, master) = cast(Any, owner._parameters[key]), prepared[old]
             weight = new._local_tensor.detach().view(-1)
             slot = Slot(self._names[old], new, new.shape, bounds, span, weight, new.requires_grad, master)
             watched[len(self.slots)] = owner, key
-            self._add(slot)
+            self._add(slot, old)
             self._by_id[id(old)] = slot
             Replaced.mark(old, new)
         unit.register_forward_pre_hook(partial(_watch_gathered, weakref.ref(self), watched))
@@ -307,7 +309,7 @@ def _watch_gathered(owner: weakref.ref[FullSharding], places: dict[int, _Place],
 def _watch(sharding: FullSharding, places: dict[int, _Place]) -> None:
     while places:
         index, (module, key) = places.popitem()
-        param = sharding._gathered[index] = getattr(module, key)
+        param = sharding._gathered[index] = cast(nn.Parameter, module._parameters[key])
         sharding._nodes.append(watch_gradient(param, sharding._begin, sharding._after_gathered, index))
 
 

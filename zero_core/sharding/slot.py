@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from zero_core.layout import Share
 from zero_core.sharding.held_gradient import HeldGradient
 
 _CHUNK = 2**18
@@ -36,6 +37,8 @@ class Slot:
     """Whether this rank, of those with the same part, counts it in a norm."""
     visible: bool = False
     """Whether the reduced gradient is whole and fit to be `param.grad`."""
+    share: Share | None = None
+    """Under tensor parallelism, where the parameter lies in the plain model's."""
     grad: torch.Tensor | None = None
     local: torch.Tensor | None = None
     _local_scale: float = 1.0
@@ -47,6 +50,10 @@ class Slot:
     def values(self) -> torch.Tensor:
         """This rank's part at its best precision, once `reconcile` has run."""
         return self.weight if self.master is None else self.master
+
+    @property
+    def whole_shape(self) -> torch.Size:
+        return self.shape if self.share is None else self.share.shape
 
     @property
     def is_mine(self) -> bool:
@@ -62,6 +69,8 @@ class Slot:
         return (1,) * (len(self.shape) - 1) + (len(self.span),) if self.is_cut else tuple(self.shape)
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        if self.share is not None:
+            whole = self.share.of(whole)
         return whole.detach().reshape(-1)[self.span.start : self.span.stop]
 
     def handle(self) -> nn.Parameter:

@@ -314,3 +314,19 @@ def test_a_refused_export_leaves_everything_as_it_was(tmp_path):
     with pytest.raises(ConversionError, match="no PEFT config"):
         export_checkpoint(tmp_path / "in", tmp_path / "new/deep/out", to="peft")
     assert listing(tmp_path) == before
+
+
+@pytest.mark.parametrize("prefix", [None, "ema"])
+def test_an_unsharded_export_leaves_no_stale_optimizer(prefix, checkpoints, tmp_path):
+    for case in ("colossalai", "hf"):
+        result = export_checkpoint(checkpoints[case], tmp_path, to="colossalai", sharded=False, prefix=prefix)
+    assert os.listdir(tmp_path) == list(result.files)
+
+
+def test_the_folders_of_hosts_are_told_apart(tmp_path):
+    engines.save({"w": torch.ones(2)}, tmp_path / "trainer/checkpoint-5")
+    with pytest.raises(ConversionError, match=r"such as .*checkpoint-5"):
+        export_checkpoint(tmp_path / "trainer", tmp_path / "out", to="hf")
+    engines.save({"w": torch.ones(2)}, tmp_path / "deepspeed/tag/mp_rank_00_model_states.pt")
+    with pytest.raises(ConversionError, match="save again"):
+        export_checkpoint(tmp_path / "deepspeed", tmp_path / "out", to="hf")

@@ -3,10 +3,12 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import engines
-from engines.convert import ConversionError, export_checkpoint
+from engines.config import CheckpointConfig
+from engines.convert import ConversionError, export_checkpoint, save_pretrained
 from tests.engines.convert.peers import CASES, assert_same, gpt2, imported, logits
 from tests.engines.convert.test_huggingface import build
 
@@ -117,3 +119,36 @@ def test_an_export_keeps_the_folder_s_other_adapters(tmp_path):
         export_checkpoint(save({"model": model}, tmp_path / name), tmp_path / "out", to="peft")
     assert load_file(tmp_path / "out/adapter_model.safetensors")
     assert load_file(tmp_path / "out/other/adapter_model.safetensors")
+
+
+def test_resized_embeddings_travel_with_the_adapter(tmp_path):
+    build("untied").save_pretrained(tmp_path / "base")
+
+    def resized():
+        base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
+        base.resize_token_embeddings(35, mean_resizing=False)
+        return base
+
+    model = trained(peft.get_peft_model(resized(), CONFIGS["lora"]()))
+    model.save_pretrained(tmp_path / "theirs")
+    export_checkpoint(save({"model": model}, tmp_path / "saved"), tmp_path / "a", to="peft")
+    export_checkpoint(imported(tmp_path / "theirs", tmp_path / "in").path, tmp_path / "b", to="peft")
+    save_pretrained(CheckpointConfig(), model, tmp_path / "c")
+    theirs = load_file(tmp_path / "theirs/adapter_model.safetensors")
+    for name in "abc":
+        assert_same(load_file(tmp_path / name / "adapter_model.safetensors"), theirs)
+    assert_same(logits(peft.PeftModel.from_pretrained(resized(), tmp_path / "a")), logits(model))
+
+    save({"model": model}, tmp_path / "lean", trainable_only=True)
+    with pytest.warns(engines.CheckpointWarning, match="resized.*embed_tokens"):
+        export_checkpoint(tmp_path / "lean", tmp_path / "d", to="peft")
+    (tmp_path / "base/config.json").unlink()
+    with pytest.warns(engines.CheckpointWarning, match="taken to be unchanged"):
+        export_checkpoint(tmp_path / "saved", tmp_path / "e", to="peft")
+
+
+def test_embeddings_of_the_base_s_own_size_stay_out(tmp_path):
+    build("untied").save_pretrained(tmp_path / "base")
+    base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
+    save_pretrained(CheckpointConfig(), peft.get_peft_model(base, CONFIGS["lora"]()), tmp_path / "out")
+    assert all(".lora_" in key for key in load_file(tmp_path / "out/adapter_model.safetensors"))

@@ -31,9 +31,10 @@ def assert_same(left, right):
     torch.testing.assert_close(left, right, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
 @pytest.mark.parametrize("steps", [0, 2])
-def test_a_new_head_keeps_its_own_optimizer_state(tmp_path, steps):
-    saved, live = trained(3), trained(7, steps=steps)
+def test_a_new_head_keeps_its_own_optimizer_state(tmp_path, steps, kind):
+    saved, live = trained(3, kind), trained(7, kind, steps)
     before = copy.deepcopy(live["optimizer"].state_dict()["state"])
     assert reload(tmp_path, saved, live, strict=False).mismatched
     body = {k: v for k, v in saved["optimizer"].state_dict()["state"].items() if k < 2}
