@@ -15,12 +15,11 @@ from engines.catalog.ticket import Commit, Ticket
 from engines.checkpointer import exit
 from engines.checkpointer.choice import EngineChoice
 from engines.checkpointer.claim import Claim
-from engines.checkpointer.flight import Flight
 from engines.checkpointer.frozen import FrozenWeights
 from engines.checkpointer.handle import SaveHandle
+from engines.checkpointer.in_flight import InFlight
 from engines.checkpointer.notices import Notices
 from engines.checkpointer.planner import Planner, per_rank_members
-from engines.checkpointer.replicas import Replicas
 from engines.checkpointer.request import Request
 from engines.checkpointer.tickets import Order, issue
 from engines.config import CheckpointConfig
@@ -28,12 +27,10 @@ from engines.errors import CheckpointError
 from engines.gc_pause import gc_paused
 from engines.staging.snapshot import Snapshot
 from engines.state.capture import Capture
-from engines.state.fence import Fence
 from engines.state.sharded import Sharded
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
 from engines.team import Team
-from engines.workers import Workers
 
 _savers: dict[Saver, None] = {}
 os.register_at_fork(after_in_child=_savers.clear)
@@ -42,8 +39,7 @@ os.register_at_fork(after_in_child=_savers.clear)
 def await_all_copies() -> None:
     """Before a load: no save of any checkpointer may still be reading live tensors."""
     for saver in tuple(_savers):
-        for handle in tuple(saver._handles):
-            handle._fence()
+        saver._in_flight.await_copies()
 
 
 class Saver:
@@ -60,16 +56,12 @@ class Saver:
         self._team: Team | None = None
         self._claim: Claim | None = None
         self._planner: Planner | None = None
-        self._threads: Workers | None = None
-        self._warming: Any = None
-        self._handles: list[SaveHandle] = []
-        self._replicas = Replicas(config.timeout)
+        self._in_flight = InFlight(self.choice, config.timeout)
         self.base: Commit | None = None
         """The last checkpoint that was saved or loaded."""
         self._saved = False
-        self._closing = self.closed = False
+        self.closed = False
         self._closing_lock = threading.RLock()
-        self._flush_error: Exception | None = None
         self._pid = os.getpid()
         _savers[self] = None
         exit.at_exit(self._at_exit)
@@ -100,9 +92,9 @@ class Saver:
         ]
 
     def save(self, request: Request) -> SaveHandle:
-        team, config = self.team, self._config
-        self.drain(self.choice.engine.max_in_flight - 1)
-        with gc_paused(), self._replicas.proposing(self.choice.engine):
+        team, config, in_flight = self.team, self._config, self._in_flight
+        in_flight.drain(self.choice.engine.max_in_flight - 1)
+        with gc_paused(), in_flight.replicas.proposing(self.choice.engine):
             capture, claim, planner, agreed, omitted = self._agree(request, proposing=True)
             layouts = planner.layouts(capture)
             order = Order(
@@ -119,12 +111,21 @@ class Saver:
                 claim, order, team.rank, team.size, config.timeout, self.base if config.incremental else None
             )
             ticket.agreed = agreed
-            self._replicas.attach(ticket, team)
+            in_flight.replicas.attach(ticket, team)
             leaves = capture.tensors | capture.private
             snapshot = Snapshot(layouts, leaves, ticket.control, capture.before_copy)
             fenced = leaves.values() if snapshot.deferred else ()
             fences = {leaf.fence for leaf in fenced if isinstance(leaf, Sharded) and leaf.fence}
-        handle = self._launch(request, ticket, snapshot, list(fences))
+        if not ticket.site.whole:
+            claim.unsound.add(ticket.id)
+        handle = in_flight.launch(
+            request,
+            ticket,
+            snapshot,
+            fences=list(fences),
+            notices=Notices(team, ticket.id),
+            on_end=self._ended,
+        )
         if self.choice.engine.asynchronous:
             handle._await_whole(snapshot.released)
             handle.stall = time.perf_counter() - request.started
@@ -144,7 +145,7 @@ class Saver:
             return self._claim
 
         (tier, _), (directory, _) = places
-        if replica := self._replicas.inherit(self.team, tier, directory, step, self.damaged, claim):
+        if replica := self._in_flight.replicas.inherit(self.team, tier, directory, step, self.damaged, claim):
             self.choice.engine.ended(replica)
 
     def prepare(self, request: Request) -> None:
@@ -152,7 +153,7 @@ class Saver:
         capture, _, planner, _, _ = self._agree(request, proposing=False)
         snapshot = Snapshot(planner.layouts(capture), capture.tensors | capture.private, Control())
         snapshot.end()
-        self._warming = self._workers().submit(self.choice.engine.prepare, snapshot)
+        self._in_flight.warm(snapshot)
 
     def _agree(self, request: Request, *, proposing: bool) -> tuple[Capture, Claim, Planner, Any, list[Any]]:
         """In the steady state this is one exchange, of a few flags."""
@@ -165,7 +166,7 @@ class Saver:
         captures: list[Capture] = []
 
         def capture() -> None:
-            self._raise_unreported()
+            self._in_flight.raise_unreported()
             request.check()
             captures.append(Capture(request.state, snapshot=mode, rank=team.rank))
 
@@ -209,93 +210,29 @@ class Saver:
         text: str = team.deal("a save (the manifest)", self._config.timeout, lambda: coordinates, hand_out)
         return text.encode()
 
-    def _workers(self) -> Workers:
-        self._threads = self._threads or Workers(self.choice.engine.max_in_flight, "save")
-        return self._threads
-
-    def _launch(
-        self, request: Request, ticket: Ticket, snapshot: Snapshot, fences: list[Fence]
-    ) -> SaveHandle:
-        handle = SaveHandle(request.step, ticket, snapshot, Notices(self.team, ticket.id))
-        earlier = self._handles[-1]._ended if self._handles else None
-        ticket.await_turn = _before_commit(snapshot, earlier, ticket.control)
-        for fence in fences:
-            fence.hold(handle._fence)
-        flight = Flight(
-            self.choice.engine,
-            snapshot,
-            ticket,
-            handle,
-            fences,
-            request.started,
-            request.on_commit,
-            self._ended,
-            lambda: self._closing,
-        )
-        if self._claim is not None and not ticket.site.whole:
-            self._claim.unsound.add(ticket.id)
-        self._handles.append(handle)
-        self._workers().submit(flight.run)
-        return handle
-
     def _ended(self, ticket: Ticket, commit: Commit | None) -> None:
         if commit is not None:
             self.base, self._saved = commit, True
             if self._claim is not None:
                 self._claim.unsound.discard(ticket.id)
 
-    def drain(self, leave: int = 0) -> None:
-        """Wait until no more than `leave` saves are in flight. Their errors stay for `_raise_unreported`."""
-        if self._warming is not None:
-            # What went wrong there will go wrong again in the save, which reports it on every rank.
-            self._warming.exception()
-            self._warming = None
-        for handle in self._handles[: -leave or None]:
-            if handle._runner is not threading.current_thread():
-                handle._await(handle._ended.wait)
-        if any(handle._stuck for handle in self._handles) and not self._closing:
-            self._abandon_engine()
-            self.choice.restart()
-        self._handles = [
-            h for h in self._handles if not h._ended.is_set() or h._stuck or (h._error and not h._reported)
-        ]
-
-    def _abandon_engine(self) -> None:
-        engine, threads, self._threads = self.choice.engine, self._threads, None
-        for handle in self._handles:
-            handle._stuck = False
-
-        def close_when_free() -> None:
-            if threads is not None:
-                threads.shutdown()
-            engine.close()
-
-        threading.Thread(target=close_when_free, name="zero-ckpt-close", daemon=True).start()
-
-    def _raise_unreported(self) -> None:
-        for handle in self._handles:
-            if not handle._reported:
-                handle._raise_error()
-        self._replicas.raise_unreported()
-        error, self._flush_error = self._flush_error, None
-        if error is not None:
-            raise error
+    def drain(self) -> None:
+        """Wait for all saves, and leave their errors for a later call to raise."""
+        self._in_flight.drain()
 
     def await_path(self, path: str) -> None:
-        for handle in tuple(self._handles):
-            if handle.path == path and handle._runner is not threading.current_thread():
-                handle._await(handle._ended.wait)
+        self._in_flight.await_path(path)
 
     def wait(self) -> None:
         self.drain()
-        self._raise_unreported()
+        self._in_flight.raise_unreported()
 
     def close(self) -> None:
         """Finish all saves and give everything back. Raises a failure that nobody has been told of."""
         if os.getpid() == self._pid:
             self._shut_down()
             exit.not_at_exit(self._at_exit)
-            self._raise_unreported()
+            self._in_flight.raise_unreported()
 
     def close_during(self, error: BaseException | None) -> None:
         """Close at the end of a `with` block, without masking the exception that is leaving it."""
@@ -311,7 +248,7 @@ class Saver:
 
         def close() -> None:
             self._shut_down()
-            if not self._handles and self._flush_error is None and not self._replicas.failed:
+            if not self._in_flight.has_news:
                 exit.not_at_exit(self._at_exit)
 
         if os.getpid() == self._pid and not self.closed:
@@ -326,18 +263,11 @@ class Saver:
             return
         with self._closing_lock:
             self._finish()
-        self._raise_unreported()
+        self._in_flight.raise_unreported()
 
     def _finish(self) -> None:
-        self._closing = True
-        try:
-            self.drain()
-            if not self.closed:
-                self.choice.engine.flush()
-        except Exception as error:
-            self._flush_error = error
-        finally:
-            self._closing = False
+        if not self.closed:
+            self._in_flight.flush()
         if self._team is not None:
             self._team.linger()
 
@@ -348,27 +278,10 @@ class Saver:
             self._finish()
             self.closed = True
             del _savers[self]
-            if any(handle._stuck for handle in self._handles):
-                self._abandon_engine()
-            else:
-                if self._threads is not None:
-                    self._threads.shutdown()
-                self.choice.engine.close()
-            self._replicas.close()
+            self._in_flight.close()
             self._release()
 
     def _release(self) -> None:
         claim, self._claim = self._claim, None
         if claim is not None:
             claim.close(prune=self._saved)
-
-
-def _before_commit(
-    snapshot: Snapshot, earlier: threading.Event | None, control: Control
-) -> Callable[[], None]:
-    def wait() -> None:
-        snapshot._check_read()
-        while earlier is not None and not earlier.wait(0.05):
-            control.advance()
-
-    return wait
