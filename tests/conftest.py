@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.s3 import s3, s3_server  # noqa: F401
+from tests.s3 import s3, s3_server, s3_stays_on_loopback  # noqa: F401
 
 
 def pytest_runtest_setup(item):

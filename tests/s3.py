@@ -10,6 +10,7 @@ import http.client
 import io
 import os
 import re
+import socket
 import threading
 import uuid
 from dataclasses import dataclass
@@ -133,17 +134,34 @@ class Bucket:
         ]
 
 
-@pytest.fixture(scope="session")
-def s3_server():
-    with pytest.MonkeyPatch.context() as patch:
+@pytest.fixture(scope="session", autouse=True)
+def s3_stays_on_loopback():
+    """In every test and its child processes, a client that was given no endpoint is refused at once.
+
+    Nor does it find the machine's own credentials, a metadata service or a proxy.
+    """
+    with pytest.MonkeyPatch.context() as patch, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # Ours for the session, and never listening.
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_S3"))]:
+            patch.delenv(name)
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+            patch.setenv(name, os.devnull)
+        patch.setenv("AWS_ENDPOINT_URL", endpoint := f"http://127.0.0.1:{closed.getsockname()[1]}")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
-            patch.setenv(name, "/dev/null")
-        for name in ("AWS_PROFILE", "HTTP_PROXY", "http_proxy"):
-            patch.delenv(name, raising=False)
-        server = Server()
-        yield server
-        server.stop()
+        patch.setenv("AWS_ACCESS_KEY_ID", KEY)
+        patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+        direct = filter(
+            None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1,localhost"]
+        )
+        patch.setenv("no_proxy", ",".join(direct))
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def s3_server(s3_stays_on_loopback):
+    server = Server()
+    yield server
+    server.stop()
 
 
 @pytest.fixture

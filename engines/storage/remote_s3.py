@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from engines.storage.location import FileWriter
-from engines.storage.remote_s3_upload import MAX_PARTS, Multipart, PartPool, Upload
+from engines.storage.remote_s3_upload import MAX_PARTS, Multipart, PartPool, Upload, payload, unless_stalled
 from engines.storage.remote_store import Address, Store, missing_bucket
 
 log = logging.getLogger("engines")
@@ -65,6 +65,7 @@ class S3Store(Store):
         self._run = functools.partial(sync, loop)
         self._run(self._fs.set_session)
         self.sends_checksums = self._fs.s3.meta.config.request_checksum_calculation != "when_required"
+        self._patience: float | None = self._fs.s3.meta.config.read_timeout
         self.pool = PartPool(self._fs.max_concurrency)
         self._buckets: set[str] = set()
         self._may_list_uploads = True
@@ -72,10 +73,15 @@ class S3Store(Store):
     def call(self, method: str, at: Address, **parameters: Any) -> Any:
         """One request about the object `at`, with retries."""
         bucket, key = self._split(at)
-        # s3fs drops the parameters that a request does not take.
-        return self.attempt(
-            at, lambda: self._run(self._fs._call_s3, method, Bucket=bucket, Key=key, **parameters)
-        )
+
+        async def once() -> Any:
+            # s3fs drops the parameters that a request does not take.
+            request = self._fs._call_s3(method, Bucket=bucket, Key=key, **parameters)
+            if "Body" in parameters and self._patience:
+                return await unless_stalled(request, parameters["Body"], self._patience)
+            return await request
+
+        return self.attempt(at, lambda: self._run(once))
 
     def publish(self, method: str, at: Address, write_id: str, **parameters: Any) -> None:
         """A request that cannot be repeated. If its answer got lost, the object itself tells."""
@@ -134,8 +140,9 @@ class S3Store(Store):
         return filled
 
     def write(self, file: Address, data: bytes, exclusive: bool) -> None:
+        body = payload(self, memoryview(data))
         if not exclusive:
-            self.call("put_object", file, Body=data)
+            self.call("put_object", file, **body)
             return
         # Some stores ignore the condition, and for them this look is all that there is.
         with contextlib.suppress(FileNotFoundError):
@@ -143,11 +150,11 @@ class S3Store(Store):
             raise FileExistsError(errno.EEXIST, "File exists", file.url)
         write_id = uuid.uuid4().hex
         try:
-            self.publish("put_object", file, write_id, Body=data, IfNoneMatch="*", **self.signed_as(write_id))
+            self.publish("put_object", file, write_id, IfNoneMatch="*", **body, **self.signed_as(write_id))
         except OSError as error:
             if error.errno != errno.ENOTSUP:
                 raise
-            self.call("put_object", file, Body=data)
+            self.call("put_object", file, **body)
 
     def delete(self, files: Sequence[Address]) -> None:
         for start in range(0, len(files), _DELETE_BATCH):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextlib
 import errno
@@ -9,9 +10,10 @@ import io
 import logging
 import queue
 import threading
+import time
 import uuid
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
 
@@ -51,13 +53,14 @@ class _Body:
 
     def __init__(self, data: memoryview) -> None:
         self._data, self._at = data, 0
+        self.taken_at = 0.0
 
     def __len__(self) -> int:
         return len(self._data)
 
     def read(self, count: int | None = -1) -> bytes:
         chunk = self._data[self._at :][: None if count is None or count < 0 else count]
-        self._at += len(chunk)
+        self._at, self.taken_at = self._at + len(chunk), time.monotonic()
         return bytes(chunk)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
@@ -69,10 +72,26 @@ class _Body:
 
     async def __aiter__(self) -> AsyncIterator[memoryview]:
         for start in range(0, len(self._data), _SEND_STEP):
+            self.taken_at = time.monotonic()
             yield self._data[start : start + _SEND_STEP]
 
 
-def _payload(store: S3Store, data: memoryview) -> dict[str, Any]:
+async def unless_stalled(request: Awaitable[Any], body: object, patience: float) -> Any:
+    """aiohttp's read timeout starts once the body is sent, so it misses a server that takes none."""
+    task, started = asyncio.ensure_future(request), time.monotonic()
+    while not task.done():
+        moved = max(started, body.taken_at) if isinstance(body, _Body) else started
+        if (left := moved + patience - time.monotonic()) <= 0:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+            raise OSError(
+                errno.ECONNABORTED, f"The server took no data and gave no answer for {patience:g} s"
+            )
+        await asyncio.wait([task], timeout=left)
+    return task.result()
+
+
+def payload(store: S3Store, data: memoryview) -> dict[str, Any]:
     if not store.sends_checksums or not data:
         return {"Body": _Body(data) if data else b""}
     # botocore would do this on the event loop, for one part at a time.
@@ -87,7 +106,7 @@ class Multipart:
         self._id = store.call("create_multipart_upload", file, **store.signed_as(self._write_id))["UploadId"]
 
     def send_part(self, number: int, data: memoryview) -> None:
-        self._tags[number] = self._part("upload_part", number, **_payload(self._store, data))["ETag"]
+        self._tags[number] = self._part("upload_part", number, **payload(self._store, data))["ETag"]
 
     def copy_part(self, number: int, source: dict[str, str], start: int, stop: int) -> None:
         span = f"bytes={start}-{stop - 1}"
@@ -178,7 +197,7 @@ class Upload(FileWriter):
             if self._multipart is not None:
                 self._multipart.complete()
             else:
-                body = _payload(self._store, memoryview(self._whole or b""))
+                body = payload(self._store, memoryview(self._whole or b""))
                 self._store.call("put_object", self._file, **body)
             self._multipart = None
         finally:

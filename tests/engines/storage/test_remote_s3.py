@@ -1,7 +1,11 @@
+import contextlib
 import errno
+import http.server
 import logging
 import random
+import socket
 import threading
+import time
 import traceback
 from urllib.parse import quote
 
@@ -81,6 +85,42 @@ def test_a_failed_upload_is_aborted_after_bounded_retries(s3, folder, request_):
         upload(folder)
     assert caught.value.filename == f"{s3.url}/data" and fault.hits == len(retry.PAUSES) + 1
     assert s3.keys() == s3.uploads() == []
+
+
+def impatient(s3, port, seconds):
+    config = s3.options["config_kwargs"] | {"read_timeout": seconds}
+    options = s3.options | {"endpoint_url": f"http://127.0.0.1:{port}", "config_kwargs": config}
+    return RemoteLocation(s3.url, options)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("size", [0, 10, 2 * PART])
+def test_a_server_that_takes_no_data_fails_the_write(s3, size, monkeypatch):
+    monkeypatch.setattr(retry, "PAUSES", (0,))
+    with socket.create_server(("127.0.0.1", 0)) as deaf, pytest.raises(OSError, match=r"no data|imeout"):
+        impatient(s3, deaf.getsockname()[1], 0.1).write("a", bytes(size))
+
+
+def test_a_slow_upload_may_outlast_the_read_timeout(s3):
+    size, received = 5 * PART, []
+
+    class Slow(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_PUT(self):
+            with contextlib.suppress(OSError):
+                received.append(sum(time.sleep(0.025) or len(self.rfile.read(1 << 20)) for _ in range(40)))
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+            self.close_connection = True
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Slow) as server:
+        server.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 18)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            impatient(s3, server.server_port, 0.8).write("a", bytes(size))
+        finally:
+            server.shutdown()
+    assert size in received
 
 
 def test_a_lost_answer_is_not_taken_for_a_failure(s3, folder):
@@ -234,3 +274,8 @@ def test_botocores_other_ways_to_guard_a_part_work(s3, config):
     folder = RemoteLocation(s3.url, s3.options | {"config_kwargs": config})
     upload(folder)
     assert folder.read("data", len(DATA)) == DATA
+
+
+def test_a_test_that_names_no_endpoint_stays_on_loopback(s3_stays_on_loopback):
+    client = RemoteLocation("s3://bucket/run")._store._fs.s3  # Making it sends nothing.
+    assert client.meta.endpoint_url == s3_stays_on_loopback
