@@ -12,6 +12,7 @@ from typing import Any
 from engines.convert.errors import ConversionError
 from engines.convert.files import missing, read_json, write_json
 from engines.convert.huggingface import read_trainer_files
+from engines.convert.lazy import Lazy
 from engines.convert.safetensors_file import write_safetensors
 from engines.convert.shards import read_weights, size_of
 from engines.convert.source import Imported, Source, is_optimizer
@@ -46,7 +47,9 @@ def read(source: Source) -> Imported:
         file = next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)
         if file is None:
             raise missing(folder / _WEIGHTS[0])
-        for key, tensor in read_weights(file, source.ignore_classes).items():
+        weights = _without_repeats(read_weights(file, source.ignore_classes))
+        config = {**config, "modules_to_save": _saved_modules(weights, adapter, config)}
+        for key, tensor in weights.items():
             if not tensor.numel:
                 raise ConversionError(
                     f"{printable(key)} in {file} is empty: the adapter was saved from ungathered ZeRO-3 "
@@ -59,6 +62,29 @@ def read(source: Source) -> Imported:
     imported = Imported({"model": model}, notes=notes, lacks=["the base model's weights"])
     read_trainer_files(source, imported)
     return imported
+
+
+def _without_repeats(weights: dict[str, Lazy]) -> dict[str, Lazy]:
+    """A resized embedding in `modules_to_save` is saved once more, with all that its wrapper holds."""
+    wrappers = {key.partition(".original_module.")[0] for key in weights if ".original_module." in key}
+    repeats = tuple(f"{wrapper}.modules_to_save." for wrapper in wrappers)
+    return {key: tensor for key, tensor in weights.items() if not key.startswith(repeats)}
+
+
+def _saved_modules(weights: dict[str, Lazy], adapter: str, config: dict[str, Any]) -> list[str]:
+    """`ensure_weight_tying` also wraps the layers that are tied to the embedding, and lists them nowhere."""
+    names = list(config.get("modules_to_save") or ())
+    if config.get("ensure_weight_tying"):
+        live = {key: _live_key(key, adapter, config) for key in weights}
+        saved = [weights[key] for key in weights if ".modules_to_save." in live[key]]
+        names += [
+            key.removeprefix("base_model.").removesuffix(".weight")
+            for key, tensor in weights.items()
+            if live[key] == key
+            and not re.search(r"\.(original_module|base_layer)\.", key)
+            and any(tensor.shape == other.shape and tensor.read().equal(other.read()) for other in saved)
+        ]
+    return names
 
 
 def _container(config: dict[str, Any]) -> str:
@@ -77,6 +103,8 @@ def _live_key(key: str, adapter: str, config: dict[str, Any]) -> str:
             return ".".join([*parts[: at + 1], adapter, "weight"])
         if parts[at].startswith(container) or parts[at] == _TOKENS:
             return ".".join([*parts[: at + 1], adapter, *parts[at + 1 :]])
+    if "original_module" in parts:
+        return key
     for at in range(1, len(parts)):
         module = ".".join(parts[:at])
         if any(module.endswith(f".{name}") for name in config.get("modules_to_save") or ()):
@@ -121,10 +149,12 @@ def resized_keys(model: Mapping[str, Any], notes: Mapping[str, Any]) -> list[str
         return None
     if sizes <= {size, None}:
         return []
+    # A layer inside a numbered block is that large only by chance.
     return [
         key
         for key, value in model.items()
-        if tuple(getattr(value, "shape", ()))[:1] == (size,) and ".original_module." not in key
+        if tuple(getattr(value, "shape", ()))[:1] == (size,)
+        and not re.search(r"\.original_module\.|\.\d+\.(?!base_layer\.)\w+\.", key)
     ]
 
 

@@ -147,6 +147,32 @@ def test_resized_embeddings_travel_with_the_adapter(tmp_path):
         export_checkpoint(tmp_path / "saved", tmp_path / "e", to="peft")
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_resized_embeddings_in_saved_modules_import(tied, tmp_path):
+    config = build("untied").config
+    config.tie_word_embeddings = tied
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
+
+    def adapted():
+        base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
+        # As many tokens as the MLP is wide, which must not make its layers pass for embeddings.
+        base.resize_token_embeddings(config.intermediate_size, mean_resizing=False)
+        lora = peft.LoraConfig(**TARGETS, modules_to_save=["embed_tokens"], ensure_weight_tying=tied)
+        model = peft.get_peft_model(base, copy.deepcopy(lora))
+        model.add_adapter("other", lora)
+        return model
+
+    model, fresh = trained(adapted()), adapted()
+    model.save_pretrained(tmp_path / "theirs")
+    imported(tmp_path / "theirs", tmp_path / "in")
+    with engines.Checkpointer(tmp_path / "in") as checkpointer:
+        checkpointer.resume({"model": fresh})
+    assert_same(fresh.state_dict(), model.state_dict())
+    save_pretrained(CheckpointConfig(), model, tmp_path / "ours")
+    ours, theirs = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("ours", "theirs"))
+    assert ours.keys() <= theirs.keys()
+
+
 def test_embeddings_of_the_base_s_own_size_stay_out(tmp_path):
     build("untied").save_pretrained(tmp_path / "base")
     base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
