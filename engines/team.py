@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from engines import errors
 from engines.catalog.liveness import polls
-from engines.errors import CheckpointError, CorruptCheckpoint, RankMismatch
+from engines.errors import CheckpointError, ConfigError, CorruptCheckpoint, RankMismatch
 from engines.format.checksums import digest
 from engines.format.documents import dump
 
@@ -267,6 +267,8 @@ def team_of(group: dist.ProcessGroup | None = None) -> Team:
     """The ranks of `group`, by default all of them, or this process alone if there is no process group."""
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ConfigError("process_group must be a torch.distributed group that this rank belongs to.")
     if group is None or group.size() == 1:
         return Team()
     if group not in _teams:

@@ -20,9 +20,17 @@ from engines.storage.location import Location
 log = logging.getLogger("engines")
 
 
+def write_despite_sweeps(folder: Location, name: str, data: bytes, *, durable: bool = False) -> None:
+    """Without a lease, another save that has just found the folder idle may take our temporary for debris."""
+    try:
+        folder.write(name, data, durable=durable)
+    except FileNotFoundError:
+        folder.write(name, data, durable=durable)
+
+
 def mark_unfinished(folder: Location, *saves: str) -> None:
     for save in saves:
-        folder.write(names.marker(save, "pending"), b"")
+        write_despite_sweeps(folder, names.marker(save, "pending"), b"")
     folder.sync()
 
 

@@ -182,7 +182,10 @@ class Transaction:
             raise SaveFailed(
                 f"{name} could never be loaded: {reason}. Keep large values in tensors or numpy arrays"
             )
-        self._folder.write(name, data, durable=True)
+        if name == names.MANIFEST:  # Its temporary is swept only to stop a save that counts as dead.
+            self._folder.write(name, data, durable=True)
+        else:
+            debris.write_despite_sweeps(self._folder, name, data, durable=True)
 
     def _post(self, part: Part) -> None:
         self._folder.sync()

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
+from engines.catalog import reservation
 from engines.catalog.debris import remove_checkpoint
-from engines.catalog.entries import look_at
+from engines.catalog.entries import list_entries, look_at
 from engines.checkpointer.handle import SaveHandle
 from engines.checkpointer.request import Request
 from engines.checkpointer.saver import Saver
 from engines.config import load_config
-from engines.errors import ConfigError, StorageError
+from engines.errors import ConfigError, SaveFailed, StorageError
+from engines.format import names
+from engines.storage.location import Location
 from engines.storage.resolve import resolve
 from engines.team import Team
 
@@ -52,7 +56,15 @@ class FolderWriter:
     ) -> SaveHandle:
         """A checkpoint that is at `path` already stays whole until this one replaces it."""
         folder = resolve(path, self.config.storage_options)
-        return self._saver.save(Request(obj, time.perf_counter(), folder=folder, on_commit=on_commit))
+        request = Request(obj, time.perf_counter(), folder=folder, on_commit=on_commit)
+        if not folder.remote and os.path.isfile(folder.path()):
+            problem = "is a file, and a checkpoint is a folder. Remove it, or choose another name."
+            raise SaveFailed(f"{folder.path()} {problem}", 0, folder.path())
+        # A URL as it was given, since the one for display has lost its credentials.
+        parent, _, name = (os.fspath(path) if folder.remote else folder.path()).rstrip("/").rpartition("/")
+        if names.folder_step(name) is not None:
+            request.follows = _last_sequence(resolve(parent or "/", self.config.storage_options))
+        return self._saver.save(request)
 
     def remove(self, path: str | os.PathLike[str]) -> None:
         """Remove the checkpoint at `path`, if any, once a save to it has ended. Foreign files stay."""
@@ -76,6 +88,14 @@ class FolderWriter:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._saver.close_during(error)
+
+
+def _last_sequence(directory: Location) -> int:
+    """A save that is named as a step must count as its directory's newest, or `resume` would pass it over."""
+    with contextlib.suppress(OSError, StorageError):  # The save itself says what is wrong with the storage.
+        saves = [entry.sequence for entry in list_entries(directory) if entry.id]
+        return max([reservation.reserved(directory), *saves])
+    return 0
 
 
 def save(obj: Any, path: str | os.PathLike[str], *, writer: Any = "fast", **keys: Any) -> SaveHandle:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping, MutableMapping
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,13 +20,16 @@ from engines.checkpointer.request import Request, check_state, check_step
 from engines.checkpointer.saver import Saver, await_all_copies
 from engines.checkpointer.triggers import Triggers
 from engines.config import CheckpointConfig, ConfigSource, load_config
-from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError
+from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, StorageError, printable
+from engines.format import names
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
 from engines.team import Team, team_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+_NAMES_LOOKED_AT = 32
 
 
 class Checkpointer:
@@ -54,6 +59,10 @@ class Checkpointer:
             raise ConfigError(f"on_commit must be a function of a handle, not a {type(on_commit).__name__}.")
         location = resolve(self.config.directory, self.config.storage_options)
         self.directory = location.path()
+        if not location.remote and os.path.isfile(self.directory):
+            raise ConfigError(
+                f"{self.directory} is a file, not a directory. For a config, call Checkpointer.from_config."
+            )
         self.should_stop = False
         """Set on every rank once `maybe_save` has saved because of a signal."""
         find_team = (lambda: team_of(process_group)) if collective else Team
@@ -189,7 +198,9 @@ class Checkpointer:
         locations = [location for location, _ in saver.places()]
         result = recover(loader, locations, step, saver.damaged, fall_back=fall_back)
         if result is None:
-            loader.team.agree("a load (no steps)", self.config.timeout, lambda: _refuse_single(locations[-1]))
+            loader.team.agree("a load (no steps)", self.config.timeout, lambda: _check_fresh(locations[-1]))
+            if loader.team.rank == 0:
+                _mention_renamed(locations[-1])
         saver.base = saver.base or loader.base
         if fall_back and result is not None:
             saver.inherit(result.step)
@@ -211,8 +222,29 @@ class Checkpointer:
                 )
 
 
-def _refuse_single(directory: Location) -> None:
-    """Whoever names a checkpoint's own folder wants that checkpoint, not a start from step 0."""
+def _mention_renamed(directory: Location) -> None:
+    """A step that was copied here under another name was probably meant to be resumed."""
+    with contextlib.suppress(OSError, StorageError):
+        for name in sorted(directory.names())[:_NAMES_LOOKED_AT]:
+            entry = look_at(directory.child(name))
+            if entry is not None and entry.step is not None:
+                warnings.warn(
+                    f"{printable(entry.folder.path(), 1000)} is a checkpoint, but not named as a step. "
+                    f"To load it, rename it {names.step_folder(entry.step)}.",
+                    CheckpointWarning,
+                    stacklevel=4,
+                )
+                return
+
+
+def _check_fresh(directory: Location) -> None:
+    """Refuse a start from step 0 where the directory has no steps for another reason than being new."""
+    path = Path(directory.path())
+    for part in () if directory.remote else (path, *path.parents):
+        if part.is_symlink() and not part.exists():
+            raise StorageError(
+                f"{part} is a link to {os.readlink(part)}, which is not there. Mount or create that first."
+            )
     entry = look_at(directory)
     if entry is not None and entry.id is not None:
         advice = (

@@ -30,12 +30,15 @@ class Request:
     notes: Mapping[str, Mapping[str, Any]] | None = None
     partial: bool = False
     on_commit: Callable[[SaveHandle], object] | None = None
+    follows: int = 0
+    """A sequence number that the save must exceed."""
 
     def check(self) -> None:
         """Called within the ranks' exchange, so that one rank's mistake is raised on all."""
         if self.folder is None:
             check_state(self.state, Mapping)
             self.state = dict(self.state)
+        self.partial = bool(self.partial)
         if too_deep(self.notes):
             raise SaveFailed(f"notes are nested deeper than the limit of {MAX_DEPTH}.")
         try:

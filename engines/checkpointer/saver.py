@@ -96,6 +96,7 @@ class Saver:
         in_flight.drain(self.choice.engine.max_in_flight - 1)
         with gc_paused(), in_flight.replicas.proposing(self.choice.engine):
             capture, claim, planner, agreed, omitted = self._agree(request, proposing=True)
+            claim.next_sequence = max(claim.next_sequence, request.follows + 1)
             layouts = planner.layouts(capture)
             order = Order(
                 request.step,
@@ -174,17 +175,19 @@ class Saver:
             if not captures:
                 capture()
             unclaimed = self._claim is None or not self._claim.held or request.folder is not None
-            return unclaimed, *planner.look(captures[0]), engine.propose() if proposing else None
+            metrics = None if team.rank else request.metrics
+            return unclaimed, *planner.look(captures[0]), metrics, engine.propose() if proposing else None
 
         def decide(reports: list[Any]) -> Any:
-            *flags, proposals = zip(*reports, strict=True)
-            return *map(any, flags), engine.decide(list(proposals)) if proposing else None
+            *flags, metrics, proposals = zip(*reports, strict=True)
+            return *map(any, flags), metrics[0], engine.decide(list(proposals)) if proposing else None
 
         omitted = []
         if self.frozen is not None:
             team.agree(purpose, config.timeout, capture)
             omitted = self.frozen.omit(captures[0], team, config.timeout)
-        unclaimed, replan, news, agreed = team.agree(purpose, config.timeout, report, decide)
+        # All take rank 0's metrics, or nodes with disks of their own would each keep another best.
+        unclaimed, replan, news, request.metrics, agreed = team.agree(purpose, config.timeout, report, decide)
         if unclaimed or self._claim is None:
             self._release()
             self._claim = Claim(team, config, self.places(request.folder), leased=request.folder is None)

@@ -72,13 +72,13 @@ def require_folder(place: Location) -> None:
 
 def find_all(place: Location, out: Output) -> list[Entry]:
     """The checkpoint at `place`, or those in it: folders of any name, then the steps, each oldest first."""
-    require_folder(place)
-    if own := _look(place, place.path().rstrip("/").rpartition("/")[2]):
-        return [own]
+    own = _own(place)
     try:
         listing = sorted(place.names())
     except OSError as error:
         raise unreadable(place.path(), error) from error
+    if own:  # A final model may have been saved into the directory of its run's steps.
+        listing = [name for name in listing if names.folder_step(name) is not None]
 
     def look(name: str) -> Entry | None:
         try:
@@ -89,7 +89,7 @@ def find_all(place: Location, out: Output) -> list[Entry]:
             out.warn(f"Passing over {name}: {error.__cause__ or error}")
             return None
 
-    return sorted(filter(None, each(place, look, listing)), key=_age)
+    return [*filter(None, [own]), *sorted(filter(None, each(place, look, listing)), key=_age)]
 
 
 def find_some(place: Location, out: Output) -> list[Entry]:
@@ -100,7 +100,7 @@ def find_some(place: Location, out: Output) -> list[Entry]:
 
 def find_one(place: Location, out: Output) -> Entry:
     """The checkpoint at `place`, or its newest. Damage is an error, since an older one would pass for it."""
-    entry = find_some(place, out)[-1]
+    entry = _own(place) or find_some(place, out)[-1]
     if entry.problem is not None:
         raise entry.problem
     return entry
@@ -114,6 +114,11 @@ def each(place: Location, function: Callable[[T], R], items: Sequence[T]) -> lis
 
     with ThreadPoolExecutor(_REQUESTS) as pool:
         return list(pool.map(function, items))
+
+
+def _own(place: Location) -> Entry | None:
+    require_folder(place)
+    return _look(place, place.path().rstrip("/").rpartition("/")[2])
 
 
 def _look(folder: Location, name: str) -> Entry | None:

@@ -87,6 +87,7 @@ class Arena:
 
         self._copiers.each(copy, enumerate(blocks))
         on_filled(len(self.view))
+        snapshot._settle()
 
     def close(self) -> None:
         self._copiers.shutdown()

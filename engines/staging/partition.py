@@ -127,7 +127,8 @@ class Classes:
             shape, written = self.tensors[name][1], [held for held in self._held(index) if held[1]]
             if not tiles(math.prod(shape), [region for _, regions in written for region in regions]):
                 raise StateMismatch(
-                    f"The pieces of {name} that the ranks hold overlap, or do not make up its {shape}.",
+                    f"The pieces of {name} that the ranks hold overlap, or do not make up its {shape}. "
+                    "A sharded tensor must be saved by all of its ranks together, through a Checkpointer.",
                     mismatched=[name],
                 )
             span = tuple((rank, *_extent(shape, regions)) for rank, regions in written)

@@ -57,7 +57,7 @@ class Snapshot:
         yield
         with self._lock:
             self._holds -= 1
-        self._count(False, 0)
+        self._settle()
 
     def end(self) -> None:
         """The save is over, for better or worse. Let the trainer go on, and let go of its tensors."""
@@ -71,6 +71,11 @@ class Snapshot:
         """Before a commit. An engine with a format of its own has no need of our headers."""
         if sum(self._unread.values()) > sum(len(file._layout.header) for file in self.files):
             raise SaveFailed("the engine wrote its files without having read the whole snapshot")
+        self._settle()
+
+    def _settle(self) -> None:
+        """Let the trainer go on if nothing is left to read. A rank without files has no read to do that."""
+        self._count(False, 0)
 
     def _admit(self, file: SnapshotFile, count: int) -> None:
         self._control.advance()

@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
+from types import EllipsisType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from engines.errors import CheckpointError, printable
 from engines.state import modules, optimizers
 from engines.state.capture import is_stateful
+from engines.state.codecs import codec_for
 from engines.state.paths import child_name
 from engines.state.sharded import PerRank, Piece, Sharded, is_dtensor, memory_identity
 from engines.state.stored import Stored, map_leaves
@@ -99,6 +100,9 @@ class LoadContext:
             self._fill_tensor(live, saved)
             return live
         if not _has_targets(live):
+            if isinstance(saved, dict) and _is_opaque(live):
+                self.mismatch(f"{_kind(live)} here, which lacks state_dict() or load_state_dict()")
+                return live
             return self.fetch(saved)
         if isinstance(live, dict | list | tuple | deque) and not is_stateful(live):
             return self._fill_container(live, saved)
@@ -336,6 +340,12 @@ def _has_targets(live: Any) -> bool:
     if isinstance(live, dict | list | tuple | deque):
         return any(map(_has_targets, live.values() if isinstance(live, dict) else live))
     return type(live) in (Namespace, SimpleNamespace) and _has_objects(vars(live))
+
+
+def _is_opaque(live: Any) -> bool:
+    """Neither a value nor a placeholder. Putting a dict in its place would leave it unloaded, in silence."""
+    values = Mapping | Sequence | int | float | EllipsisType | None
+    return not (isinstance(live, values) or type(live) is object or codec_for(live))
 
 
 def _has_objects(live: Any) -> bool:

@@ -90,7 +90,7 @@ class Survey(Mapping[int, str]):
         guards: dict[int, Fence] = {}
         unguarded: set[int] = set()
         for optimizer in self._optimizers if self._lazy else ():
-            if not changes_only_in_step(optimizer):
+            if not (changes_only_in_step(optimizer) and _runs_hooks(optimizer)):
                 unguarded.update(map(id, _parameters(optimizer)))
                 continue
             guards[id(optimizer)] = fence = _fence(optimizer)
@@ -109,6 +109,11 @@ def changes_only_in_step(optimizer: Optimizer) -> bool:
     return not any(callable(getattr(type(optimizer), name)) for name in added)
 
 
+def _runs_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that skips `Optimizer.__init__` has no hooks, or has those of the optimizer inside it."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer) and hasattr(type(optimizer).step, "hooked")
+
+
 def _renormalises(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
 
@@ -116,7 +121,8 @@ def _renormalises(layer: nn.Module) -> bool:
 def _fence(optimizer: Optimizer) -> Fence:
     if optimizer not in _fences:
         _fences[optimizer] = Fence()
-        optimizer.register_step_pre_hook(_await_copy)
+        # A compiled step must wait each time that it runs, and not trace the waiting.
+        optimizer.register_step_pre_hook(torch.compiler.disable(_await_copy))
     return _fences[optimizer]
 
 

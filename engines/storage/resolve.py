@@ -17,7 +17,9 @@ _SQUASHED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|https?|memory):/(?!/)")
 
 
 def resolve(where: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Location:
-    text = os.fspath(where)
+    text = os.fspath(where) if isinstance(where, str | os.PathLike) else where
+    if not isinstance(text, str):
+        raise ConfigError(f"A checkpoint is a folder: give its path or URL, not a {type(text).__name__}.")
     if squashed := _SQUASHED_URL.match(text):
         raise ConfigError(
             f"A path that starts with {squashed[0]} is a URL that has lost a slash, as happens in "

@@ -1,4 +1,5 @@
 import pytest
+import torch
 import torch.distributed as dist
 
 import engines
@@ -46,3 +47,64 @@ def per_rank_keys(directory):
 
 def test_per_rank_state_under_a_key_that_rank_0_lacks_is_not_dropped(tmp_path):
     run_ranks(per_rank_keys, 2, tmp_path)
+
+
+def test_a_flag_that_is_no_bool_gives_a_checkpoint_that_loads(tmp_path):
+    with engines.Checkpointer(tmp_path) as ckpt:
+        assert engines.load(ckpt.save(1, {"a": 1}, partial=1).path) == {"a": 1}
+
+
+def test_an_edited_checkpoint_that_is_saved_as_a_step_is_the_newest(tmp_path):
+    with engines.Checkpointer(tmp_path) as ckpt:
+        for step in (1, 2, 3):
+            ckpt.save(step, {"a": step})
+    for step in (4, 1):
+        engines.save({"a": -step}, tmp_path / f"step-{step:08d}")
+        with engines.Checkpointer(tmp_path) as ckpt:
+            state = {"a": 0}
+            assert (ckpt.resume(state), state) == (step, {"a": -step})
+
+
+def test_a_link_to_storage_that_is_not_mounted_does_not_start_afresh(tmp_path):
+    (tmp_path / "scratch").symlink_to(tmp_path / "unmounted")
+    for path in (tmp_path / "scratch", tmp_path / "scratch" / "run"):
+        with engines.Checkpointer(path) as ckpt, pytest.raises(engines.StorageError, match="unmounted"):
+            ckpt.resume({"a": 0})
+
+
+def test_an_object_that_cannot_be_loaded_into_is_not_swapped_for_a_dict(tmp_path):
+    class Pipeline:
+        model = torch.nn.Linear(2, 2)
+
+    with engines.Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, {"model": Pipeline.model})
+        with pytest.raises(engines.StateMismatch, match="model: a Pipeline here"):
+            ckpt.load({"model": Pipeline()})
+        for placeholder in (None, {}, ..., object()):
+            state = {"model": placeholder}
+            ckpt.load(state)
+            assert torch.equal(state["model"]["weight"], Pipeline.model.weight)
+
+
+def test_habits_from_torch_save_and_zero_plugin_are_answered(tmp_path):
+    file = tmp_path / "train.yaml"
+    file.touch()
+    with pytest.raises(engines.ConfigError, match="from_config"):
+        engines.Checkpointer(file)
+    with pytest.raises(engines.SaveFailed, match="is a file"):
+        engines.save({"a": 1}, file)
+    with pytest.raises(engines.ConfigError, match="not a dict"):
+        engines.save(tmp_path / "swapped", {"a": 1})
+    with file.open("rb") as opened, pytest.raises(engines.ConfigError, match="not a BufferedReader"):
+        engines.load(opened)
+    outsider = engines.Checkpointer(tmp_path, process_group=dist.GroupMember.NON_GROUP_MEMBER)
+    with outsider, pytest.raises(engines.ConfigError, match="that this rank belongs to"):
+        outsider.resume({})
+
+
+def test_a_renamed_step_is_not_passed_over_in_silence(tmp_path):
+    with engines.Checkpointer(tmp_path) as ckpt:
+        ckpt.save(7, {"a": 1})
+        (tmp_path / "step-00000007").rename(tmp_path / "best")
+        with pytest.warns(engines.CheckpointWarning, match="rename it step-00000007"):
+            assert ckpt.resume({"a": 0}) == 0

@@ -5,11 +5,13 @@ import threading
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import engines
 from engines.staging.snapshot import SnapshotFile
-from tests.engines.support import ASYNC, assert_same
+from engines.testing.ranks import run_ranks
+from tests.engines.support import ASYNC, Gate, assert_same
 
 
 @pytest.fixture
@@ -96,10 +98,25 @@ class ScheduleFree(torch.optim.SGD):
             parameter.data += 1
 
 
-@pytest.mark.parametrize(("snapshot", "optimizer"), [("auto", torch.optim.AdamW), ("lazy", ScheduleFree)])
+class Delegating(torch.optim.Optimizer):
+    """Wrappers often skip `Optimizer.__init__`, so a hook lands on the optimizer inside, if anywhere."""
+
+    def __init__(self, parameters):
+        self.inner = torch.optim.AdamW(parameters, fused=True)
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def step(self):
+        self.inner.step()
+
+
+@pytest.mark.parametrize(
+    ("snapshot", "optimizer"), [("auto", torch.optim.AdamW), ("lazy", ScheduleFree), ("lazy", Delegating)]
+)
 def test_nothing_is_deferred_that_no_fence_guards(tmp_path, copying, snapshot, optimizer):
     with engines.Checkpointer(tmp_path, writer="pinned", snapshot=snapshot) as checkpointer:
-        checkpointer.save(1, build(optimizer)).wait(20)
+        checkpointer.save(1, build(optimizer)).wait(5)
         assert checkpointer.steps() == [1]
 
 
@@ -114,3 +131,19 @@ def test_an_optimizer_with_a_fence_can_still_be_copied_and_stepped(tmp_path):
             backward(one)
             one["optimizer"].step()
     assert_same(twin["model"].state_dict(), state["model"].state_dict())
+
+
+def one_writer(home):
+    with pytest.MonkeyPatch.context() as patch:
+        gate = Gate(patch, home)
+        with engines.Checkpointer(home / "run", writer="pinned", data_parallel="machine", timeout=5) as ckpt:
+            with gate:
+                handle = ckpt.save(1, {"weight": torch.ones(100)})
+                handle.wait_staged()
+                assert not handle.done()
+                dist.barrier()
+            handle.wait()
+
+
+def test_a_rank_with_nothing_to_write_does_not_wait_for_the_commit(tmp_path):
+    run_ranks(one_writer, 2, tmp_path)

@@ -73,3 +73,18 @@ def test_a_step_that_is_saved_again_replaces_the_old_one_on_every_node(tmp_path)
     run_ranks(job, 2, tmp_path, "ab", [1, 1])
     assert len(folders(tmp_path, "a")) == len(folders(tmp_path, "b")) == 1
     assert run_ranks(job, 2, tmp_path, "ab", [])[1][0] == (1, 2, (1, 1))
+
+
+def local_losses(root):
+    rank = dist.get_rank()
+    with (
+        warnings.catch_warnings(action="ignore"),
+        engines.Checkpointer(root / "ab"[rank], keep_best="loss") as checkpointer,
+    ):
+        for step, losses in enumerate([(1, 2), (2, 1), (3, 3)], 1):
+            checkpointer.save(step, {"step": step}, metrics={"loss": losses[rank]})
+
+
+def test_every_node_keeps_the_best_by_rank_0s_metrics(tmp_path):
+    run_ranks(local_losses, 2, tmp_path)
+    assert folders(tmp_path, "a") == folders(tmp_path, "b") == ["step-00000001", "step-00000003"]

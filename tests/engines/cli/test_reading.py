@@ -137,3 +137,10 @@ def test_a_checkpoint_that_a_job_prunes_during_verify_is_not_damage(cli, run, mo
         0,
         ["gone", "sound", "sound"],
     )
+
+
+def test_a_final_save_into_the_directory_itself_hides_no_step(cli, run):
+    engines.save({"final": torch.ones(2)}, run)
+    assert [c["step"] for c in cli("ls", run, "--json").json["checkpoints"]] == [None, 10, 30, 20]
+    assert len(cli("verify", run, "--json").json["checkpoints"]) == 4
+    assert cli("inspect", run, "--json").json["path"] == str(run)
