@@ -226,7 +226,9 @@ class ModelState:
 
     def _copy(self, slot: Slot) -> torch.Tensor:
         if slot not in self._copies:
-            self._copies[slot] = torch.empty_like(slot.weight)
+            # A save may come from inside an evaluation, and the next one from outside.
+            with torch.inference_mode(False):
+                self._copies[slot] = torch.empty_like(slot.weight)
         return self._copies[slot].copy_(slot.weight)
 
     def _renormalised(self) -> set[Slot | None]:

@@ -196,6 +196,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
     def _prepare(self, slots: list[Slot]) -> list[Slot]:
         sharding = self._sharding
         sharding.ready()
+        sharding.check_complete()
         sharding.fence.wait()
         for slot in slots:
             sharding.begin_training(slot)

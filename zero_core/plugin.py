@@ -70,7 +70,7 @@ class ZeroPlugin(Plugin):
         self._pipelines: dict[ZeroModel, Pipeline] = {}
         self._adapters = lora.Adapters()
         self._state: dict[str, Any] = {}
-        self._closed = False
+        self._resumed = self._closed = False
         if self.config.checkpoint.directory is not None:
             try:
                 # Now, so that a missing engine is found before any training is done.
@@ -194,6 +194,8 @@ class ZeroPlugin(Plugin):
         for kind, values in (("model", [zero_model]), ("optimizer", wrapped), ("scheduler", schedulers)):
             for value in values:
                 self._register(kind, value)
+        if optimizers:
+            self._warn_if_late("configure()", "this model and its optimizer start afresh")
         if settings.verbose:
             memory.log(sharding, optimizers, "after configure")
         return zero_model, wrapped if isinstance(optimizer, Sequence) else next(iter(wrapped), None)
@@ -234,13 +236,14 @@ class ZeroPlugin(Plugin):
         self._check_open()
         rank, size = self._topology.data_rank, self._topology.data_size
         loader = make_loader(dataset, rank=rank, world_size=size, batch_size=batch_size, **options)
+        if "loader" not in self._state:
+            self._warn_if_late("prepare_dataloader()", "the loader starts at its first sample")
         self._register("loader", loader)
         return loader
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Inside, backward keeps gradients on each rank. The next backward outside, or step, averages "
-        "them."""
+        """Inside, gradients stay on each rank. The next backward outside, or step, averages them."""
         with ExitStack() as stack:
             for model in self._models:
                 stack.enter_context(model.no_sync())
@@ -286,6 +289,7 @@ class ZeroPlugin(Plugin):
         state = self._whole_state(extra)
         optional = [key for key in state if key.startswith("loader") and key in self._state]
         step = self.checkpointer.resume(state, optional=[*optional, "rng", "loss_scale"], strict=strict)
+        self._resumed |= step > 0
         if extra:
             extra.update({key: state[key] for key in extra})
         return step
@@ -322,6 +326,11 @@ class ZeroPlugin(Plugin):
         self._checkpointer = engines.Checkpointer.from_config(self.config, on_commit=self._on_commit)
         return self._checkpointer
 
+    def _warn_if_late(self, call: str, outcome: str) -> None:
+        if self._resumed:
+            message = f"{call} comes after resume(), so {outcome}. Call resume() last."
+            warnings.warn(message, ZeroWarning, stacklevel=3)
+
     def _register(self, kind: str, value: object) -> None:
         count = sum(key.partition("_")[0] == kind for key in self._state)
         self._state[f"{kind}_{count}" if count else kind] = value
@@ -340,7 +349,8 @@ class ZeroPlugin(Plugin):
             raise ZeroError(
                 f"extra has the key {taken[0]!r}, which the plugin saves itself. Use another name."
             )
-        return state | dict(extra or {})
+        _warn_of_unsaved_scheduler(state := state | dict(extra or {}))
+        return state
 
     def _check_open(self) -> None:
         if self._closed:
@@ -390,6 +400,22 @@ def _warn_of_idle_keys(config: ZeroConfig) -> None:
         idle = [f"zero.{key}" for key in keys if getattr(config, key) != ZeroConfig.model_fields[key].default]
         if idle and not met:
             warnings.warn(f"{', '.join(idle)}: no effect without {need}.", ZeroWarning, stacklevel=3)
+
+
+def _warn_of_unsaved_scheduler(state: Mapping[str, Any]) -> None:
+    if any("sched" in str(key).lower() or hasattr(value, "last_epoch") for key, value in state.items()):
+        return
+    wrappers = [value for value in state.values() if isinstance(value, ZeroOptimizer)]
+    # torch's schedulers leave this mark on the step of the optimizer that they are given.
+    if any(
+        hasattr(o.step, "_wrapped_by_lr_sched") for each in wrappers for o in (each, each._inner.optimizer)
+    ):
+        warnings.warn(
+            "the optimizer has a scheduler that is not being saved, so a resume would start its schedule "
+            'again. Give it to configure(), or pass {"scheduler": scheduler} to save() and resume().',
+            ZeroWarning,
+            stacklevel=4,
+        )
 
 
 def _show_log() -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map_only
 
 from zero_core.errors import ZeroError, ZeroWarning
@@ -64,6 +65,12 @@ def cast(value: Any, dtype: torch.dtype | None, device: torch.device | None = No
     """`value` with its floating tensors in `dtype` and all on `device`. Untouched containers are kept."""
     if isinstance(value, torch.Tensor):
         return value.to(device, dtype if value.is_floating_point() else None, non_blocking=True)
+    if isinstance(value, PackedSequence):
+        # Its batch sizes have to stay on the CPU.
+        moved = {
+            key: cast(getattr(value, key), dtype, device) for key in value._fields if key != "batch_sizes"
+        }
+        return value._replace(**moved)
     if isinstance(value, list | tuple):
         items = [cast(item, dtype, device) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):

@@ -203,8 +203,7 @@ def _check_same(
 
 
 def _place_buffers(module: nn.Module, device: torch.device) -> None:
-    """Move buffers to the device. One on the meta device gets memory, and values if no load will bring "
-    "any."""
+    """Move buffers to the device. A meta one gets memory, and values if no load will bring any."""
     moved: dict[torch.Tensor, torch.Tensor] = {}
     for owner in module.modules():
         unsaved = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -76,7 +77,7 @@ class InFlight:
             handle._fence()
 
     def await_path(self, path: str) -> None:
-        _await_ends([handle for handle in self._handles if handle.path == path])
+        _await_ends([handle for handle in tuple(self._handles) if handle.path == path])
 
     def drain(self, leave: int = 0) -> None:
         """Wait until no more than `leave` saves are in flight. Their errors stay for `raise_unreported`."""
@@ -88,12 +89,13 @@ class InFlight:
         if self._stuck and not self._flushing:
             self._abandon_engine()
             self._choice.restart()
-        self._handles = [
-            h for h in self._handles if not h._ended.is_set() or h._stuck or (h._error and not h._reported)
-        ]
+        for handle in tuple(self._handles):
+            if handle._ended.is_set() and not handle._stuck and (handle._reported or not handle._error):
+                with contextlib.suppress(ValueError):  # In place, since other threads may add and drain too.
+                    self._handles.remove(handle)
 
     def raise_unreported(self) -> None:
-        for handle in self._handles:
+        for handle in tuple(self._handles):
             if not handle._reported:
                 handle._raise_error()
         self.replicas.raise_unreported()

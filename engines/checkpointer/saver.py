@@ -62,6 +62,8 @@ class Saver:
         self._saved = False
         self.closed = False
         self._closing_lock = threading.RLock()
+        self._turn = threading.RLock()
+        """Threads share one plan, which must not change between its making and its use."""
         self._pid = os.getpid()
         _savers[self] = None
         exit.at_exit(self._at_exit)
@@ -92,7 +94,12 @@ class Saver:
         ]
 
     def save(self, request: Request) -> SaveHandle:
-        team, config, in_flight = self.team, self._config, self._in_flight
+        team = self.team
+        with self._turn:
+            return self._save(request, team)
+
+    def _save(self, request: Request, team: Team) -> SaveHandle:
+        config, in_flight = self._config, self._in_flight
         in_flight.drain(self.choice.engine.max_in_flight - 1)
         with gc_paused(), in_flight.replicas.proposing(self.choice.engine):
             capture, claim, planner, agreed, omitted = self._agree(request, proposing=True)
@@ -150,11 +157,12 @@ class Saver:
             self.choice.engine.ended(replica)
 
     def prepare(self, request: Request) -> None:
-        self.drain()
-        capture, _, planner, _, _ = self._agree(request, proposing=False)
-        snapshot = Snapshot(planner.layouts(capture), capture.tensors | capture.private, Control())
-        snapshot.end()
-        self._in_flight.warm(snapshot)
+        with self._turn:
+            self.drain()
+            capture, _, planner, _, _ = self._agree(request, proposing=False)
+            snapshot = Snapshot(planner.layouts(capture), capture.tensors | capture.private, Control())
+            snapshot.end()
+            self._in_flight.warm(snapshot)
 
     def _agree(self, request: Request, *, proposing: bool) -> tuple[Capture, Claim, Planner, Any, list[Any]]:
         """In the steady state this is one exchange, of a few flags."""

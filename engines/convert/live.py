@@ -33,7 +33,7 @@ from engines.convert.publish import check_kind, claimed, scratch_beside
 from engines.errors import ConfigError, SaveFailed
 from engines.state import modules
 from engines.state.protocol import SaveContext
-from engines.state.sharded import Spread
+from engines.state.sharded import Sharded, Spread
 from engines.state.survey import Survey
 from engines.storage.resolve import resolve
 from engines.team import Team, team_of
@@ -114,11 +114,17 @@ class _Weights:
             raise ConfigError(f"save_pretrained needs a module, not a {type(model).__name__}.")
         if self.format == "hf":
             return state
-        trained = context.notes["trained"] = [
-            modules.plain_key(model, name)
-            for name, weight in model.named_parameters()
-            if weight.requires_grad
+        # ZeRO remembers the weights that were trained and then frozen. With nothing to train, none is marked.
+        frozen = {key: value.frozen for key, value in state.items() if isinstance(value, Sharded)}
+        marked = any(frozen.values())
+        weights = {modules.plain_key(model, name): weight for name, weight in model.named_parameters()}
+        trained = [
+            key
+            for key, weight in weights.items()
+            if weight.requires_grad or (marked and frozen.get(key) is False)
         ]
+        # Not their names, since the notes are rank 0's and a pipeline's other stages have other weights.
+        context.notes["only_trained"] = True
         trained += peft.resized_keys(state, context.notes) or []
         configs = context.notes["peft_config"].items()
         wanted = {key for name, config in configs for key in peft.file_keys(state, name, config, trained)}

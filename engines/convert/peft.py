@@ -190,6 +190,19 @@ def _resized_or_warned(export: Export, model: Mapping[str, Any]) -> list[str]:
     return resized or []
 
 
+def _trained(export: Export) -> list[Any]:
+    """An optimizer that was given all of `model.parameters()` lists the frozen base model too."""
+    saved, stepped = export.state.get("optimizer"), list[Any]()
+    state, groups = (saved.get("state", {}), saved["param_groups"]) if is_optimizer(saved) else ({}, [])
+    for group in groups:
+        with_state = [name for name in group["params"] if state.get(name)]
+        # Plain SGD leaves no trace of what it has stepped.
+        stateless = not with_state and (not state or group.get("momentum") == 0)
+        stepped += group["params"] if stateless else with_state
+    untrained = set(export.notes.get("untrained", ()))
+    return [*export.notes.get("trained", ()), *(name for name in stepped if name not in untrained)]
+
+
 def _under_peft_model(key: str) -> str:
     """A model with adapters from transformers' `add_adapter` has no PeftModel around it."""
     return key if key.startswith("base_model.") else f"base_model.model.{key}"
@@ -201,14 +214,13 @@ def owned(prefix: str | None) -> str:
 
 
 def write(export: Export) -> None:
-    model, optimizer = export.model(whole=False), export.state.get("optimizer")
+    model = export.model(whole=False)
     if "peft_config" not in export.notes:
         raise ConversionError(
             "The checkpoint has no PEFT config, so it is not known to hold an adapter. If it does, give its "
             f"{CONFIG} with config= (--config). A plain model exports to hf."
         )
-    groups = optimizer["param_groups"] if is_optimizer(optimizer) else []
-    trained = [*export.notes.get("trained", ()), *(name for group in groups for name in group["params"])]
+    trained = [*model] if export.notes.get("only_trained") else _trained(export)
     trained += _resized_or_warned(export, model)
     files = {}
     for adapter, config in export.notes["peft_config"].items():

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
 
 from engines.catalog.entries import list_entries, look_at
-from engines.errors import CheckpointNotFound, CorruptCheckpoint, printable
+from engines.errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, printable
 from engines.format import names
 from engines.format.documents import damaged
 from engines.format.regions import tiles
@@ -17,6 +19,7 @@ from engines.gc_pause import gc_paused
 from engines.reader.plan import whole_file
 from engines.reader.session import Session
 from engines.reader.source import Source, Vanished
+from engines.reader.transfer import Transfer
 from engines.state.restore import LoadContext, LoadPlan
 from engines.state.sharded import Piece
 from engines.state.stored import Stored, top_level
@@ -28,12 +31,17 @@ _ATTEMPTS = 5
 
 
 class Checkpoint:
-    """One committed checkpoint. Everything that is read from it is verified."""
+    """One committed checkpoint. Everything that is read from it is verified.
+
+    Threads that share one take turns, and a forked process may go on using its parent's.
+    """
 
     def __init__(self, folder: Location) -> None:
         with gc_paused():
             self._source = Source([folder])
-        self._session = Session(self._source, Team(), 0)
+        self._sessions: dict[int, Session] = {}
+        self._turns: dict[int, threading.RLock] = {}
+        self._closed = False
         self.path = folder.path()
         self.summary = self._source.summary
         self.notes: Mapping[str, Mapping[str, Any]] = self._source.manifest.notes
@@ -51,7 +59,21 @@ class Checkpoint:
         self.close()
 
     def close(self) -> None:
-        self._session.close()
+        self._closed = True
+        with self._turns.setdefault(os.getpid(), threading.RLock()):
+            if session := self._sessions.pop(os.getpid(), None):
+                session.close()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[Session]:
+        """A session's buffers serve one read at a time, and its threads do not survive a fork."""
+        pid = os.getpid()
+        with self._turns.setdefault(pid, threading.RLock()):
+            if self._closed:
+                raise CheckpointError(f"{self.path} has been closed. Read it within the `with` block.")
+            if pid not in self._sessions:
+                self._sessions[pid] = Session(self._source, Team(), 0)
+            yield self._sessions[pid]
 
     def tree(self, *keys: Any) -> Any:
         """The state, or only the given top-level entries of it, with a `Stored` for each tensor.
@@ -67,17 +89,18 @@ class Checkpoint:
                 key: decode(node) for coded, node in top_level(tree) or () if (key := decode(coded)) in keys
             }
 
-        with gc_paused():
-            state = self._session.decode(build, lambda share: [share(rank) for rank in ranks])
+        with self._turn() as session, gc_paused():
+            state = session.decode(build, lambda share: [share(rank) for rank in ranks])
             return _without_omitted(state) if self.omitted else state
 
     def read(self, tree: Any) -> Any:
         """`tree` with whole CPU tensors in the place of each `Stored`."""
-        with gc_paused():
-            context = LoadContext(LoadPlan())
-            values = context.fetch(tree)
-            blocks = self._session.plan(context.plan.reads)
-        self._session.read(blocks)
+        with self._turn() as session:
+            with gc_paused():
+                context = LoadContext(LoadPlan())
+                values = context.fetch(tree)
+                blocks = session.plan(context.plan.reads)
+            session.read(blocks)
         return values
 
     def read_range(self, stored: Stored, start: int, stop: int) -> Any:
@@ -85,12 +108,17 @@ class Checkpoint:
         if not 0 <= start <= stop <= stored.nbytes // stored.dtype.itemsize:
             raise IndexError(f"elements {start} to {stop} are not within {stored.name}")
         vector = torch.empty(stop - start, dtype=stored.dtype, device="cpu")
-        self._session.read(self._session.plan([(stored, [Piece(vector, None, start)])]))
+        with self._turn() as session:
+            session.read(session.plan([(stored, [Piece(vector, None, start)])]))
         return vector
 
     def verify(self, progress: Callable[[int, int], object] | None = None) -> None:
         """Check every byte in this folder. `progress` is given the bytes done and the bytes in all."""
-        source, transfer, done = self._source, self._session.transfer, 0
+        with self._turn() as session:
+            self._verify(session.transfer, progress)
+
+    def _verify(self, transfer: Transfer, progress: Callable[[int, int], object] | None) -> None:
+        source, done = self._source, 0
         blocks = [
             block
             for rank in source.reachable

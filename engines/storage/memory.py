@@ -8,6 +8,7 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
 
 HUGE_PAGE = 2 << 20
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
@@ -18,6 +19,7 @@ _copy_with_gil = ctypes.PYFUNCTYPE(None, *_COPY_ARGUMENTS)(("memmove", ctypes.CD
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
+_unforked: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def copy_bytes(target: int, source: int, count: int) -> None:
@@ -101,3 +103,14 @@ def _advise(memory: mmap.mmap) -> None:
     for name in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
         with contextlib.suppress(OSError, AttributeError):
             memory.madvise(getattr(mmap, name))
+    _unforked.add(memory)
+
+
+def _never_unmap() -> None:
+    """A forked child has holes there, and reuses them. Freeing a parent's object would unmap its own data."""
+    for memory in _unforked:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    _unforked.clear()
+
+
+os.register_at_fork(after_in_child=_never_unmap)

@@ -1,9 +1,11 @@
 """The public surface, one fact a line. `python -m tests.release.surface` adds new lines to surface.txt."""
 
 import argparse
+import ast
 import contextlib
 import dataclasses
 import importlib
+import importlib.util
 import inspect
 import re
 import typing
@@ -26,6 +28,13 @@ MODULES = [
     "zero_core",
 ]
 ENGINES = ["torch", "fast", "pinned", "decoupled", "nebula", "datastates"]
+# Only the library makes these, so their constructors are not public.
+RECEIVED = {
+    *("Checkpoint", "LoadContext", "LoadResult", "SaveContext", "SaveHandle", "Stored"),
+    *("ExportHandle", "ExportResult", "ImportResult"),
+    *("Commit", "Replica", "Sink", "Snapshot", "Transaction"),
+    *("Loader", "ZeroModel", "ZeroOptimizer"),
+}
 COMMANDS = ["engines.cli", "engines.bench.command", "zero_core.bench.command"]
 
 
@@ -39,7 +48,18 @@ def surface():
         lines.update([f"engine {name}", *_keys(f"engine {name}", load_engine(name).Options)])
     for name in COMMANDS:
         lines.update(_flags(_parser(name)))
-    return lines
+    return lines | set(_without_importing("engines.hosts.deepspeed"))
+
+
+def _without_importing(module):
+    """For a module whose library the tests' environment lacks."""
+    for node in ast.parse(Path(importlib.util.find_spec(module).origin).read_text()).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
+            yield f"{module}.{node.name}"
+            for member in node.body if isinstance(node, ast.ClassDef) else [node]:
+                if isinstance(member, ast.FunctionDef) and not member.name.startswith("_"):
+                    name = node.name if member is node else f"{node.name}.{member.name}"
+                    yield f"{module}.{name}({', '.join(arg.arg for arg in member.args.args)})"
 
 
 def _describe(name, value):
@@ -57,7 +77,7 @@ def _describe(name, value):
         if dataclasses.is_dataclass(value):
             members |= dict.fromkeys(field.name for field in dataclasses.fields(value))
         for key, member in members.items():
-            if key == "__init__" or not key.startswith("_"):
+            if not key.startswith("_") or (key == "__init__" and value.__name__ not in RECEIVED):
                 yield f"{name}.{key}"
                 yield from _parameters(f"{name}.{key}", getattr(member, "__func__", member))
     else:

@@ -74,6 +74,16 @@ SCENES = {
         1,
     ),
     "zero.enable_lora(": (LLAMA + PLUGIN.format(2), "peft.PeftConfig.from_pretrained('adapter')", 1),
+    "zero.pipeline_step(": (
+        LLAMA + 'dataset = [dict.fromkeys(("input_ids", "labels"), torch.arange(4))] * 8',
+        SAVED,
+        4,
+    ),
+    "tp_plan=plan": (
+        LLAMA,
+        "assert model.module.model.layers[0].mlp.up_proj.weight.placements[0].is_shard()",
+        2,
+    ),
     "import_checkpoint(": (
         LLAMA + "model.save_pretrained('old-run')",
         "LlamaForCausalLM.from_pretrained('release')",

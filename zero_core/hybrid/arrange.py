@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import random
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -19,6 +17,7 @@ from engines.state.sharded import is_dtensor
 from zero_core import precision
 from zero_core.errors import ZeroError, ZeroWarning
 from zero_core.hybrid import batches, plan, tensor
+from zero_core.hybrid.generators import Generators
 from zero_core.hybrid.split import Split, plan_split
 from zero_core.hybrid.stage import Stage
 from zero_core.layout import Layout
@@ -107,15 +106,9 @@ def _share_values(model: nn.Module, topology: Topology) -> None:
 
 def _share_generators(topology: Topology) -> None:
     """Tensor-parallel ranks repeat some work, and would part ways if they drew different dropout masks."""
-    device = None if topology.device.type == "cpu" else torch.get_device_module(topology.device)
-    states: list[Any] = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
-    states.append(device.get_rng_state() if device else None)
+    states = [Generators.now(topology.device)]
     dist.broadcast_object_list(states, group=topology.tp_group, group_src=0)
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
-    if device:
-        device.set_rng_state(states[3])
+    states[0].restore(topology.device)
 
 
 def _watch_first_batch(model: nn.Module, topology: Topology) -> None:

@@ -20,7 +20,8 @@ LossFn = Callable[[Any, Any], torch.Tensor]
 
 SAME_BATCH = (
     "the tensor-parallel and pipeline ranks of one replica were given different batches. Use "
-    "zero.prepare_dataloader(), or split the data by zero.data_rank and zero.data_size."
+    "zero.prepare_dataloader(), or split the data by zero.data_rank and zero.data_size, and draw a "
+    "batch's random parts in the dataset or its collate_fn."
 )
 
 

@@ -34,7 +34,8 @@ class Pipeline:
     def step(self, micros: Sequence[Any], losses: Losses) -> torch.Tensor:
         """Run `losses`, one for each micro-batch, and return their mean. Collective."""
         sharding, training = self._sharding, torch.is_grad_enabled()
-        if not self._probed and not batches.is_shared(micros, self._topology):
+        # At every step, since stages that start from one seed drift apart as they draw.
+        if not batches.is_shared(micros, self._topology):
             raise ZeroError(batches.SAME_BATCH)
         sharding.wait_for_weights()
         try:

@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unfl
 
 from engines.state.sharded import is_dtensor
 from zero_core.errors import ZeroError
+from zero_core.hybrid import bypasses
+from zero_core.hybrid.generators import Generators
 from zero_core.hybrid.split import Split
 
 
@@ -65,6 +67,7 @@ class Stage:
         self._start, self._stop = [None, *split.cuts, None][index : index + 2]
         self._running, self._entries = False, 0
         self._placeholders: dict[torch.Tensor, str] = {}
+        self._draws_checked: set[bool] = set()
         modules, params = list(model.modules()), list(model.parameters())
         for name, stage in split.units.items():
             if stage != index:
@@ -80,6 +83,10 @@ class Stage:
                 param.grad = None
                 param.data = param.new_empty(0)
         model.register_forward_pre_hook(self._refuse_direct_call)
+        for module in model.modules():
+            is_split = any(isinstance(part, Elsewhere) for part in module.modules())
+            if is_split and hasattr(type(module), "config_class"):
+                module.register_forward_pre_hook(bypasses.refuse_recordings, with_kwargs=True)
         if self._start is not None:
             model.get_submodule(self._start).register_forward_pre_hook(
                 self._enter, prepend=True, with_kwargs=True
@@ -113,6 +120,8 @@ class Stage:
                 if stage == self._index:
                     unit = self._model.get_submodule(name)
                     stack.enter_context(unit.register_forward_hook(partial(self._record, name)))
+                    if self._stop is not None:
+                        stack.enter_context(bypasses.watch_arguments(name, unit))
             result = self.run(loss)
         if (source := self._placeholder_behind(result)) is not None:
             raise ZeroError(
@@ -120,7 +129,40 @@ class Stage:
                 f"{self._start}, which is all that passes between stages. Split where one tensor carries "
                 "everything, and use activation checkpointing only with use_reentrant=False."
             )
+        result = result.detach()
+        if self._stop is not None:
+            bypasses.refuse_kept_losses(self._model)
+        if self.incoming is not None and self._model.training not in self._draws_checked:
+            self._check_draws(loss, self.incoming)
+            self._draws_checked.add(self._model.training)
         return Outline(result.shape, result.dtype)
+
+    def _check_draws(self, loss: Callable[[], torch.Tensor], incoming: torch.Tensor) -> None:
+        """Each stage repeats the code before its cut, and draws other random numbers there than the rest."""
+        device, start, at_cut = self._device, Generators.now(self._device), list[Generators]()
+        # Zeros would hide whatever multiplies the activation.
+        values = torch.arange(incoming.numel(), device=device).remainder_(7).sub_(3)
+        self.incoming = values.view(incoming.shape).to(incoming.dtype).requires_grad_()
+
+        def level(*_: Any) -> None:
+            at_cut.append(Generators.now(device))
+            at_cut[0].restore(device)
+
+        def outcome(generators: Generators) -> torch.Tensor:
+            cut = self._model.get_submodule(str(self._start))
+            with _undisturbed(self._model, device), cut.register_forward_pre_hook(level, prepend=True):
+                generators.restore(device)
+                return self.run(loss).detach()
+
+        first = outcome(start)
+        if at_cut[0].same_as(start) or torch.equal(first, outcome(at_cut[0])):
+            return
+        # A stage that differs from run to run anyway shows nothing.
+        if torch.equal(first, outcome(start)):
+            raise ZeroError(
+                f"stage {self._index} uses random numbers that forward draws before {self._start}, and each "
+                "stage would draw its own. Draw them in the dataset or its collate_fn, as part of the batch."
+            )
 
     def _record(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         self.outlines.setdefault(name, tree_map(Outline.of, output))
@@ -195,10 +237,11 @@ def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
         for key, buffer in module._buffers.items()
         if buffer is not None and key not in module._non_persistent_buffers_set
     ]
+    generators = Generators.now(device)
     try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            yield
+        yield
     finally:
+        generators.restore(device)
         for module, key, before in buffers:
             if (buffer := module._buffers[key]) is not None and not torch.equal(buffer, before):
                 buffer.data.copy_(before)

@@ -215,9 +215,19 @@ class Sharding(ABC):
             )
         self.unfilled = False
 
+    def check_complete(self) -> None:
+        """Raise if the model has gained a trainable parameter, which no rank would average."""
+        for name, param in self.module.named_parameters():
+            if param.requires_grad and self.slot_of(param) is None:
+                raise ZeroError(
+                    f"{name} was put into the model after configure(), so ZeRO cannot train it. Add or "
+                    "replace layers first; they can stay frozen until they are needed."
+                )
+
     def _add(self, slot: Slot, original: nn.Parameter | None = None) -> None:
         topology = self.topology
         slot.share = self.layout.shares.get(slot.param if original is None else original)
+        slot.scaled = self.loss_scale is not None
         if slot.bounds is None:
             slot.counted = len(self.slots) % topology.data_size == topology.data_rank
             slot.visible = self.loss_scale is None and not self.config.cpu_offload

@@ -32,9 +32,10 @@ from zero_core.sharding.blocks import find_units
 from zero_core.sharding.buckets import Item, plan_buckets
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.lockstep import Average, Gather, Lockstep
-from zero_core.sharding.outside import Replaced, ShardedWeight
+from zero_core.sharding.outside import Origin, Replaced, ShardedWeight
 from zero_core.sharding.slot import Slot
 from zero_core.sharding.transfer import Transfer
+from zero_core.sharding.unit import Member, Unit
 from zero_core.topology import Topology
 
 _Place = tuple[nn.Module, str]
@@ -58,7 +59,7 @@ class FullSharding(Sharding):
         self._names, self._training = names, training
         # `slot_of` knows these by id, so they must stay alive.
         self._originals = list(self._dtypes)
-        self._units: list[FSDPModule] = []
+        self._units: list[Unit] = []
         self._nodes: list[Node] = []
         self._gathered: dict[int, nn.Parameter] = {}
         self._mirrored: dict[int, torch.Tensor] = {}
@@ -90,18 +91,28 @@ class FullSharding(Sharding):
                     partial(_take_reduced, weakref.ref(self), index)
                 )
                 slot.param.requires_grad_(slot.trained)
+        for each in self._units:
+            for slot in each.slots:
                 check = Lockstep(topology, f"a read of {slot.name}").check
-                ShardedWeight.mark(slot.param, slot.name, check)
+                ShardedWeight.mark(slot.param, Origin(slot.name, check, each.before_write))
 
     def cut_of(self, slot: Slot) -> Cut:
         return Cut.NONE if slot.bounds is None else Cut.ELEMENTWISE
 
     def wait_for_weights(self) -> None:
         for unit in self._units:
-            unit.reshard()
+            unit.release()
 
     def spread(self, slots: Sequence[Slot]) -> None:
         """Forward gathers what it needs."""
+
+    def backward(self, loss: torch.Tensor, **options: object) -> None:
+        if options.get("inputs") is not None:
+            raise ZeroError(
+                "at stage 3 forward uses gathered copies of the parameters, so backward(inputs=...) would "
+                "reach none. Freeze the others with requires_grad_(False) before forward, or use stage 2."
+            )
+        super().backward(loss, **options)
 
     def settle(self) -> None:
         self.recover()
@@ -142,7 +153,7 @@ class FullSharding(Sharding):
 
     def _tell_units(self) -> None:
         for unit in self._units:
-            unit.set_requires_gradient_sync(self.syncing, recurse=False)
+            unit.module.set_requires_gradient_sync(self.syncing, recurse=False)
 
     def _shard(self, unit: nn.Module, label: str, reshard: bool) -> None:
         topology = self.topology
@@ -170,17 +181,22 @@ class FullSharding(Sharding):
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
         sharded.set_reduce_scatter_unused_params(True, recurse=False)
-        self._units.append(sharded)
-        watched = {}
+        members = []
         for old, (owner, key) in places.items():
             new, (bounds, span, master) = cast(Any, owner._parameters[key]), prepared[old]
             weight = new._local_tensor.detach().view(-1)
             slot = Slot(self._names[old], new, new.shape, bounds, span, weight, new.requires_grad, master)
-            watched[len(self.slots)] = owner, key
+            members.append(Member(len(self.slots), slot, owner, key, old._backward_hooks))
             self._add(slot, old)
             self._by_id[id(old)] = slot
             Replaced.mark(old, new)
-        unit.register_forward_pre_hook(partial(_watch_gathered, weakref.ref(self), watched))
+        self._units.append(Unit(unit, members, self._watch))
+
+    def _watch(self, index: int, gathered: nn.Parameter) -> Node:
+        """FSDP2 makes a block's gathered parameters at its first forward, and keeps them from then on."""
+        self._gathered[index] = gathered
+        self._nodes.append(node := watch_gradient(gathered, self._begin, self._after_gathered, index))
+        return node
 
     def _prepare(self, param: nn.Parameter) -> tuple[tuple[int, ...], range, torch.Tensor | None]:
         """Cast `param` for FSDP2, having first taken this rank's master from it."""
@@ -220,6 +236,9 @@ class FullSharding(Sharding):
             # No backward will come to do it, and an edit of a gathered copy would be lost.
             self.wait_for_weights()
             return
+        for state in self._roots:
+            # Backward reads the shards on this stream, and must find forward's edits in them.
+            state._comm_ctx.all_gather_copy_in_stream.wait_stream(state._device_handle.current_stream())
         for leaf in tree_leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
                 leaf.register_hook(partial(_enter_backward, weakref.ref(self)))
@@ -236,11 +255,18 @@ class FullSharding(Sharding):
         if self.loss_scale is not None:
             self.loss_scale.check_applied()
         self.collect()
+        for unit in self._units:
+            unit.keep_edits()
         self._in_backward = True
         self._had_none = {slot for slot in self.slots if slot.grad is None}
         after_backward(self._end)
 
     def _end(self) -> None:
+        for state in self._roots:
+            # FSDP2 misses a pass that begins at no output that it can see, as inside a Distribution.
+            groups = [group for each in state._state_ctx.all_states for group in each._fsdp_param_groups]
+            if any(map(_is_unfinished, groups)):
+                state._root_post_backward_final_callback()
         if self.syncing:
             self._at_end.check()
             self._conclude()
@@ -288,29 +314,28 @@ class FullSharding(Sharding):
             Transfer(self, bucket, set(wanted)).finish()
 
 
+def _is_unfinished(group: Any) -> bool:
+    lent = [param._unsharded_param for param in group.fsdp_params if hasattr(param, "_unsharded_param")]
+    return group._training_state.name == "POST_BACKWARD" or any(param.grad is not None for param in lent)
+
+
 def _take_reduced(owner: weakref.ref[FullSharding], index: int, param: torch.Tensor) -> None:
     if (sharding := owner()) is None or not isinstance(grad := param.grad, DTensor):
         return
     slot = sharding.slots[index]
     param.grad = None
+    if slot.grad is not None and slot.grad.device.type != "cpu":
+        # FSDP2 calls this on a stream of its own, and autograd, for a penalty on the shard, on the main one.
+        for state in sharding._roots:
+            (stream := state._device_handle.current_stream()).wait_stream(
+                state._comm_ctx.reduce_scatter_stream
+            )
+            slot.grad.record_stream(stream)
     with torch.no_grad():
         placements = cast(DTensor, param).placements
         if grad.placements != placements:
             grad = grad.redistribute(placements=placements)
         slot.add_reduced(sharding.deliver(grad._local_tensor.reshape(-1)))
-
-
-def _watch_gathered(owner: weakref.ref[FullSharding], places: dict[int, _Place], *_: Any) -> None:
-    """FSDP2 makes a block's gathered parameters at its first forward, and keeps them from then on."""
-    if places and (sharding := owner()) is not None:
-        torch.compiler.disable(_watch)(sharding, places)
-
-
-def _watch(sharding: FullSharding, places: dict[int, _Place]) -> None:
-    while places:
-        index, (module, key) = places.popitem()
-        param = sharding._gathered[index] = cast(nn.Parameter, module._parameters[key])
-        sharding._nodes.append(watch_gradient(param, sharding._begin, sharding._after_gathered, index))
 
 
 def _before_root(owner: weakref.ref[FullSharding], *_: Any) -> None:

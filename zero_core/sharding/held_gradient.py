@@ -63,6 +63,10 @@ class HeldGradient(torch.Tensor):
         for tensor, slot in slots:
             if slot is None or (name in _ELEMENTWISE and slot.local is not None):
                 raise tensor.refusal(f"{name}()")
+        for _, slot in slots:
+            if name in _ELEMENTWISE and slot and slot.scaled and slot.grad is not None:
+                # Clamping would hide an overflow, but leaves a NaN as it is.
+                slot.grad.nan_to_num_(torch.nan, torch.nan, torch.nan)
         parts = [t for t in targets if not isinstance(t, cls)]
         parts += [part for _, slot in slots if slot for part in (slot.grad, slot.local) if part is not None]
         for part in parts:

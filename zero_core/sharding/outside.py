@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,6 +11,24 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zero_core.errors import ZeroError
+
+# DTensor lacks these, or would draw the same numbers for every rank's part.
+_WRITES_WHOLE = {
+    *("__setitem__", "bernoulli_", "cauchy_", "exponential_", "geometric_", "kaiming_uniform_"),
+    *("log_normal_", "normal_", "random_", "uniform_"),
+}
+# DTensor would answer from this rank's part alone, or not at all.
+_READS_WHOLE = {"item", "tolist", "numpy", "__float__", "__int__", "__bool__"}
+
+
+class Origin(NamedTuple):
+    """The parameter that a tensor comes from."""
+
+    name: str
+    before_gather: Callable[[], None]
+    before_write: Callable[[], None]
+    severed: bool = False
+    """The tensor would be a view of the parameter, but had to be gathered, and so is a copy."""
 
 
 class ShardedWeight(DTensor):
@@ -20,34 +38,39 @@ class ShardedWeight(DTensor):
     mix, which DTensor would refuse without naming a tensor, is refused with the name.
     """
 
-    _origin: tuple[str, Callable[[], None]]
+    _origin: Origin
 
     @classmethod
-    def mark(cls, tensor: torch.Tensor, name: str, before_gather: Callable[[], None]) -> None:
+    def mark(cls, tensor: torch.Tensor, origin: Origin) -> None:
         tensor.__class__ = cls
-        vars(tensor)["_origin"] = name, before_gather
+        vars(tensor)["_origin"] = origin
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         with torch._C.DisableTorchFunctionSubclass():
-            if name == "__set__" or (name == "__get__" and func.__self__.__name__ != "data"):
+            if name == "__set__" or (name == "__get__" and func.__self__.__name__ not in ("data", "T", "mT")):
                 if name == "__set__" and func.__self__.__name__ == "data":
                     return _assign(*args)
                 return func(*args, **kwargs)
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-            origin = next((t._origin for t in tensors if isinstance(t, cls) and "_origin" in vars(t)), None)
-            if origin is None:
+            source = next((t for t in tensors if isinstance(t, cls) and "_origin" in vars(t)), None)
+            if source is None:
                 return func(*args, **kwargs)
+            written = _written(name, args, kwargs)
+            for target in written:
+                _before_write(target, name)
+            needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+            if name in _READS_WHOLE:
+                return func(_whole(source.detach(), source._origin), *args[1:], **kwargs)
+            # torch.nn.init's functions switch gradients off themselves.
+            if written and name in _WRITES_WHOLE and not (args and needs_gradient):
+                return _write_whole(func, args, kwargs, written[0], source._origin)
             if any(not isinstance(t, DTensor) and t.ndim for t in tensors):
-                return _mixed(func, name, args, kwargs, origin)
-            if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
-                return _differentiable(func(*args, **kwargs), origin)
+                return _mixed(func, name, args, kwargs, source._origin)
             result = func(*args, **kwargs)
-            if type(result) is DTensor:
-                cls.mark(result, *origin)
-            return result
+            return tree_map_only(DTensor, lambda each: _derived(each, source), result)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
@@ -61,19 +84,57 @@ class ShardedWeight(DTensor):
             return self.detach()
 
 
-def _differentiable(result: Any, origin: tuple[str, Callable[[], None]]) -> Any:
+def _derived(result: DTensor, source: ShardedWeight) -> torch.Tensor:
+    origin = source._origin
     if type(result) is not DTensor:
         return result
-    if result.ndim == 0:
-        # A penalty on the weights, on its way to being added to a plain loss.
-        origin[1]()
-        return result.full_tensor()
-    ShardedWeight.mark(result, *origin)
+    shared = result._local_tensor.untyped_storage() is source._local_tensor.untyped_storage()
+    severed = origin.severed if shared else result._is_view()
+    if result.ndim == 0 and not severed:
+        # A norm to log, or a penalty on its way to being added to a plain loss.
+        return result.to_local() if result.placements[0].is_replicate() else _whole(result, origin)
+    ShardedWeight.mark(result, origin._replace(severed=severed))
     return result
+
+
+def _whole(tensor: DTensor, origin: Origin) -> torch.Tensor:
+    getattr(tensor, "_origin", origin).before_gather()
+    return tensor.full_tensor()
+
+
+def _written(name: str, args: Any, kwargs: Any) -> list[DTensor]:
+    in_place = name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__") or (
+        name.endswith("_") and not name.endswith("__") and name not in ("requires_grad_", "detach_")
+    )
+    first = args[0] if args else kwargs.get("tensor")
+    return [t for t in tree_leaves((first if in_place else (), kwargs.get("out"))) if isinstance(t, DTensor)]
+
+
+def _before_write(target: DTensor, name: str) -> None:
+    if (origin := vars(target).get("_origin")) is None:
+        return
+    if origin.severed:
+        raise ZeroError(
+            f"{origin.name} is sharded at stage 3, so a slice of its rows is a copy, and {name}() would not "
+            "change the parameter. Assign in one step, as in weight.data[index] = value."
+        )
+    origin.before_write()
+
+
+@torch.no_grad()
+def _write_whole(func: Any, args: Any, kwargs: Any, target: DTensor, origin: Origin) -> DTensor:
+    whole = _whole(target, origin)
+    args, kwargs = tree_map_only(
+        DTensor, lambda t: whole if t is target else _whole(t, origin), (args, kwargs)
+    )
+    func(*args, **kwargs)
+    target.copy_(_shard_like(whole, target))
+    return target
 
 
 def _assign(target: ShardedWeight, source: torch.Tensor) -> None:
     """`param.data = source`, done as a copy, since FSDP2 keeps its own view of the memory."""
+    _before_write(target, "data")
     if not isinstance(source, DTensor):
         source = _shard_like(source, target)
     with torch.no_grad():
@@ -85,22 +146,12 @@ def _shard_like(whole: torch.Tensor, target: DTensor) -> DTensor:
     return distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
 
 
-def _mixed(func: Any, name: str, args: Any, kwargs: Any, origin: tuple[str, Callable[[], None]]) -> Any:
+def _mixed(func: Any, name: str, args: Any, kwargs: Any, origin: Origin) -> Any:
     sharded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DTensor)]
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sharded)
-    in_place = name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__") or (
-        name.endswith("_") and not name.endswith("__")
-    )
-    written = [
-        t for t in tree_leaves((args[0] if in_place else (), kwargs.get("out"))) if isinstance(t, DTensor)
-    ]
+    written = _written(name, args, kwargs)
     if not needs_gradient and not written:
-
-        def gather(tensor: DTensor) -> torch.Tensor:
-            getattr(tensor, "_origin", origin)[1]()
-            return tensor.full_tensor()
-
-        args, kwargs = tree_map_only(DTensor, gather, (args, kwargs))
+        args, kwargs = tree_map_only(DTensor, lambda tensor: _whole(tensor, origin), (args, kwargs))
         return func(*args, **kwargs)
     if not needs_gradient and name in ("copy_", "add_", "sub_", "mul_", "div_", "lerp_") and written:
         rest = [
@@ -111,8 +162,8 @@ def _mixed(func: Any, name: str, args: Any, kwargs: Any, origin: tuple[str, Call
         ]
         return func(args[0], *rest, **kwargs)
     raise ZeroError(
-        f"{origin[0]} is sharded at stage 3 except while its own block runs forward, so {name}() cannot use "
-        "it beside a plain tensor here. Call the block, or set zero.wrap so that this code is inside the "
+        f"{origin.name} is sharded at stage 3 except while its own block runs forward, so {name}() cannot "
+        "use it beside a plain tensor here. Call the block, or set zero.wrap so that this code is inside the "
         "same block as the parameter. To read whole weights call model.full_state_dict(), and to write them "
         "model.load_state_dict()."
     )

@@ -37,6 +37,8 @@ class Slot:
     """Whether this rank, of those with the same part, counts it in a norm."""
     visible: bool = False
     """Whether the reduced gradient is whole and fit to be `param.grad`."""
+    scaled: bool = False
+    """Whether an infinite gradient means an overflow, which must still be there for the step to see."""
     share: Share | None = None
     """Under tensor parallelism, where the parameter lies in the plain model's."""
     grad: torch.Tensor | None = None
@@ -110,7 +112,9 @@ class Slot:
         weight = self.weight if weight is None else weight
         if self.master is None:
             return weight
-        if weight.device == self.master.device and next(_edits(self.master, weight), None) is None:
+        weight = weight.to(self.master.device)
+        # Worth a wait for the device, which would otherwise hold a second copy of every master.
+        if not any(edited.any() for _, _, edited in _edits(self.master, weight)):
             return self.master
         merged = self.master.clone()
         for master, part, edited in _edits(merged, weight):

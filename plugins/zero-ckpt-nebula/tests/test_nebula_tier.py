@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from zero_ckpt_nebula.folders import tier_folder
 
 import engines
+from engines.sdk import CheckpointConfig
 from engines.testing import Faults, RankError, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::engines.CheckpointWarning")
@@ -253,3 +255,12 @@ def test_a_tier_that_cannot_be_made_brings_the_fallback(tmp_path):
 def test_bad_options_are_refused(tmp_path, option):
     with pytest.raises(engines.ConfigError, match=next(iter(option))):
         engines.Checkpointer(tmp_path, writer={"type": "nebula", **option})
+
+
+def test_each_url_has_a_tier_of_its_own_whatever_its_credentials(tmp_path):
+    def tier(url):
+        return tier_folder(str(tmp_path), CheckpointConfig(directory=url))
+
+    different = ["s3://b/run#1", "s3://b/run#2", "abfs://one@account/run", "abfs://two@account/run"]
+    assert len(set(map(tier, different))) == len(different)
+    assert tier("s3://KEY:se/cret@b") == tier("s3a://b/") == tier("S3://KEY:other@b")

@@ -11,12 +11,13 @@ import stat
 import tempfile
 import time
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from engines.sdk import CheckpointConfig
 
 _RAM_DISK = "/dev/shm"
 _UNUSED_SECONDS = 60
+# A secret key may hold a slash. A name with no password may be an Azure container's, and so stays.
+_CREDENTIALS = re.compile(r"^[^/@:]*:(?!\d+/).*@|\?[^/]*=.*")
 
 
 def tier_folder(local_path: str | None, config: CheckpointConfig) -> Path:
@@ -29,7 +30,7 @@ def tier_folder(local_path: str | None, config: CheckpointConfig) -> Path:
     if not os.access(root, os.W_OK | os.X_OK):
         raise PermissionError(errno.EACCES, "The local tier cannot be written", str(root))
     identity = _identity(config)
-    label = re.sub(r"[^\w-]+", "_", identity.rpartition("/")[2], flags=re.ASCII)[:40]
+    label = re.sub(r"[^\w-]+", "_", re.split("[/@]", identity)[-1], flags=re.ASCII)[:40]
     return root / f"{label}-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]}"
 
 
@@ -38,11 +39,12 @@ def _identity(config: CheckpointConfig) -> str:
     directory = str(config.directory).removeprefix("file://")
     if "://" not in directory:
         return os.path.realpath(os.path.expanduser(directory))
-    url, options = urlsplit(directory), config.storage_options
+    scheme, _, rest = directory.partition("://")
+    scheme, options = scheme.lower().replace("s3a", "s3"), config.storage_options
     client = options.get("client_kwargs") or {}
     endpoint = options.get("endpoint_url") or client.get("endpoint_url") or options.get("account_name")
-    endpoint = endpoint or os.environ.get("AWS_ENDPOINT_URL", "")
-    return f"{endpoint} {url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
+    endpoint = endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
+    return f"{endpoint} {scheme}://{_CREDENTIALS.sub('', rest).rstrip('/')}"
 
 
 def _private_root() -> Path:

@@ -101,6 +101,19 @@ def test_a_base_weight_that_was_unfrozen_is_not_lost(tmp_path):
     assert_same(logits(peft.PeftModel.from_pretrained(base, tmp_path / "out")), logits(model))
 
 
+def test_an_optimizer_over_all_parameters_does_not_bring_the_base_along(tmp_path):
+    model = peft.get_peft_model(build("untied"), CONFIGS["lora"]())
+    model.base_model.model.model.norm.requires_grad_()
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(input_ids=torch.tensor([[1, 2]])).logits.sum().backward()
+    optimizer.step()
+    export_checkpoint(
+        save({"model": model, "optimizer": optimizer}, tmp_path / "in"), tmp_path / "out", to="peft"
+    )
+    keys = load_file(tmp_path / "out/adapter_model.safetensors")
+    assert [key for key in keys if ".lora_" not in key] == ["base_model.model.model.norm.weight"]
+
+
 def test_the_wrong_kind_of_model_is_refused(tmp_path):
     with pytest.raises(ConversionError, match="Export it to peft"):
         export_checkpoint(imported("peft_lora", tmp_path / "a").path, tmp_path / "out", to="hf")

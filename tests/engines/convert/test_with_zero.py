@@ -125,6 +125,31 @@ def test_transformers_and_peft_open_what_every_stage_writes(tmp_path):
     run_ranks(export_and_open, 2, tmp_path)
 
 
+def export_unfrozen_norms(folder):
+    import peft
+
+    from tests.zero_core.hybrid.llama import llama, train
+    from zero_core import ZeroPlugin
+
+    model = peft.get_peft_model(llama(), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    norms = {name: weight.requires_grad_() for name, weight in model.named_parameters() if "norm" in name}
+    with ZeroPlugin(pp_size=2) as zero:
+        model, optimizer = zero.configure(model, torch.optim.AdamW(model.parameters()))
+        train(zero, optimizer, range(1))
+        for name, weight in model.named_parameters():
+            if "input_layernorm" in name:
+                weight.requires_grad_(False)
+        model.save_pretrained(folder).wait()
+        whole = model.full_state_dict()
+    saved = load_file(folder / "adapter_model.safetensors")
+    assert_same({key: saved[key] for key in saved if ".lora_" not in key}, {key: whole[key] for key in norms})
+
+
+@pytest.mark.slow
+def test_an_adapter_keeps_the_base_weights_that_any_pipeline_stage_has_trained(tmp_path):
+    run_ranks(export_unfrozen_norms, 2, tmp_path)
+
+
 RUNS = {
     "toy_stage0_fp32": (3, "fp32", 1e-5),
     "toy_stage1_round_robin": (2, "fp32", 1e-5),

@@ -91,7 +91,8 @@ def _compare(make_model=Net, make_optimizer=adamw, *, tolerance=1e-5, passes=1, 
             close(optimizer.grad_norm, norm.item())
         assert_close(model, reference, tolerance)
         with torch.no_grad():
-            close(zero.pipeline_step(own, _mse), _mse(reference(own[0]), own[1]))
+            loss = zero.pipeline_step(own, _mse, micro_batches=micro_batches)
+            close(loss, _mse(reference(own[0]), own[1]))
         assert not model.full_grads()
         return zero, model, optimizer, reference, plain
 
