@@ -16,8 +16,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import engines
-from engines.config import CheckpointConfig, Config, ConfigSource, ZeroConfig, load_config
-from zero_core import lora, memory, precision, topology, wrapping
+from engines.config import CheckpointConfig, Config, ConfigSource, load_config
+from zero_core import advice, lora, memory, precision, topology, wrapping
 from zero_core.errors import ZeroError, ZeroWarning
 from zero_core.gradients import Gradients
 from zero_core.hybrid import batches
@@ -32,11 +32,6 @@ if TYPE_CHECKING:
     from engines import Checkpointer, SaveHandle
     from zero_core.data.loader import Loader
     from zero_core.hybrid.schedule import Pipeline
-
-_FP16_KEYS = (
-    *("initial_scale", "min_scale", "max_scale"),
-    *("growth_factor", "backoff_factor", "growth_interval", "hysteresis"),
-)
 
 
 class ZeroPlugin(Plugin):
@@ -58,7 +53,7 @@ class ZeroPlugin(Plugin):
     ) -> None:
         self.config: Config = load_config(config, zero=zero, checkpoint=checkpoint)
         settings = self.config.zero
-        _warn_of_idle_keys(settings)
+        advice.warn_of_idle_keys(settings)
         if settings.verbose:
             _show_log()
         self._topology = topology.join(self, settings.extra_dp_size, settings.tp_size, settings.pp_size)
@@ -192,8 +187,8 @@ class ZeroPlugin(Plugin):
 
             self._pipelines[zero_model] = Pipeline(stage, sharding)
         for kind, values in (("model", [zero_model]), ("optimizer", wrapped), ("scheduler", schedulers)):
-            for value in values:
-                self._register(kind, value)
+            for each in values:
+                self._register(kind, each)
         if optimizers:
             self._warn_if_late("configure()", "this model and its optimizer start afresh")
         if settings.verbose:
@@ -349,7 +344,7 @@ class ZeroPlugin(Plugin):
             raise ZeroError(
                 f"extra has the key {taken[0]!r}, which the plugin saves itself. Use another name."
             )
-        _warn_of_unsaved_scheduler(state := state | dict(extra or {}))
+        advice.warn_of_unsaved_scheduler(state := state | dict(extra or {}))
         return state
 
     def _check_open(self) -> None:
@@ -385,37 +380,6 @@ class ZeroPlugin(Plugin):
 
 def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, Sequence) else [value]
-
-
-def _warn_of_idle_keys(config: ZeroConfig) -> None:
-    """A warning, not an error, so that one file serves while its stage or precision is varied."""
-    needs = {
-        "stage 3": (config.stage == 3, ("wrap", "reshard_after_forward")),
-        "stage 1 or 2": (config.stage in (1, 2), ("overlap_allgather",)),
-        "stage 0, 1 or 2": (config.stage < 3, ("overlap_communication",)),
-        "precision fp16": (config.precision == "fp16", _FP16_KEYS),
-        "precision bf16 or fp16": (config.precision != "fp32", ("master_weights", "cast_inputs")),
-    }
-    for need, (met, keys) in needs.items():
-        idle = [f"zero.{key}" for key in keys if getattr(config, key) != ZeroConfig.model_fields[key].default]
-        if idle and not met:
-            warnings.warn(f"{', '.join(idle)}: no effect without {need}.", ZeroWarning, stacklevel=3)
-
-
-def _warn_of_unsaved_scheduler(state: Mapping[str, Any]) -> None:
-    if any("sched" in str(key).lower() or hasattr(value, "last_epoch") for key, value in state.items()):
-        return
-    wrappers = [value for value in state.values() if isinstance(value, ZeroOptimizer)]
-    # torch's schedulers leave this mark on the step of the optimizer that they are given.
-    if any(
-        hasattr(o.step, "_wrapped_by_lr_sched") for each in wrappers for o in (each, each._inner.optimizer)
-    ):
-        warnings.warn(
-            "the optimizer has a scheduler that is not being saved, so a resume would start its schedule "
-            'again. Give it to configure(), or pass {"scheduler": scheduler} to save() and resume().',
-            ZeroWarning,
-            stacklevel=4,
-        )
 
 
 def _show_log() -> None:

@@ -10,24 +10,25 @@ from __future__ import annotations
 import time
 import uuid
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from zero_core.errors import ZeroError
 
 
-def fresh_store() -> tuple[dist.Store, int, int]:
+def fresh_store() -> tuple[Store, int, int]:
     """The store, this rank and the world size, from torchrun's environment. Collective."""
-    shared, rank, world = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore("zero-ckpt", shared)
+    shared, rank, world = next(rendezvous("env://"))
+    store = PrefixStore("zero-ckpt", shared)
     if rank:
         attempt = store.get(f"ticket-{store.add('tickets', 1)}").decode()
         store.add(f"{attempt}-told", 1)
     else:
         attempt = _announce(store, world - 1, shared.timeout.total_seconds())
-    return dist.PrefixStore(attempt, store), rank, world
+    return PrefixStore(attempt, store), rank, world
 
 
-def _announce(store: dist.Store, others: int, patience: float) -> str:
+def _announce(store: Store, others: int, patience: float) -> str:
     attempt, deadline = uuid.uuid4().hex, time.monotonic() + patience
     answered = max(store.add("tickets", 0) - others, 0)
     while (told := store.add(f"{attempt}-told", 0)) < others:

@@ -29,7 +29,8 @@ class Topology:
         world = dist.get_world_size()
         _check_sizes(world, extra_dp_size=replicas, tp_size=tp_size, pp_size=pp_size)
         shards = world // (replicas * tp_size * pp_size)
-        self.rank, self.device = dist.get_rank(), _device()
+        self.rank: int = dist.get_rank()
+        self.device = _device()
         # Naming a backend makes a new group even for all ranks, so that collectives which the user runs in
         # backward cannot fall between ours. On the CPU, ours are tagged messages.
         own = None if self.device.type == "cpu" else dict.fromkeys(_AXES, _backends()[self.device.type])
@@ -59,7 +60,8 @@ class Topology:
         self.world_group: dist.ProcessGroup = (
             dist.new_group(backend="gloo", timeout=timeout) if self.model_groups else self.host_group
         )
-        self.data_size, self.data_rank = self.data_group.size(), self.data_group.rank()
+        self.data_size: int = self.data_group.size()
+        self.data_rank: int = self.data_group.rank()
 
     def group_for(self, tensor: torch.Tensor) -> dist.ProcessGroup:
         """The group of the data ranks that can carry `tensor`."""

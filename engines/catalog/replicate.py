@@ -82,9 +82,10 @@ class Replica:
                 return
             self.started = True
         tickets = [replace(ticket, control=self._control) for ticket in self._tickets]
-        for ticket in tickets if after is not None else ():
-            ticket.await_turn = after and (lambda: after.join(self._control))
-            ticket.base = after._commits.get(ticket.rank) if after and incremental else None
+        if after is not None:
+            for ticket in tickets:
+                ticket.await_turn = lambda: after.join(self._control)
+                ticket.base = after._commits.get(ticket.rank) if incremental else None
         threading.Thread(
             target=self._run, args=(tickets, threads), name="zero-ckpt-persist", daemon=True
         ).start()

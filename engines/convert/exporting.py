@@ -207,9 +207,8 @@ def _opened(
 def _refuse_named_folders(directory: Path) -> None:
     """A trainer names its checkpoints itself, and the one to release may be the best and not the last."""
     if found := sorted(directory.glob(f"*/{MANIFEST}"), key=os.path.getmtime):
-        raise ConversionError(
-            f"{directory} is a folder of checkpoints. Give one of them, such as {printable(found[-1].parent)}."
-        )
+        newest = printable(found[-1].parent)
+        raise ConversionError(f"{directory} is a folder of checkpoints. Give one of them, such as {newest}.")
 
 
 def _as_lazy(opened: Checkpoint) -> _Opened:

@@ -344,7 +344,7 @@ def _has_targets(live: Any) -> bool:
 
 def _is_opaque(live: Any) -> bool:
     """Neither a value nor a placeholder. Putting a dict in its place would leave it unloaded, in silence."""
-    values = Mapping | Sequence | int | float | EllipsisType | None
+    values = (Mapping, Sequence, int, float, EllipsisType, type(None))
     return not (isinstance(live, values) or type(live) is object or codec_for(live))
 
 

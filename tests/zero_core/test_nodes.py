@@ -92,7 +92,7 @@ def test_an_elastic_job_goes_on_without_a_lost_node(tmp_path):
 
 def test_each_attempt_gets_an_empty_store_that_all_its_ranks_share(monkeypatch):
     kept, places = dist.HashStore(), []
-    monkeypatch.setattr(dist, "rendezvous", lambda url: iter([places.pop()]))
+    monkeypatch.setattr(rendezvous, "rendezvous", lambda url: iter([places.pop()]))
 
     def attempt(world):
         places.extend((kept, rank, world) for rank in range(world))

@@ -69,9 +69,8 @@ def _check_optimizers(
 ) -> None:
     cut_up = {param for param in model.parameters() if is_dtensor(param)}
     for module, style in styles.items():
-        if isinstance(style, ColwiseParallel | RowwiseParallel):
-            cut_up.update(module.parameters())
-        elif not isinstance(style, str) and not type(style).__module__.startswith("torch."):
+        is_users = not isinstance(style, str) and not type(style).__module__.startswith("torch.")
+        if is_users or isinstance(style, ColwiseParallel | RowwiseParallel):
             cut_up.update(module.parameters())
     for optimizer in given:
         kind, cut = type(optimizer).__name__, finest_cut(optimizer)

@@ -49,6 +49,7 @@ def split(batch: Any, most: int) -> list[Any]:
 
 
 def loss_of(model: Callable[..., Any], micro: Any, loss_fn: LossFn | None) -> torch.Tensor:
+    target: Any
     if isinstance(micro, dict):
         output, target = model(**micro), micro
     elif isinstance(micro, torch.Tensor):

@@ -28,5 +28,7 @@ class Generators(NamedTuple):
             torch.get_device_module(device).set_rng_state(self.accelerator)
 
     def same_as(self, other: Generators) -> bool:
-        pairs = zip((*self.numpy, *self[2:]), (*other.numpy, *other[2:]), strict=True)
-        return self.python == other.python and all(np.array_equal(own, its) for own, its in pairs)
+        return self.python == other.python and all(map(np.array_equal, self._arrays(), other._arrays()))
+
+    def _arrays(self) -> list[Any]:
+        return [*self.numpy, self.host, self.accelerator]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -20,7 +20,7 @@ SUMMED = "replicated_with_grad_allreduce"
 Style = ParallelStyle | str
 
 # The names that Hugging Face's plans use.
-_NAMED = {
+_NAMED: dict[str, Callable[[], Style]] = {
     "colwise": ColwiseParallel,
     "rowwise": RowwiseParallel,
     "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
@@ -66,8 +66,7 @@ def _style(pattern: str, value: object) -> Style:
     if isinstance(value, ParallelStyle):
         return value
     if isinstance(value, str) and value in _NAMED:
-        style: Style = _NAMED[value]()
-        return style
+        return _NAMED[value]()
     raise ZeroError(
         f"the tensor-parallel plan has {value!r} for {pattern}. Give configure() a tp_plan whose values are "
         f"PyTorch's styles, such as ColwiseParallel(), or the names {', '.join(_NAMED)}."

@@ -109,7 +109,8 @@ def parallelize(
 def _show(owner: nn.Module, key: str, view: _View) -> None:
     if "_tp_views" not in vars(owner):
         vars(owner)["_tp_views"] = {}
-        owner.__class__ = _viewing(type(owner))
+        base: Any = type(owner)
+        owner.__class__ = _viewing(base)
     vars(owner)["_tp_views"][key] = view
 
 

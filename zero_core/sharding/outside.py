@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -63,7 +63,7 @@ class ShardedWeight(DTensor):
                 _before_write(target, name)
             needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
             if name in _READS_WHOLE:
-                return func(_whole(source.detach(), source._origin), *args[1:], **kwargs)
+                return func(_whole(cast(DTensor, source.detach()), source._origin), *args[1:], **kwargs)
             # torch.nn.init's functions switch gradients off themselves.
             if written and name in _WRITES_WHOLE and not (args and needs_gradient):
                 return _write_whole(func, args, kwargs, written[0], source._origin)

@@ -63,8 +63,8 @@ class Unit:
 
     @property
     def is_idle(self) -> bool:
-        groups = self._state._fsdp_param_groups
-        return all(each._training_state.name == "IDLE" for each in (self._state, *groups))
+        parts: list[Any] = [self._state, *self._state._fsdp_param_groups]
+        return all(part._training_state.name == "IDLE" for part in parts)
 
     def release(self) -> None:
         self.keep_edits()
