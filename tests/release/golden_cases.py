@@ -97,6 +97,25 @@ def zero_job(zero):
     return *zero.configure(model, optimizer, scheduler), scheduler, loader
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, shard):
+        self.shard = shard
+
+    def __iter__(self):
+        return (torch.full((7,), self.shard + index / 8) for index in range(8))
+
+
+def hybrid_job(zero, **plan):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(7, 6), nn.Dropout(0.5), nn.Linear(6, 5))
+    loader = zero.prepare_dataloader(Stream(zero.data_rank), batch_size=1, sharded=True)
+    return *zero.configure(model, torch.optim.AdamW(model.parameters()), **plan), loader
+
+
+def node_state(rank):
+    return {"replicated": torch.arange(1000), "own": engines.PerRank(torch.full((2,), rank))}
+
+
 def _checkpointer(directory, **keys):
     tickets._writer = dict  # No user's or host's name goes into the repository.
     return {"directory": directory, **keys}
@@ -116,6 +135,29 @@ def _write_stage(directory, stage):
         zero.save(2).wait()
         weights = {f"model/{key}": value.clone() for key, value in model.full_state_dict().items()}
         return weights, next(batches)
+
+
+def _write_hybrid(directory):
+    with ZeroPlugin(stage=1, tp_size=2, checkpoint=_checkpointer(directory)) as zero:
+        model, optimizer, loader = hybrid_job(zero, tp_plan={"0": "colwise", "2": "rowwise"})
+        optimizer.backward(model(next(iter(loader))).square().mean())
+        optimizer.step()
+        zero.save(1).wait()
+        return named(model, optimizer), torch.rand(3)
+
+
+def named(model, optimizer):
+    found = {f"model/{key}": value.clone() for key, value in model.full_state_dict().items()}
+    state = optimizer.state_dict()["state"]
+    for index, (name, _) in enumerate(model.module.named_parameters()):
+        found |= {f"optimizer/{name}/{key}": value.clone() for key, value in state[index].items()}
+    return dict(sorted(found.items()))
+
+
+def _write_nodes(directory):
+    rank = dist.get_rank()
+    with engines.Checkpointer(**_checkpointer(directory / f"node{rank}")) as checkpointer:
+        checkpointer.save(1, node_state(rank))
 
 
 def _write_ranks(directory):
@@ -144,6 +186,10 @@ def write_all(folder):
             f"optimizer/{name}/{key}": value for name, own in saved.items() for key, value in own.items()
         }
         safetensors.torch.save_file(expected, folder / f"stage{stage}" / "expected.safetensors")
+    results = run_ranks(_write_hybrid, 4, folder / "hybrid")
+    expected = results[0][0] | {"next_draws": torch.stack([draws for _, draws in results])}
+    safetensors.torch.save_file(expected, folder / "hybrid" / "expected.safetensors")
+    run_ranks(_write_nodes, 2, folder / "nodes")
     run_ranks(_write_ranks, 4, folder / "ranks")
     with engines.Checkpointer(
         **_checkpointer(folder / "trainable_only", trainable_only=True)

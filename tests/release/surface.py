@@ -32,7 +32,7 @@ ENGINES = ["torch", "fast", "pinned", "decoupled", "nebula", "datastates"]
 RECEIVED = {
     *("Checkpoint", "LoadContext", "LoadResult", "SaveContext", "SaveHandle", "Stored"),
     *("ExportHandle", "ExportResult", "ImportResult"),
-    *("Commit", "Replica", "Sink", "Snapshot", "Transaction"),
+    *("Commit", "Replica", "Sink", "SinkStream", "Snapshot", "SnapshotFile", "Ticket", "Transaction"),
     *("Loader", "ZeroModel", "ZeroOptimizer"),
 }
 COMMANDS = ["engines.cli", "engines.bench.command", "zero_core.bench.command"]

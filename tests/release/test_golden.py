@@ -37,11 +37,8 @@ def resume_each_stage():
         ) as zero:
             model, optimizer, scheduler, loader = golden_cases.zero_job(zero)
             assert zero.resume() == 2
-            found = {f"model/{key}": value for key, value in model.full_state_dict().items()}
+            found = golden_cases.named(model, optimizer)
             found["next_batch"] = next(iter(loader))[:, 0].sort().values
-            state = optimizer.state_dict()["state"]
-            for index, (name, _) in enumerate(model.module.named_parameters()):
-                found |= {f"optimizer/{name}/{key}": value for key, value in state[index].items()}
             assert_same(dict(sorted(found.items())), dict(sorted(expected.items())))
             assert scheduler.get_last_lr() == [optimizer.param_groups[0]["lr"]] == [0.0025]
             assert precision != "fp16" or optimizer.loss_scale == 64
@@ -49,6 +46,33 @@ def resume_each_stage():
 
 def test_a_job_at_each_stage_resumes():
     run_ranks(resume_each_stage, 1)
+
+
+def resume_hybrid():
+    expected = safetensors.torch.load_file(GOLDEN / "hybrid" / "expected.safetensors")
+    with ZeroPlugin(stage=2, tp_size=2, checkpoint={"directory": GOLDEN / "hybrid"}) as zero:
+        model, optimizer, loader = golden_cases.hybrid_job(zero, tp_plan={"0": "colwise_gather_output"})
+        assert zero.resume() == 1
+        assert_same(torch.rand(3), expected.pop("next_draws")[zero.rank])
+        assert_same(golden_cases.named(model, optimizer), dict(sorted(expected.items())))
+        assert next(iter(loader))[0, 0] == zero.data_rank + 1 / 8
+
+
+def test_a_tensor_parallel_job_resumes_with_its_generators_and_streams():
+    run_ranks(resume_hybrid, 4)
+
+
+def resume_on_nodes():
+    rank = torch.distributed.get_rank()
+    state = {"replicated": torch.zeros(1000, dtype=torch.int64), "own": engines.PerRank(None)}
+    with engines.Checkpointer(GOLDEN / "nodes" / f"node{1 - rank}") as checkpointer:
+        assert checkpointer.resume(state) == 1
+    expected = golden_cases.node_state(rank)
+    assert_same((state["replicated"], state["own"].value), (expected["replicated"], expected["own"].value))
+
+
+def test_a_checkpoint_on_node_local_disks_resumes():
+    run_ranks(resume_on_nodes, 2)
 
 
 def test_boxes_and_per_rank_state():
@@ -84,7 +108,7 @@ def agree(independent, ours):
     return 0
 
 
-@pytest.mark.parametrize("case", sorted(path.name for path in GOLDEN.iterdir()))
+@pytest.mark.parametrize("case", sorted(path.parent.name for path in GOLDEN.glob("*/step-*")))
 def test_a_reader_written_from_the_docs_reads_the_released_checkpoints(case):
     assert agree(independent_reader.read(newest(case)), engines.load(newest(case))) > 0
 
