@@ -18,7 +18,7 @@ from engines.state.paths import child_name
 from engines.state.protocol import SaveContext
 from engines.state.sharded import Computed, PerRank, Sharded, Spread, is_dtensor
 from engines.state.survey import Survey
-from engines.state.tensors import DTYPE_NAMES, NO_MEMORY, lacks_memory
+from engines.state.tensors import DTYPE_NAMES, NO_MEMORY, UNINITIALISED, lacks_memory
 
 Leaf = Sharded | Computed
 _AS_IS = (str, bool, type(None))
@@ -182,9 +182,13 @@ class Capture:
             except StateMismatch as error:
                 raise _refusal(name, str(error)) from None
         elif isinstance(value, Optimizer):
+            if reason := optimizers.unsupported(value):
+                raise _refusal(name, reason)
             state = optimizers.optimizer_state(value, self._survey, context)
         elif is_stateful(value):
             state = value.state_dict()
+        elif nn.parameter.is_lazy(value):
+            raise _refusal(name, UNINITIALISED)
         else:
             kind = type(value).__qualname__
             raise _refusal(

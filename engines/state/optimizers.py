@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from engines.errors import printable
 from engines.state.protocol import SaveContext
 from engines.state.sharded import Sharded, Spread, is_dtensor
 from engines.state.stored import Stored
+from engines.state.tensors import UNINITIALISED
 
 if TYPE_CHECKING:
     from engines.state.restore import LoadContext
@@ -153,6 +155,16 @@ def _indexed(optimizer: Optimizer, packed: Any) -> dict[int, torch.Tensor] | Non
     return dict(zip(numbers, parameters, strict=True)) if len(numbers) == len(parameters) else None
 
 
+def unsupported(optimizer: Optimizer) -> str | None:
+    """Why its state can be neither saved nor loaded, where torch's own error would mislead."""
+    # By class name, since importing the class is slow.
+    if any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(optimizer).__mro__):
+        return "a ZeroRedundancyOptimizer has a state dict on one rank only; use ZeroPlugin at stage 1"
+    if any(is_lazy(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+        return UNINITIALISED
+    return None
+
+
 def optimizer_state(optimizer: Optimizer, survey: Survey, context: SaveContext) -> Any:
     packed = optimizer.state_dict()
     parameters = _indexed(optimizer, packed)
@@ -175,6 +187,9 @@ def optimizer_state(optimizer: Optimizer, survey: Survey, context: SaveContext) 
 
 
 def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) -> None:
+    if reason := unsupported(optimizer):
+        context.mismatch(reason)
+        return
     packed = optimizer.state_dict()
     parameters = _indexed(optimizer, packed)
     if parameters is None:

@@ -13,6 +13,7 @@ from engines.format.regions import Box, split_range
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 NO_MEMORY = "it has no memory of its own: its storage was freed, or it is a subclass that wraps other tensors"
+UNINITIALISED = "a lazy module has not made its tensors yet; run one forward pass first"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

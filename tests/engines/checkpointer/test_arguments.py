@@ -108,3 +108,15 @@ def test_a_renamed_step_is_not_passed_over_in_silence(tmp_path):
         (tmp_path / "step-00000007").rename(tmp_path / "best")
         with pytest.warns(engines.CheckpointWarning, match="rename it step-00000007"):
             assert ckpt.resume({"a": 0}) == 0
+
+
+def test_a_lazy_module_that_has_not_run_is_named(tmp_path):
+    model, lazy = torch.nn.Linear(2, 2), torch.nn.LazyLinear(2)
+    with engines.Checkpointer(tmp_path) as checkpointer:
+        with pytest.raises(engines.SaveFailed, match=r"model/weight .* one forward pass"):
+            checkpointer.save(1, {"model": lazy})
+        checkpointer.save(1, {"model": model, "optimizer": torch.optim.SGD(model.parameters())})
+        with pytest.raises(engines.StateMismatch, match=r"optimizer: .* one forward pass"):
+            checkpointer.load({"model": lazy, "optimizer": torch.optim.SGD(lazy.parameters())})
+        checkpointer.load({"model": lazy})
+    assert torch.equal(lazy.weight, model.weight)

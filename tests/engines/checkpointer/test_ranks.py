@@ -227,3 +227,18 @@ def subgroup_job(directory):
 
 def test_a_checkpointer_of_some_ranks_or_of_one(tmp_path):
     assert run_ranks(subgroup_job, 3, tmp_path) == [[0], [1, 2], [1, 2]]
+
+
+def save_torchs_zero(directory):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    state = {"optimizer": ZeroRedundancyOptimizer(mlp(0).parameters(), torch.optim.AdamW)}
+    with (
+        engines.Checkpointer(directory) as checkpointer,
+        pytest.raises(engines.SaveFailed, match="use ZeroPlugin"),
+    ):
+        checkpointer.save(1, state)
+
+
+def test_torchs_own_zero_optimizer_is_refused_on_every_rank(tmp_path):
+    run_ranks(save_torchs_zero, 2, tmp_path)
