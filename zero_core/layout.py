@@ -64,6 +64,13 @@ class Layout:
     groups: dict[torch.optim.Optimizer, list[list[optimizers.Slot]]] = field(default_factory=dict)
     """Under a pipeline, each optimizer's groups as they were before the split."""
 
+    def room_for(self, param: nn.Parameter) -> int:
+        """The most elements that any tensor-parallel rank has of `param`."""
+        if (share := self.shares.get(param)) is None or not share.shape.numel():
+            return param.numel()
+        length = share.shape[share.dim]
+        return share.shape.numel() // length * -(-length // share.mesh.size())
+
     def with_aliases(self, entries: dict[str, Any]) -> dict[str, Any]:
         """Add the keys under which other stages have the same values, so that all see the same ties."""
         if not self.ties:

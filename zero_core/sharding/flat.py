@@ -39,7 +39,10 @@ class FlatSharding(Sharding):
         super().__init__(module, config, topology, loss_scale, layout)
         dtypes = precision.working_dtypes(module, config.precision)
         params = list(dtypes)
-        items = [Item(p.numel(), dtypes[p], p.requires_grad, cuts[p], p in layout.ties) for p in params]
+        # Tensor-parallel ranks must cut the weights that they have in common at the same places.
+        items = [
+            Item(layout.room_for(p), dtypes[p], p.requires_grad, cuts[p], p in layout.ties) for p in params
+        ]
         self.buckets = plan_buckets(items, config.reduce_bucket_size, topology.shard_size)
         self._cuts: dict[Slot, Cut] = {}
         self._flats: list[torch.Tensor] = []
@@ -47,7 +50,7 @@ class FlatSharding(Sharding):
         for bucket in self.buckets:
             self._flats.append(flat := torch.zeros(bucket.size, dtype=bucket.dtype, device=topology.device))
             for index, offset in bucket.offsets.items():
-                param, size = params[index], items[index].size
+                param, size = params[index], params[index].numel()
                 bounds = bucket.bounds_of(index, size)
                 span = range(*bounds[topology.shard_rank :][:2]) if bounds else range(size)
                 weight = flat[offset + span.start : offset + span.stop]

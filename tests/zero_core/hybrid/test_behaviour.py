@@ -189,6 +189,16 @@ def _exact_resume(folder):
         assert_equal(run(name, 4, **layout), run(name, 4, **layout))
 
 
+def _uneven_shares(folder):
+    """They must not move the cuts in the weights that every tensor-parallel rank has whole."""
+    layers = lambda: nn.Sequential(nn.Linear(7, 33), nn.Linear(33, 7))  # noqa: E731
+    split = {"tp_size": 2, "tp_plan": {"0": "colwise_gather_output"}, "reduce_bucket_size": 2**20}
+    zero, model, *_ = _compare(layers, checkpoint={"directory": folder}, **split)
+    with zero:
+        zero.save(1).wait()
+        assert_equal(engines.load(folder / "step-00000001")["model"], model.full_state_dict())
+
+
 class Counter(torch.utils.data.IterableDataset):
     """Counts up from 100 times its shard, and knows its own position."""
 
@@ -311,6 +321,7 @@ def _everything(folder):
     _whole_state_dicts()
     _half_precision()
     _exact_resume(folder / "exact")
+    _uneven_shares(folder / "uneven")
     _experts(folder / "experts")
     _streams(folder / "streams")
     _refusals()
