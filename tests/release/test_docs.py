@@ -37,6 +37,12 @@ optimizer = torch.optim.AdamW(model.parameters())
 """
 PLUGIN = 'zero = ZeroPlugin(stage={}, checkpoint={{"directory": "checkpoints"}})\n'
 SAVED = "assert engines.Checkpointer('checkpoints').steps()"
+PREEMPTED = """
+import signal
+state, steps = {"model": model}, 100
+def train_one_step():
+    signal.raise_signal(signal.SIGTERM)
+"""
 LIGHTNING = """
 import lightning, torch
 class MyModule(lightning.LightningModule):
@@ -59,6 +65,7 @@ EngineTrainer(model=model, args=args, train_dataset=data).train()
 # By a phrase of the block: what runs before it, what must hold after it, and on how many ranks.
 SCENES = {
     'with ZeroPlugin("train.yaml")': (TOY, SAVED, 1),
+    "ckpt.should_stop": (TOY + PREEMPTED, "assert engines.Checkpointer('checkpoints').steps() == [step]", 1),
     'with engines.Checkpointer("checkpoints"': (TOY, SAVED, 1),
     "register_codec": ("", "", 1),
     "while loader.epoch < 3": (
