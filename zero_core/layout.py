@@ -84,7 +84,7 @@ def join_stages(own: Mapping[str, Any], layout: Layout, topology: Topology) -> d
     if topology.pp_size == 1:
         return dict(own)
     stages: list[Any] = [None] * topology.pp_size
-    dist.all_gather_object(stages, own, topology.pp_group)
+    dist.all_gather_object(stages, own, topology.pp_host_group)
     joined: dict[str, Any] = {}
     for stage in reversed(stages):
         joined |= stage

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.distributed_c10d import _get_default_group
 
 from zero_core.errors import ZeroError
 from zero_core.rendezvous import fresh_store
@@ -48,8 +49,11 @@ class Topology:
         self.pp_size, self.pp_rank = pp_size, self.pp_group.rank()
         self.model_groups = [group for group in (self.tp_group, self.pp_group) if group.size() > 1]
         """A reduction over each of these in turn covers one replica. Empty if a rank has all the model."""
+        # New groups get PyTorch's default timeout, whatever the user gave to init_process_group.
+        timeout = _get_default_group()._get_backend(self.device).options._timeout
+        for group in self.mesh.get_all_groups():
+            group.set_timeout(timeout)
         # Decisions go over gloo, where reading an answer does not make the host wait for the device.
-        timeout = self.shard_group._get_backend(self.device).options._timeout
         data_ranks = self.mesh.mesh.permute(0, 3, 1, 2).reshape(pp_size * tp_size, -1).tolist()
         self.host_group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(data_ranks, timeout, "gloo")[0]
         self.data_group: dist.ProcessGroup = (
@@ -60,6 +64,11 @@ class Topology:
         self.world_group: dist.ProcessGroup = (
             dist.new_group(backend="gloo", timeout=timeout) if self.model_groups else self.host_group
         )
+        pipelines = self.mesh.mesh.reshape(pp_size, -1).T.tolist()
+        self.pp_host_group: dist.ProcessGroup = (
+            dist.new_subgroups_by_enumeration(pipelines, timeout, "gloo")[0] if pp_size > 1 else self.pp_group
+        )
+        """For whole states, which NCCL would carry through the memory of one GPU."""
         self.data_size: int = self.data_group.size()
         self.data_rank: int = self.data_group.rank()
 
@@ -134,7 +143,7 @@ def _start() -> None:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     backend = "gloo" if accelerator is None else dist.get_default_backend_for_device(accelerator)
     if backend != "gloo":
-        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")))
+        _choose_device()
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         dist.init_process_group(backend, store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1)
     elif missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
@@ -157,6 +166,11 @@ def _device() -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or _backends().get(accelerator.type, "gloo") == "gloo":
         return torch.device("cpu")
+    _choose_device()
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def _choose_device() -> None:
+    """Go by LOCAL_RANK, unless the user has chosen. A launcher may show each rank only its own device."""
     if "LOCAL_RANK" in os.environ and torch.accelerator.current_device_index() == 0:
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())

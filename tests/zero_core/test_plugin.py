@@ -25,8 +25,19 @@ from tests.zero_core.reference import (
     wrap,
     zero_steps,
 )
-from zero_core import Plugin, ZeroError, ZeroPlugin, ZeroWarning
+from zero_core import Plugin, ZeroError, ZeroPlugin, ZeroWarning, topology
 from zero_core.sharding.blocks import find_units
+
+
+@pytest.mark.parametrize(("visible", "current", "expected"), [(8, 0, 3), (1, 0, 0), (8, 5, 5)])
+def test_which_gpu_a_rank_takes(monkeypatch, visible, current, expected):
+    chosen = [current]
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: visible)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: chosen[-1])
+    monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
+    topology._choose_device()
+    assert chosen[-1] == expected
 
 
 def test_a_plain_process_needs_no_launcher(monkeypatch):
