@@ -44,6 +44,11 @@ def arrange(
         )
     if topology.tp_size > 1 and config.use_fp8:
         raise ZeroError("zero.use_fp8 does not work with zero.tp_size. Turn one of them off.")
+    if topology.tp_size > 1 and config.fp8_communication:
+        raise ZeroError(
+            "under zero.fp8_communication, tensor-parallel ranks would round the gradients of their common "
+            'weights differently. With zero.tp_size, use zero.communication_dtype="bf16" in its place.'
+        )
     styles = plan.resolve(model, tp_plan, topology.tp_size) if topology.tp_size > 1 else {}
     split = plan_split(model, pipeline, topology.pp_size) if topology.pp_size > 1 else None
     _check_optimizers(model, given, styles, split)

@@ -287,6 +287,7 @@ def _refusals():
         ("only nn.Linear", adamw, {"tp_size": 2}, {"tp_plan": {"norm": "colwise"}}),
         ("6 outputs, which zero.tp_size of 4", adamw, {"tp_size": 4}, {"tp_plan": PLAN}),
         ("needs an elementwise", muon, {"tp_size": 2}, {"tp_plan": PLAN}),
+        ("fp8_communication", adamw, {"tp_size": 2, "fp8_communication": True}, {"tp_plan": PLAN}),
         ("each by itself", lbfgs, {"pp_size": 2, "stage": 0}, {}),
         ("stage 3 would", adamw, {"pp_size": 2, "stage": 3}, {}),
         ("takes 1, not 2", adamw, {"pp_size": 2}, {"pipeline": ["blocks.1", "blocks.2"]}),
@@ -315,7 +316,14 @@ def _refusals():
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
 
+def _timeouts():
+    mesh = plugin(tp_size=2, pp_size=2).mesh
+    groups = [dist.group.WORLD, *mesh.get_all_groups()]
+    assert len({group._get_backend(torch.device("cpu")).options._timeout for group in groups}) == 1
+
+
 def _everything(folder):
+    _timeouts()
     _pipelines()
     _plans()
     _whole_state_dicts()
