@@ -85,7 +85,7 @@ def test_each_distribution_has_its_licence_types_and_metadata(dist):
 @pytest.mark.parametrize("source", ["git", "wheel"])
 def test_the_main_job_runs_outside_the_checkout(dist, programs, tmp_path, source):
     run(programs / "pip", "uninstall", "--yes", "zero-ckpt", cwd=tmp_path)
-    wanted = sorted(dist.glob("*.whl")) if source == "wheel" else [f"zero-ckpt @ git+{ROOT.as_uri()}"]
+    wanted = sorted(dist.glob("*.whl")) if source == "wheel" else [f"git+{ROOT.as_uri()}"]
     run(programs / "pip", "install", "--quiet", *wanted, cwd=tmp_path)
     for script in ROOT.glob("docs/examples/demo*.py"):
         shutil.copy(script, tmp_path)

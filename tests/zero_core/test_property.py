@@ -78,11 +78,14 @@ def scenarios(draw, world):
             "no_sync": st.booleans(),
         }
     )
+    layers = draw(st.lists(LAYERS, min_size=1, max_size=4))
+    # A lone layer has no sibling, so its linear layers would be the blocks, and ranks may not skip those.
+    wrap = {"wrap": ["Layer"]} if stage == 3 and [layer["kind"] for layer in layers] == ["optional"] else {}
     return {
-        "layers": draw(st.lists(LAYERS, min_size=1, max_size=4)),
+        "layers": layers,
         "optimizer": draw(st.sampled_from(list(OPTIMIZERS)[: 3 if stage == 3 else 4])),
         "micros": draw(st.lists(st.integers(1, 3), min_size=3, max_size=3)),
-        "options": {"stage": stage, "precision": precision, "initial_scale": 64, **draw(options)},
+        "options": {"stage": stage, "precision": precision, "initial_scale": 64, **wrap, **draw(options)},
     }
 
 

@@ -66,7 +66,9 @@ def _many_saves(home, writer):
                 marks.append((usage(), memory(), sys.getallocatedblocks(), keys))
         assert not [link for link in open_files() if "(deleted)" in link and str(home) in link]
     early, late = marks
-    assert late[0] == early[0] and usage() == before
+    after = usage()
+    dist.barrier()  # A rank that exits closes a socket of the other's.
+    assert late[0] == early[0] and after == before, (before, after, marks)
     assert late[1] - early[1] < 2 << 20 and late[2] - early[2] < 450 and late[3] - early[3] < 10, marks
     assert not [line for line in open("/proc/self/maps") if "zero-ckpt" in line]  # noqa: SIM115
 
