@@ -11,11 +11,13 @@ import socket
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 from engines.builtin.decoupled.channel import Channel
 from engines.sdk import (
     Abandoned,
     Commit,
+    Control,
     Failure,
     Sink,
     Ticker,
@@ -26,7 +28,7 @@ from engines.sdk import (
     map_shared,
 )
 
-_REPORT_SECONDS = 0.2
+_REPORT_SECONDS = 0.1
 
 
 @dataclass
@@ -61,7 +63,7 @@ class _Writer(logging.Handler):
         self._tell("ready")
         while (job := self._jobs.get()) is not None:
             ticket = job.ticket
-            reporter = Ticker(lambda: self._tell("progress", ticket.control.progress), _REPORT_SECONDS)  # noqa: B023
+            reporter = Ticker(partial(self._report, ticket.control), _REPORT_SECONDS)
             outcome: Commit | Failure
             try:
                 outcome = self._write(job)
@@ -69,6 +71,12 @@ class _Writer(logging.Handler):
                 outcome = Failure.of(error, ticket.rank, ticket.folder.path())
             reporter.stop()
             self._tell("ended", outcome)
+
+    def _report(self, control: Control) -> None:
+        self._tell("progress", control.progress)
+        # Before the clearing up ends: if we can write nothing, only the trainer can tell the other ranks.
+        if control.failure is not None and not control.failure.inferred:
+            self._tell("failing", control.failure)
 
     def _write(self, job: _Job) -> Commit:
         def write(block: tuple[Sink, int, int, int], lane: int) -> None:
