@@ -13,19 +13,29 @@ _GPT2_WIDTH, _GPT2_VOCABULARY, _GPT2_BYTES = 768, 50257, 1_493_277_696
 _LORA_RANK = 16
 
 
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """In fp32, since on a CPU with no bf16 instructions a step in bf16 takes minutes."""
+    return functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+
+
+class _Linear(nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _linear(input, self.weight, self.bias)
+
+
 class Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.heads = width // math.gcd(width, 64)
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv: nn.Module = nn.Linear(width, 3 * width)
-        self.mix = nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.qkv: nn.Module = _Linear(width, 3 * width)
+        self.mix = _Linear(width, width)
+        self.mlp = nn.Sequential(_Linear(width, 4 * width), nn.GELU(), _Linear(4 * width, width))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = qkv.permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        query, key, value = qkv.float().permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True).to(x.dtype)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
         result: torch.Tensor = x + self.mlp(self.mlp_norm(x))
         return result
@@ -52,7 +62,7 @@ class Gpt(nn.Module):
         x = functional.embedding(ids, self.tokens) + self.positions[: ids.shape[1]]
         for block in self.blocks:
             x = block(x)
-        logits = functional.linear(self.norm(x), self.tokens)
+        logits = _linear(self.norm(x), self.tokens)
         return functional.cross_entropy(logits.flatten(0, 1).float(), ids.roll(-1, 1).flatten())
 
     def add_lora(self) -> None:
@@ -66,8 +76,8 @@ class _Adapted(nn.Module):
     def __init__(self, base: nn.Module, inputs: int, outputs: int) -> None:
         super().__init__()
         self.base = base
-        self.lora_A = nn.Linear(inputs, _LORA_RANK, bias=False)
-        self.lora_B = nn.Linear(_LORA_RANK, outputs, bias=False)
+        self.lora_A = _Linear(inputs, _LORA_RANK, bias=False)
+        self.lora_B = _Linear(_LORA_RANK, outputs, bias=False)
         nn.init.zeros_(self.lora_B.weight)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
