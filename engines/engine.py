@@ -24,7 +24,9 @@ API_VERSION = 1
 class EngineOptions(BaseModel):
     """The keys beside `type` under `checkpoint.writer`."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, validate_default=True, use_attribute_docstrings=True
+    )
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import secrets
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -22,8 +23,10 @@ from engines.errors import CheckpointError, ConfigError, CorruptCheckpoint, Rank
 from engines.format.checksums import digest
 from engines.format.documents import dump
 
+log = logging.getLogger("engines")
 _LARGEST_VALUE = 4 << 20  # TCPStore refuses 8 MiB.
 _LINGER_SECONDS = 5.0
+_WARN_SECONDS = 60.0
 
 
 class Team:
@@ -194,13 +197,20 @@ class StoreTeam(Team):
     ) -> bytes:
         keys = [f"{key}/{rank}" for rank in range(1, self.size)]
         self._written.append(f"{key}/answer")
+        warned = False
         for waited in polls(0.00005, 0.05):
             if self.store.check(keys):
                 break
             if self.store.check([f"{key}/answer"]):
                 return self.store.get(f"{key}/answer")
             if waited > timeout:
-                return self._give_up(key, purpose, timeout, range(1, self.size))
+                return self._give_up(key, purpose, timeout)
+            if waited > _WARN_SECONDS and not warned and (absent := self._awaited(key)):
+                warned = True
+                log.warning(
+                    "Still waiting for %s to join %s. Every rank must make this call; it fails after %g s.",
+                    *(name_ranks(absent).lower(), purpose, timeout),
+                )
             self._welcome(key)
         self._strangers.clear()
         sent = [own, *(self._unpack(k, raw) for k, raw in zip(keys, self.store.multi_get(keys), strict=True))]
@@ -223,11 +233,14 @@ class StoreTeam(Team):
                 break
             # Rank 0 knows best who is absent, so it gets a moment to say so first.
             if waited > timeout + min(timeout, 1):
-                return self._give_up(key, purpose, timeout, range(1, self.size))
+                return self._give_up(key, purpose, timeout)
         return self.store.get(f"{key}/answer")
 
-    def _give_up(self, key: str, purpose: str, timeout: float, ranks: range) -> bytes:
-        absent = [rank for rank in ranks if not self.store.check([f"{key}/{rank}"])]
+    def _awaited(self, key: str) -> list[int]:
+        return [rank for rank in range(1, self.size) if not self.store.check([f"{key}/{rank}"])]
+
+    def _give_up(self, key: str, purpose: str, timeout: float) -> bytes:
+        absent = self._awaited(key)
         error = RankMismatch(_absent([0, *absent] if self.rank else absent, purpose, timeout))
         return self._answer(key, dump([purpose, _describe(error, None) | {"late": True}, None]))
 

@@ -4,7 +4,8 @@ import uuid
 import pytest
 
 from engines import registry
-from engines.config import WriterConfig, load_config
+from engines.config import Size, WriterConfig, load_config
+from engines.engine import EngineOptions
 from engines.errors import ConfigError, EngineNotFound
 from engines.registry import engine_options, installed_engines, load_engine
 
@@ -151,3 +152,10 @@ def test_a_mistake_in_the_options_names_the_file(tmp_path, writer, message):
     writer = load_config(load_config(tmp_path / "train.yaml")).checkpoint.writer
     with pytest.raises(ConfigError, match=f"train.yaml: checkpoint.writer.*{message}"):
         engine_options(load_engine(writer.type), writer)
+
+
+def test_an_options_default_is_parsed_like_a_users_value():
+    class Options(EngineOptions):
+        chunk: Size = "1MiB"
+
+    assert Options().chunk == 1 << 20

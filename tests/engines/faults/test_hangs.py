@@ -1,5 +1,6 @@
 """Nothing hangs: not for a dead or stuck writer, nor for a rank that stays away."""
 
+import logging
 import os
 import random
 import signal
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import engines
+from engines import team
 from engines.checkpointer import handle
 from engines.testing.ranks import run_ranks
 from tests.engines.faults.disk import DATA, MANIFEST, Disk, until
@@ -173,3 +175,19 @@ def _interleaved(directory, writer):
 )
 def test_saves_do_not_mix_with_the_users_collectives(tmp_path, writer):
     run_ranks(_interleaved, 2, tmp_path, writer)
+
+
+def _rank_1_is_late(home):
+    team._WARN_SECONDS = 0.05
+    logging.basicConfig(filename=home / "log", force=True)
+    with engines.Checkpointer(home / "run") as ckpt:
+        ckpt.save(1, make(1))
+        if rank() == 1:
+            until(lambda: "save(step=2)" in (home / "log").read_text())
+        ckpt.save(2, make(2))
+
+
+def test_a_long_wait_for_a_rank_is_logged_before_the_timeout(tmp_path):
+    run_ranks(_rank_1_is_late, 2, tmp_path)
+    assert "Still waiting for rank 1 to join" in (tmp_path / "log").read_text()
+    assert contents(tmp_path / "run") == {1: 1, 2: 2}
