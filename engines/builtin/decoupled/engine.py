@@ -54,27 +54,12 @@ class DecoupledEngine(Engine):
             self._writer.share(self._arena)
 
     def write(self, snapshot: Snapshot, ticket: Ticket) -> Commit:
-        if self._writer.process.poll() is not None:
-            log.warning("The writer process %s. Starting another.", self._writer.end())
-            self._writer = _WriterProcess(self.options.io_threads, self.config.timeout, ticket.control)
-        writer, outcome = self._writer, None
         try:
             with snapshot.hold():
-                writer.channel.send("save", ticket, self.options.io_buffer_size, self.options.direct_io)
-                try:
-                    starts = self._arena.reserve(snapshot)
-                    writer.share(self._arena)
-                    writer.channel.send("placed", starts)
-                    self._arena.fill(snapshot, starts, lambda level: writer.channel.send("filled", level))
-                except EOFError:
-                    raise
-                except Exception as error:
-                    ticket.control.abandon(Failure.of(error, ticket.rank, ticket.folder.path()))
-                # Staged only once a restarted job would see this save in the directory, and wait for it.
-                outcome = writer.follow(ticket, until="visible")
-            outcome = outcome or writer.follow(ticket, until="ended")
+                outcome = self._hand_over(ticket) or self._stage(snapshot, ticket)
+            outcome = outcome or self._writer.follow(ticket, until="ended")
         except EOFError:
-            cause = f"its writer process {writer.end(patience=0.2)}"
+            cause = f"its writer process {self._writer.end(patience=0.2)}"
             if commit := Transaction(ticket).salvage():
                 log.warning("%s is committed, although %s.", ticket.folder.path(), cause)
                 return commit
@@ -85,6 +70,31 @@ class DecoupledEngine(Engine):
             return outcome
         ticket.control.begun = True  # The writer has cleared up.
         raise Abandoned(outcome or Failure(ticket.rank, "its writer gave no answer"))
+
+    def _hand_over(self, ticket: Ticket) -> Commit | Failure | None:
+        """Only its answer shows that the writer lives: a killed process takes a while to count as ended."""
+        try:
+            return self._writer.offer(ticket, self.options)
+        except EOFError:
+            if ticket.control.failure is not None:
+                raise
+        log.warning("The writer process %s. Starting another.", self._writer.end())
+        self._writer = _WriterProcess(self.options.io_threads, self.config.timeout, ticket.control)
+        return self._writer.offer(ticket, self.options)
+
+    def _stage(self, snapshot: Snapshot, ticket: Ticket) -> Commit | Failure | None:
+        writer = self._writer
+        try:
+            starts = self._arena.reserve(snapshot)
+            writer.share(self._arena)
+            writer.channel.send("placed", starts)
+            self._arena.fill(snapshot, starts, lambda level: writer.channel.send("filled", level))
+        except EOFError:
+            raise
+        except Exception as error:
+            ticket.control.abandon(Failure.of(error, ticket.rank, ticket.folder.path()))
+        # Staged only once a restarted job would see this save in the directory, and wait for it.
+        return writer.follow(ticket, until="visible")
 
     def close(self) -> None:
         self._writer.end()
@@ -114,6 +124,10 @@ class _WriterProcess:
             if self.channel.ready(0) and self.channel.receive() == ("ready",):
                 return
         raise EngineNotFound(f"The writer process did not start: it {self.end()}.")
+
+    def offer(self, ticket: Ticket, options: ArenaOptions) -> Commit | Failure | None:
+        self.channel.send("save", ticket, options.io_buffer_size, options.direct_io)
+        return self.follow(ticket, until="taken")
 
     def share(self, arena: Arena) -> None:
         if arena.generation != self._arena_generation:

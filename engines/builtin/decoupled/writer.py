@@ -124,6 +124,8 @@ class _Writer(logging.Handler):
                 os.close(descriptor)
             case ("save", Ticket() as ticket, int(block_size), bool(direct)), _:
                 self._job = _Job(ticket, block_size, direct)
+                # Before any file is touched, since a save that was never taken goes to a new writer.
+                self._tell("taken")
                 self._jobs.put(self._job)
             case ("placed", list(starts)), _Job() as job:
                 job.starts = starts

@@ -96,6 +96,8 @@ def writer_of(ckpt):
 
 def gone(pid):
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        # A process shows as a zombie once its first thread has exited, while the others still hold its files.
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
     except psutil.NoSuchProcess:
         return True

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import engines
 from engines import team
+from engines.builtin.decoupled.channel import Channel
 from engines.checkpointer import handle
 from engines.testing.ranks import run_ranks
 from tests.engines.faults.disk import DATA, MANIFEST, Disk, until
@@ -67,12 +68,29 @@ def test_a_writer_that_dies_with_its_work_done_costs_nothing(tmp_path, culprit, 
     run_ranks(_writer_dies_late, 2, tmp_path, culprit, op, name)
 
 
-def test_a_writer_that_dies_idle_is_replaced(tmp_path):
+def test_a_writer_that_dies_idle_is_replaced(tmp_path, caplog):
     with engines.Checkpointer(tmp_path, writer="decoupled") as ckpt:
         os.kill(first := writer_of(ckpt), signal.SIGKILL)
         until(lambda: gone(first))
         ckpt.save(1, make(1)).wait()
     assert contents(tmp_path) == {1: 1}
+    assert f"(pid {first}) died of signal 9. Starting another" in caplog.text
+
+
+def test_a_writer_that_dies_before_it_takes_a_save_up_is_replaced_for_that_save(tmp_path, monkeypatch):
+    send = Channel.send
+
+    def send_then_kill(channel, *message, **options):
+        send(channel, *message, **options)
+        monkeypatch.undo()
+        os.kill(first, signal.SIGKILL)
+
+    with engines.Checkpointer(tmp_path, writer="decoupled") as ckpt:
+        os.kill(first := writer_of(ckpt), signal.SIGSTOP)
+        monkeypatch.setattr(Channel, "send", send_then_kill)
+        ckpt.save(1, make(1)).wait()
+        assert writer_of(ckpt) != first
+    assert (contents(tmp_path), debris(tmp_path)) == ({1: 1}, [])
 
 
 def test_a_frozen_writer_is_timed_out_and_ended(tmp_path):
