@@ -88,6 +88,9 @@ def _large_saves(home, writer):
     logging.disable()
     gc.disable()
     home.mkdir()
+    if writer == "fast":
+        # Enough blocks for every thread, since one that got its first late would look like a leak.
+        writer = {"type": writer, "io_buffer_size": "1MiB"}
     with Disk(home) as disk, engines.Checkpointer(disk.root, writer=writer, keep_last=1) as ckpt:
         disk.fail("pwrite", r"step-\d+5/.*" + DATA)
         errors, marks = [], []
