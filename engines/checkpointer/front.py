@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping, MutableMapping
-from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from engines.catalog.entries import list_entries, look_at
+from engines.catalog.entries import list_entries
+from engines.checkpointer import fresh_start
 from engines.checkpointer.handle import SaveHandle
 from engines.checkpointer.loader import Loader, LoadResult
 from engines.checkpointer.recovery import recover
@@ -20,16 +19,12 @@ from engines.checkpointer.request import Request, check_state, check_step
 from engines.checkpointer.saver import Saver, await_all_copies
 from engines.checkpointer.triggers import Triggers
 from engines.config import CheckpointConfig, ConfigSource, load_config
-from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, StorageError, printable
-from engines.format import names
-from engines.storage.location import Location
+from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError
 from engines.storage.resolve import resolve
 from engines.team import Team, team_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-_NAMES_LOOKED_AT = 32
 
 
 class Checkpointer:
@@ -198,9 +193,11 @@ class Checkpointer:
         locations = [location for location, _ in saver.places()]
         result = recover(loader, locations, step, saver.damaged, fall_back=fall_back)
         if result is None:
-            loader.team.agree("a load (no steps)", self.config.timeout, lambda: _check_fresh(locations[-1]))
+            loader.team.agree(
+                "a load (no steps)", self.config.timeout, lambda: fresh_start.check(locations[-1])
+            )
             if loader.team.rank == 0:
-                _mention_renamed(locations[-1])
+                fresh_start.mention_renamed(locations[-1])
         saver.base = saver.base or loader.base
         if fall_back and result is not None:
             saver.inherit(result.step)
@@ -220,36 +217,3 @@ class Checkpointer:
                     CheckpointWarning,
                     stacklevel=3,
                 )
-
-
-def _mention_renamed(directory: Location) -> None:
-    """A step that was copied here under another name was probably meant to be resumed."""
-    with contextlib.suppress(OSError, StorageError):
-        for name in sorted(directory.names())[:_NAMES_LOOKED_AT]:
-            entry = look_at(directory.child(name))
-            if entry is not None and entry.step is not None:
-                warnings.warn(
-                    f"{printable(entry.folder.path(), 1000)} is a checkpoint, but not named as a step. "
-                    f"To load it, rename it {names.step_folder(entry.step)}.",
-                    CheckpointWarning,
-                    stacklevel=4,
-                )
-                return
-
-
-def _check_fresh(directory: Location) -> None:
-    """Refuse a start from step 0 where the directory has no steps for another reason than being new."""
-    path = Path(directory.path())
-    for part in () if directory.remote else (path, *path.parents):
-        if part.is_symlink() and not part.exists():
-            raise StorageError(
-                f"{part} is a link to {os.readlink(part)}, which is not there. Mount or create that first."
-            )
-    entry = look_at(directory)
-    if entry is not None and entry.id is not None:
-        advice = (
-            "Read it with engines.load."
-            if entry.step is None
-            else f"Give the directory above it, and call load(state, step={entry.step}) for this very step."
-        )
-        raise CheckpointNotFound(f"{directory.path()} is one checkpoint, not a directory of steps. {advice}")
