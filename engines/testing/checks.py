@@ -45,11 +45,10 @@ def single_folder(trial: Trial) -> None:
 def isolation(trial: Trial) -> None:
     size = 2_500_001
     with trial.checkpointer() as checkpointer:
-        state = weights(1, size)
+        state, *later = (weights(seed, size) for seed in (1, 2, 3))
         with trial.writes_held():
-            for step in (1, 2):
+            for step, following in enumerate(later, 1):
                 checkpointer.save(step, state)
-                following = weights(step + 1, size)
                 state["plain"].update(following.pop("plain"))
                 for key, value in following.items():
                     state[key].copy_(value)
@@ -156,10 +155,7 @@ def failures(trial: Trial) -> None:
 def exit_without_waiting(trial: Trial) -> None:
     _left_open.append(trial.checkpointer())
     _left_open[-1].save(1, weights(1)).wait()
-    trial.faults.hold()
-    timer = threading.Timer(0.2, trial.faults.mend)
-    timer.daemon = True  # Or the exit would wait for it, and so give the engine time.
-    timer.start()
+    trial.hold_briefly()
     _left_open[-1].save(2, weights(2))
 
 

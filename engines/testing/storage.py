@@ -44,10 +44,13 @@ class Faults:
     def await_held(self, timeout: float = 30) -> None:
         """Block until a write has run into `hold()`."""
         deadline = time.monotonic() + timeout
-        while not (self._folder / "held").exists():
+        while not self._has_held():
             if time.monotonic() > deadline:
                 raise TimeoutError(f"No data file was written within {timeout:g} s.")
             time.sleep(0.002)
+
+    def _has_held(self) -> bool:
+        return (self._folder / "held").exists()
 
     def _set(self, switch: str, match: str) -> None:
         LocalLocation(str(self._folder)).write(switch, match.encode())

@@ -17,7 +17,7 @@ from engines.format import names
 from engines.reader.checkpoint import load
 from engines.testing.storage import Faults
 
-_HOLD_SECONDS = 0.2
+_HOLD_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,29 @@ class Trial:
         require((folder / names.MANIFEST).exists(), f"step {step} is not committed in the directory")
         return load(folder)
 
+    def hold_briefly(self) -> threading.Event:
+        """Timed from the first write that blocks, so a slow start cannot use it up. The event cancels."""
+        faults, cancelled = self.faults, threading.Event()
+
+        def mend_later() -> None:
+            while not faults._has_held() and not cancelled.is_set():
+                cancelled.wait(0.002)
+            if not cancelled.wait(_HOLD_SECONDS):
+                faults.mend()
+
+        faults.hold()
+        # A daemon, or an exit would wait for it, and so give the engine time.
+        threading.Thread(target=mend_later, daemon=True).start()
+        return cancelled
+
     @contextlib.contextmanager
     def writes_held(self) -> Iterator[None]:
         """Until the block ends, or for a moment if the engine blocks it, as one with bounded memory may."""
-        self.faults.hold()
-        timer = threading.Timer(_HOLD_SECONDS, self.faults.mend)
-        timer.start()
+        cancelled = self.hold_briefly()
         try:
             yield
         finally:
-            timer.cancel()
+            cancelled.set()
             self.faults.mend()
 
 

@@ -75,6 +75,13 @@ class SharesOneBuffer(Sound):
         return self.buffer[: file.size]
 
 
+class StartsSlowlyAndSharesOneBuffer(SharesOneBuffer):
+    def write(self, snapshot, ticket):
+        if self.buffer is None:
+            time.sleep(1)
+        return super().write(snapshot, ticket)
+
+
 class KeepsEverything(Sound):
     def write(self, snapshot, ticket):
         self.seen = ticket.spare = [*getattr(self, "seen", []), ticket.id]

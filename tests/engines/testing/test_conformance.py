@@ -12,6 +12,7 @@ pytestmark = pytest.mark.usefixtures("faulty_engines")
         ("NeedsSteps", "single_folder", "TypeError"),
         ("KeepsLiveTensors", "snapshot_isolation", "CorruptCheckpoint|is not what was saved"),
         ("SharesOneBuffer", "snapshot_isolation", "CorruptCheckpoint|is not what was saved"),
+        ("StartsSlowlyAndSharesOneBuffer", "snapshot_isolation", "CorruptCheckpoint|is not what was saved"),
         ("KeepsDeferredTensors", "deferred_snapshots", "training overtook.* is not what was saved"),
         ("KeepsEverything", "retention", r"keep_last=2 left \[9, 10, 11, 5\]"),
         ("TrustsRankZero", "several_ranks", "is not what was saved"),
