@@ -178,6 +178,7 @@ def _everything(root):
         part(root / part.__name__)
 
 
+@pytest.mark.slow
 def test_hugging_face_models_adapters_and_quantized_bases(tmp_path):
     """One launch, since importing transformers takes longer than the checks."""
     for name in ("peft", "bitsandbytes"):

@@ -110,6 +110,7 @@ def _narrow_wires():
                 assert_equal(everyone[0], everyone[2])
 
 
+@pytest.mark.slow
 def test_gradients_on_narrow_wires():
     run_ranks(_narrow_wires, 3)
 

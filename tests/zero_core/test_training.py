@@ -308,6 +308,7 @@ def _compiled():
                 assert_close(model, reference)
 
 
+@pytest.mark.slow
 def test_torch_compile():
     run_ranks(_compiled, 2)
 

@@ -335,5 +335,6 @@ def _everything(folder):
     _refusals()
 
 
+@pytest.mark.slow
 def test_on_four_ranks(tmp_path):
     run_ranks(_everything, 4, tmp_path, timeout=280)

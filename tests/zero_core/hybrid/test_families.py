@@ -73,5 +73,6 @@ def _families(folder):
         wrap(lambda seed: llama(seed, num_key_value_heads=1), tp_size=2)
 
 
+@pytest.mark.slow
 def test_families_match_plain_pytorch_and_export(tmp_path):
     run_ranks(_families, 2, tmp_path, timeout=280)
