@@ -85,6 +85,17 @@ def _beating(pulse: Pulse) -> bool:
     return pulse.present and beat is not None and beat.who.alive() is not False and not beat.silent()
 
 
+def undo_publishing(folder: Location, save: str) -> None:
+    """Clear what `save` may have left under other names: its manifest's temporary, and the mark on the
+    checkpoint that it was to replace. Beside another live save they may be that one's, and stay.
+    """
+    others = {other: writers for other, writers in unfinished_saves(folder).items() if other != save}
+    if not any(_beating(pulse) for writers in others.values() for pulse in writers):
+        folder.drop_unfinished(names.MANIFEST)
+        if (committed := committed_id(folder)) in others:
+            discard(folder, committed)
+
+
 def settle(directory: Location, timeout: float) -> None:
     """Wait for the saves that writers of an ended job are still finishing."""
     await_writers((directory.child(name) for name, _ in step_folders(directory)), timeout)

@@ -168,6 +168,8 @@ class Transaction:
         try:
             self._peers.await_departures(excused=[failure.rank])
             self._folder.sync()
+            if self._posted:  # While our markers are there: without them no sweep looks for a manifest.
+                debris.undo_publishing(self._folder, ticket.id)
             debris.discard(self._folder, ticket.id, lost=not self._posted)
             self._clear(self._replaced)
         except (OSError, CheckpointError) as error:

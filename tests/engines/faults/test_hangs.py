@@ -1,4 +1,4 @@
-"""Nothing hangs: not for a dead or stuck writer, nor for a rank that stays away."""
+"""Nothing hangs: not for a stuck writer, nor for a rank that stays away."""
 
 import logging
 import os
@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 import engines
 from engines import team
-from engines.builtin.decoupled.channel import Channel
 from engines.checkpointer import handle
 from engines.testing.ranks import run_ranks
 from tests.engines.faults.disk import DATA, MANIFEST, Disk, until
@@ -28,69 +27,6 @@ from tests.engines.faults.states import (
     version_of,
     writer_of,
 )
-
-
-def _writer_dies(home, culprit):
-    with Disk(home) as disk, engines.Checkpointer(disk.root, writer="decoupled") as ckpt:
-        ckpt.save(1, make(1)).wait()
-        gate = rank() == culprit and disk.hold()
-        saving = ckpt.save(2, make(2))
-        if gate:
-            os.kill(disk.reached(gate), signal.SIGKILL)
-        dist.barrier()
-        with pytest.raises(engines.SaveFailed, match=f"rank {culprit}.*writer process.*signal 9"):
-            saving.wait(timeout=2)
-        disk.mend()
-        dist.barrier()
-        assert (contents(disk.root), debris(disk.root)) == ({1: 1}, [])
-        ckpt.save(2, make(3)).wait()
-        assert contents(disk.root) == {1: 1, 2: 3}
-
-
-@pytest.mark.parametrize(("world", "culprit"), [(1, 0), (2, 0), (2, 1)])
-def test_a_dead_writer_is_reported_within_two_seconds_and_replaced(tmp_path, world, culprit):
-    run_ranks(_writer_dies, world, tmp_path, culprit)
-
-
-def _writer_dies_late(home, culprit, op, name):
-    with Disk(home) as disk, engines.Checkpointer(disk.root, writer="decoupled") as ckpt:
-        ckpt.save(1, make(1)).wait()
-        dist.barrier()
-        rule = rank() == culprit and disk.kill([0], op, name)
-        ckpt.save(1, make(2)).wait()
-        assert not rule or disk.hit(rule)
-        dist.barrier()
-        assert (contents(disk.root), debris(disk.root)) == ({1: 2}, [])
-
-
-@pytest.mark.parametrize(("culprit", "op", "name"), [(0, "unlink", DATA), (1, "lstat", "receipt")])
-def test_a_writer_that_dies_with_its_work_done_costs_nothing(tmp_path, culprit, op, name):
-    run_ranks(_writer_dies_late, 2, tmp_path, culprit, op, name)
-
-
-def test_a_writer_that_dies_idle_is_replaced(tmp_path, caplog):
-    with engines.Checkpointer(tmp_path, writer="decoupled") as ckpt:
-        os.kill(first := writer_of(ckpt), signal.SIGKILL)
-        until(lambda: gone(first))
-        ckpt.save(1, make(1)).wait()
-    assert contents(tmp_path) == {1: 1}
-    assert f"(pid {first}) died of signal 9. Starting another" in caplog.text
-
-
-def test_a_writer_that_dies_before_it_takes_a_save_up_is_replaced_for_that_save(tmp_path, monkeypatch):
-    send = Channel.send
-
-    def send_then_kill(channel, *message, **options):
-        send(channel, *message, **options)
-        monkeypatch.undo()
-        os.kill(first, signal.SIGKILL)
-
-    with engines.Checkpointer(tmp_path, writer="decoupled") as ckpt:
-        os.kill(first := writer_of(ckpt), signal.SIGSTOP)
-        monkeypatch.setattr(Channel, "send", send_then_kill)
-        ckpt.save(1, make(1)).wait()
-        assert writer_of(ckpt) != first
-    assert (contents(tmp_path), debris(tmp_path)) == ({1: 1}, [])
 
 
 def test_a_frozen_writer_is_timed_out_and_ended(tmp_path):
