@@ -2,7 +2,8 @@
 
 A save's files are debris only if a marker says that the save is unfinished and the manifest does not name
 it. The marker is durable before the first file is written or the manifest is removed, and it goes last.
-So files without a manifest or a marker are damage, and are left for a person to look at.
+So files without a manifest or a marker are damage. They are left for a person to look at, until a save to
+their folder has committed.
 """
 
 from __future__ import annotations
@@ -11,9 +12,9 @@ import contextlib
 import logging
 from collections.abc import Iterable
 
-from engines.catalog.entries import committed_id, is_linked, saves_in, step_folders
+from engines.catalog.entries import committed_id, finished_saves, is_linked, saves_in, step_folders
 from engines.catalog.liveness import Pulse, polls
-from engines.errors import CheckpointError
+from engines.errors import CheckpointError, CorruptCheckpoint
 from engines.format import names
 from engines.storage.location import Location
 
@@ -34,14 +35,20 @@ def mark_unfinished(folder: Location, *saves: str) -> None:
     folder.sync()
 
 
-def discard(folder: Location, save: str, *, lost: bool = False) -> None:
+def discard(folder: Location, save: str, *, lost: bool = False, keep_marked: bool = False) -> None:
     """End a save that nobody is writing: remove its markers and, unless it committed, its files.
 
     What was last done to its files and to the manifest must be synced. With `lost` it is known not to have
-    committed, so the manifest need not be readable.
+    committed, so the manifest need not be readable. With `keep_marked` the next sweep comes back to it.
     """
     committed = not lost and committed_id(folder) == save
-    ours = {name: parsed[1] for name in folder.names() if (parsed := names.parse(name)) and parsed[0] == save}
+    listing = folder.names()
+    ours = {name: parsed[1] for name in listing if (parsed := names.parse(name)) and parsed[0] == save}
+    # The heartbeat tells a save that has just committed from an old one that was marked to be replaced.
+    if committed and _heartbeats(listing, save) and (damaged := finished_saves(listing)):
+        mark_unfinished(folder, *damaged)
+        for other in damaged:
+            discard(folder, other)
     if not committed and (files := [name for name, marker in ours.items() if not marker]):
         # The manifest that replaced this save's, or its removal, must outlive a power cut if this does.
         folder.sync()
@@ -50,14 +57,42 @@ def discard(folder: Location, save: str, *, lost: bool = False) -> None:
     folder.drop_unfinished(save)
     pending = names.marker(save, "pending")
     folder.delete(*(name for name, marker in ours.items() if marker and name != pending))
-    folder.delete(pending)
+    if not keep_marked:
+        folder.delete(pending)
     if not committed:
         folder.remove_if_empty()
 
 
+def discard_in_doubt(folder: Location, save: str) -> None:
+    """End a save that has just failed, and may have got as far as its manifest."""
+    try:
+        committed = committed_id(folder)
+    except CorruptCheckpoint:  # The one that it was to replace: its own would be sound.
+        committed = None
+    if committed == save:
+        discard(folder, save)
+        return
+    others = {other: writers for other, writers in unfinished_saves(folder).items() if other != save}
+    tidy = False
+    # Beside a live save, the manifest's temporary and the mark on the checkpoint may be that one's.
+    if not any(_beating(pulse) for writers in others.values() for pulse in writers):
+        with contextlib.suppress(OSError):
+            _drop_publishing_temporaries(folder)
+            if committed in others:
+                discard(folder, committed)
+            tidy = True
+    discard(folder, save, lost=True, keep_marked=not tidy)
+
+
+def _drop_publishing_temporaries(folder: Location) -> None:
+    """Those that do not bear their writer's id: of the manifest, and of the mark on what it replaces."""
+    for prefix in (names.MANIFEST, *finished_saves(folder.names())):
+        folder.drop_unfinished(prefix)
+
+
 def remove_checkpoint(folder: Location) -> None:
     """Remove the committed checkpoint in a folder. Foreign files and saves in flight stay."""
-    saves = {save for save, unfinished in saves_in(folder.names()).items() if not unfinished}
+    saves = finished_saves(folder.names())
     with contextlib.suppress(CheckpointError):
         saves.update(filter(None, [committed_id(folder)]))
     mark_unfinished(folder, *saves)
@@ -73,27 +108,20 @@ def unfinished_saves(folder: Location) -> dict[str, list[Pulse]]:
     except NotADirectoryError:
         return {}
     return {
-        save: [Pulse(folder, name) for name in listing if name.startswith(names.marker(save, "beat"))]
+        save: [Pulse(folder, name) for name in _heartbeats(listing, save)]
         for save, unfinished in saves_in(listing).items()
         if unfinished
     }
+
+
+def _heartbeats(listing: list[str], save: str) -> list[str]:
+    return [name for name in listing if name.startswith(names.marker(save, "beat"))]
 
 
 def _beating(pulse: Pulse) -> bool:
     pulse.look()
     beat = pulse.beat
     return pulse.present and beat is not None and beat.who.alive() is not False and not beat.silent()
-
-
-def undo_publishing(folder: Location, save: str) -> None:
-    """Clear what `save` may have left under other names: its manifest's temporary, and the mark on the
-    checkpoint that it was to replace. Beside another live save they may be that one's, and stay.
-    """
-    others = {other: writers for other, writers in unfinished_saves(folder).items() if other != save}
-    if not any(_beating(pulse) for writers in others.values() for pulse in writers):
-        folder.drop_unfinished(names.MANIFEST)
-        if (committed := committed_id(folder)) in others:
-            discard(folder, committed)
 
 
 def settle(directory: Location, timeout: float) -> None:
@@ -125,7 +153,7 @@ def sweep_folder(folder: Location, *, owned: bool, thorough: bool = True) -> Non
         dead = [save for save, writers in saves.items() if owned or not any(map(_beating, writers))]
         idle, empty = len(dead) == len(saves), owned and not saves and not folder.names()
         if saves and idle:
-            folder.drop_unfinished(names.MANIFEST)
+            _drop_publishing_temporaries(folder)
         if empty or (idle and not folder.remote):
             # What a writer left that never got to its first marker. Nearly every id starts with 0.
             for digit in "0123456789" if empty or thorough else "0":

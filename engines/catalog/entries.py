@@ -76,6 +76,10 @@ def saves_in(listing: list[str]) -> dict[str, bool]:
     return saves
 
 
+def finished_saves(listing: list[str]) -> set[str]:
+    return {save for save, unfinished in saves_in(listing).items() if not unfinished}
+
+
 def look_at(folder: Location, name: str = "", step: int | None = None) -> Entry | None:
     """`None` for a folder that is foreign, or holds only an unfinished save."""
     try:
@@ -105,7 +109,7 @@ def _look_at(folder: Location, name: str, step: int | None) -> Entry | None:
         problem = damaged(path, "it is not a regular file")
     except (CorruptCheckpoint, UnsupportedVersion) as error:
         problem = error
-    finished = [save for save, unfinished in saves_in(folder.names()).items() if not unfinished]
+    finished = finished_saves(folder.names())
     if problem is None and not finished:
         return None
     newest = max(finished, key=names.sequence_of, default=None)

@@ -168,9 +168,10 @@ class Transaction:
         try:
             self._peers.await_departures(excused=[failure.rank])
             self._folder.sync()
-            if self._posted:  # While our markers are there: without them no sweep looks for a manifest.
-                debris.undo_publishing(self._folder, ticket.id)
-            debris.discard(self._folder, ticket.id, lost=not self._posted)
+            if self._posted:
+                debris.discard_in_doubt(self._folder, ticket.id)
+            else:
+                debris.discard(self._folder, ticket.id, lost=True)
             self._clear(self._replaced)
         except (OSError, CheckpointError) as error:
             log.debug("The next job will clear what is left in %s: %s", self._folder.path(), error)
@@ -257,13 +258,12 @@ class Transaction:
             raise SaveFailed("the folder was cleared by someone else while the save was being written")
         if ticket.site.job is not None:
             check_lease(ticket.site.directory, ticket.site.job)
-        replaced = {save for save, unfinished in saves_in(listing).items() if not unfinished}
+        # Files that no manifest names are marked only after the commit, as a mark alone makes them debris.
         with contextlib.suppress(CorruptCheckpoint):
-            replaced.update(filter(None, [committed_id(folder)]))
+            self._replaced = saves_in(listing).keys() & {committed_id(folder)}
         data = manifest.encode(ticket.summary, parts, ticket.body)
-        self._replaced = replaced
         # Also makes the names of the new files durable, before the manifest that needs them.
-        debris.mark_unfinished(folder, *replaced)
+        debris.mark_unfinished(folder, *self._replaced)
         self._control.advance()
         self._posted = True
         self._write_document(names.MANIFEST, data)

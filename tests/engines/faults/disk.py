@@ -83,6 +83,13 @@ class Disk:
         (self.home / "vault").mkdir(exist_ok=True)
         return self._add("record", CHANGES, "", None)
 
+    def sync_all(self):
+        """Put what was there before `record` in the journal, as durable."""
+        for path in (self.home, self.root, *self.root.rglob("*")):
+            descriptor = os.open(path, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.close(descriptor)
+
     def note(self, value):
         with self._journal() as file:
             pickle.dump(("note", value, None), file)

@@ -1,5 +1,6 @@
 """The writer process dies, and its trainer lives on."""
 
+import errno
 import itertools
 import os
 import signal
@@ -77,20 +78,33 @@ def test_a_writer_that_dies_before_it_takes_a_save_up_is_replaced_for_that_save(
     assert (contents(tmp_path), debris(tmp_path)) == ({1: 1}, [])
 
 
-@pytest.mark.parametrize("step", [1, 2])
-def test_a_writer_that_dies_with_the_manifest_half_written_leaves_nothing(disk, step):
+@pytest.mark.parametrize(("step", "name"), [(1, MANIFEST), (2, MANIFEST), (1, "000001-.*pending")])
+def test_a_writer_that_dies_while_it_publishes_leaves_nothing(disk, step, name):
     with engines.Checkpointer(disk.root, writer="decoupled") as ckpt:
         ckpt.save(1, make(1)).wait()
-        disk.kill([0], "replace", MANIFEST)
+        disk.kill([0], "replace", name)
         with pytest.raises(engines.SaveFailed, match="signal 9"):
             ckpt.save(step, make(2)).wait()
         assert (contents(disk.root), debris(disk.root)) == ({1: 1}, [])
 
 
+def test_a_temporary_that_cannot_be_deleted_waits_for_the_next_job_and_the_data_does_not(disk):
+    with engines.Checkpointer(disk.root, writer="decoupled") as ckpt:
+        disk.kill([0], "replace", MANIFEST)
+        disk.fail("unlink", "manifest", errno.EACCES)
+        with pytest.raises(engines.SaveFailed, match="signal 9"):
+            ckpt.save(1, make(1)).wait()
+    disk.mend()
+    assert not list(disk.root.rglob("*.safetensors"))
+    with engines.Checkpointer(disk.root) as ckpt:
+        ckpt.save(2, make(2)).wait()
+    assert (contents(disk.root), debris(disk.root)) == ({2: 2}, [])
+
+
 def test_clearing_up_after_a_dead_writer_spares_the_manifest_of_a_live_save(disk):
     with engines.FolderWriter(writer="decoupled") as dying, engines.FolderWriter(writer="pinned") as live:
         dying.save(make(1), disk.root).wait()
-        gate = disk.hold()
+        gate = disk.hold("replace", MANIFEST)
         lost = dying.save(make(2), disk.root)
         os.kill(writer := disk.reached(gate), signal.SIGSTOP)
         disk.mend()
@@ -103,6 +117,7 @@ def test_clearing_up_after_a_dead_writer_spares_the_manifest_of_a_live_save(disk
         disk.mend()
         saving.wait()
     assert version_of(engines.load(disk.root)) == 3
+    engines.save(make(4), disk.root)
     assert len(os.listdir(disk.root)) == 3
 
 
