@@ -63,8 +63,8 @@ def trial(seed, home, size):
                     handle.wait()
                     log.add("committed", version)
             ckpt.close()
-        except (engines.SaveFailed, engines.RankMismatch):
-            log.add("told", rank)
+        except (engines.SaveFailed, engines.RankMismatch) as error:
+            log.add("told", rank, str(error))
 
     run(job, world, log, grace)
     started = time.monotonic()
@@ -80,7 +80,11 @@ def trial(seed, home, size):
     if victims == "trainers" or (victims == "one" and writer == "decoupled"):
         promised += [version for version in staged if staged.count(version) == world]
     if version < max([*promised, *before.values()], default=-1):
-        raise Lost(f"resumed version {version}, though {promised} were promised and {before} were there")
+        raise Lost(
+            f"resumed version {version}, though {promised} were promised and {before} were there. The ranks "
+            f"were told {log.all('told')}. The restart took {waited:.1f} s and warned {warned}. "
+            f"Now there are {contents(root)}, and the debris {debris(root)}"
+        )
     found = contents(root)
     assert not warned and found.get(step, -1) == version, (warned, found)
     _check_retention(before, [save for save in saves if save[0] <= max(found.values(), default=0)], found)

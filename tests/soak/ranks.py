@@ -44,7 +44,8 @@ def _fork_writer(command, **keys):
         writer.main(descriptor, int(command[-1]))
         os._exit(0)
 
-    return subprocess.Popen(command, preexec_fn=serve, **keys)
+    # A real writer ignores SIGPIPE from its interpreter's start-up, which this one never goes through.
+    return subprocess.Popen(command, preexec_fn=serve, restore_signals=False, **keys)
 
 
 def run(function, world, log, grace=None):
