@@ -17,11 +17,11 @@ from typing import Any
 
 import yaml
 
-from engines.bench import memory
 from engines.bench.arguments import MODES, parse
-from engines.bench.plot import plot
-from engines.bench.report import Report, sized
-from engines.bench.settings import BenchError, Settings
+from engines.bench.harness import memory
+from engines.bench.harness.plot import plot
+from engines.bench.harness.report import Report, sized
+from engines.bench.harness.settings import BenchError, Settings
 from engines.config import WriterConfig
 from engines.errors import CheckpointError
 from engines.registry import engine_options, installed_engines, load_engine
@@ -77,7 +77,7 @@ def _check_writable(flag: str, path: str | None) -> None:
 
 
 def _run(arguments: argparse.Namespace, disk: str, ram: str) -> Report:
-    from engines.bench.job import launch
+    from engines.bench.harness.job import launch
 
     mode = MODES[arguments.mode]
     engines, left_out = _choose_engines(arguments)
@@ -97,7 +97,7 @@ def _run(arguments: argparse.Namespace, disk: str, ram: str) -> Report:
             f"This needs {sized(needed)} in {arguments.dir}, which has {sized(free)}. Lower --size."
         )
     module, _, name = mode.function.partition(":")
-    function = getattr(importlib.import_module(f"engines.bench.{module}"), name)
+    function = getattr(importlib.import_module(f"engines.bench.suites.{module}"), name)
     # A temporary folder is often in memory, where fsync and cold loads mean nothing.
     in_memory = _filesystem(disk) in ("tmpfs", "ramfs")
     report: Report = launch(function, settings.ranks, settings)

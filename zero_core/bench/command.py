@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from engines.bench.arguments import add_output_flags, names, positive
 from engines.bench.command import check_outputs, deliver, ending_on_sigterm, typed
-from engines.bench.job import launch
-from engines.bench.settings import BenchError
+from engines.bench.contenders.data_parallel import CONTENDERS
+from engines.bench.harness.job import launch
+from engines.bench.harness.settings import BenchError
+from engines.bench.suites.zero_stages import Settings, compare_steps
 from engines.config import load_config
 from engines.errors import CheckpointError
-from zero_core.bench.contenders import CONTENDERS
-from zero_core.bench.steps import Settings, compare_steps
 
 # Any other key changes the results or the memory formula, and so what is being compared.
 _OPTIONS = ("reduce_bucket_size", "overlap_communication", "reshard_after_forward")

@@ -4,9 +4,10 @@ import os
 import pytest
 import torch
 
-from engines.bench import memory, peers
 from engines.bench.command import main
-from engines.bench.report import Report, Row
+from engines.bench.contenders import peers
+from engines.bench.harness import memory
+from engines.bench.harness.report import Report, Row
 from engines.builtin.fast import FastEngine
 from engines.checkpointer.front import Checkpointer
 from engines.engine import EngineOptions
@@ -147,7 +148,7 @@ def test_training_loses_time_against_a_loop_that_never_saves(bench):
 
 
 def test_a_deferred_save_of_later_values_is_caught(bench, monkeypatch):
-    from engines.bench.loop_savers import EngineSaver
+    from engines.bench.contenders.loop_savers import EngineSaver
 
     save, finish = EngineSaver.save, EngineSaver.finish
     monkeypatch.setattr(EngineSaver, "save", lambda self: None)

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from engines.bench.report import Row
+from engines.bench.harness.report import Row
+from engines.bench.suites.zero_stages import check_losses
 from zero_core.bench.command import main
-from zero_core.bench.steps import check_losses
 
 
 def test_all_train_alike_and_their_traffic_is_counted(capfd):

@@ -11,9 +11,10 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from engines.bench.contender import Contender, fsync
-from engines.bench.settings import BenchError
-from engines.bench.states import Workload
+from engines.bench.contenders.contender import Contender
+from engines.bench.harness.disk import fsync
+from engines.bench.harness.settings import BenchError
+from engines.bench.harness.states import Workload
 from engines.storage import memory
 
 T = TypeVar("T")

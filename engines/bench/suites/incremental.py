@@ -7,13 +7,13 @@ import time
 from functools import partial
 from pathlib import Path
 
-from engines.bench.contender import remove
-from engines.bench.job import together
-from engines.bench.ours import copies, finish_background
-from engines.bench.report import Column, Report, Row, counted, ratio, sized
-from engines.bench.rounds import each, shuffled
-from engines.bench.settings import Settings
-from engines.bench.trainer import Trainer, check_checkpoint
+from engines.bench.contenders.ours import copies, finish_background
+from engines.bench.harness.disk import remove
+from engines.bench.harness.job import together
+from engines.bench.harness.report import Column, Report, Row, counted, ratio, sized
+from engines.bench.harness.rounds import each, shuffled
+from engines.bench.harness.settings import Settings
+from engines.bench.harness.trainer import Trainer, check_checkpoint
 from engines.checkpointer.front import Checkpointer
 
 _COLUMNS = [

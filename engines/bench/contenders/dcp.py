@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, async_save, save
 
-from engines.bench.contender import fsync
+from engines.bench.harness.disk import fsync
 
 
 def save_now(state: dict[str, Any], folder: str, threads: int) -> None:

@@ -7,14 +7,14 @@ import statistics
 import time
 from collections.abc import Callable
 
-from engines.bench.contender import evict, remove
-from engines.bench.job import together
-from engines.bench.ours import copies, finish_background, has_tiers
-from engines.bench.report import Column, Report, Row, counted, ratio, sized
-from engines.bench.rounds import each, shuffled
-from engines.bench.settings import BenchError, Settings
-from engines.bench.states import Workload, gpt2_with_adam
-from engines.bench.throttle import throttled_url
+from engines.bench.contenders.ours import copies, finish_background, has_tiers
+from engines.bench.harness.disk import evict, remove
+from engines.bench.harness.job import together
+from engines.bench.harness.report import Column, Report, Row, counted, ratio, sized
+from engines.bench.harness.rounds import each, shuffled
+from engines.bench.harness.settings import BenchError, Settings
+from engines.bench.harness.states import Workload, gpt2_with_adam
+from engines.bench.harness.throttle import throttled_url
 from engines.checkpointer.front import Checkpointer
 
 _SAVES = 5

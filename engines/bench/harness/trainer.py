@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 import torch
 import torch.distributed as dist
 
-from engines.bench.model import Gpt
-from engines.bench.settings import Settings
-from engines.bench.states import check_equal
+from engines.bench.harness.model import Gpt
+from engines.bench.harness.settings import Settings
+from engines.bench.harness.states import check_equal
 from engines.reader.checkpoint import open_checkpoint
 from engines.state.capture import Capture
 from engines.state.sharded import Sharded

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import math
 import os
 import time
-import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 
-from engines.bench.contender import fsync, remove
-from engines.bench.job import progress
-from engines.bench.large_model import Layout
-from engines.bench.report import Column, Report, Row, counted, ratio
-from engines.bench.settings import BenchError, Settings
-from engines.bench.simulated_ranks import TIMEOUT, Coordinator, Crowd, plan
+from engines.bench.harness.disk import fsync, remove
+from engines.bench.harness.settings import BenchError
+from engines.bench.suites.large_model import Layout
+from engines.bench.suites.simulated_ranks import TIMEOUT, Coordinator, Crowd, plan
 from engines.catalog.lease import Lease
 from engines.catalog.liveness import Beat, Identity
 from engines.catalog.retention import Retention
@@ -38,17 +33,6 @@ from engines.storage.local import LocalLocation
 from engines.team import Team
 
 _JOB = "0" * 8
-_STEPS = {
-    "plan": "First\nplan",
-    "commit": "Steady\ncommit",
-    "load": "Load plan,\nsame",
-    "reshard": "Load plan,\nother",
-}
-_COLUMNS = [
-    *(Column(key, heading, "s") for key, heading in _STEPS.items()),
-    *(Column(f"{key}_memory", heading, "MB") for key, heading in _STEPS.items()),
-    Column("manifest", "Manifest", "MB"),
-]
 
 
 class Job:
@@ -154,73 +138,5 @@ class Job:
         return Summary(save, step, time.time(), "simulation", world, self._planner.tensor_bytes)
 
 
-def large_jobs(settings: Settings) -> Report:
-    rows = {
-        (kind, world): _simulate(Layout(world, settings.layers, kind == "3D"), kind, settings)
-        for kind in ("ZeRO-3", "3D")
-        for world in settings.worlds
-    }
-    parameters = Layout(1, settings.layers, False).parameters
-    title = (
-        f"SIMULATION on one machine, with no data and no network: {parameters / 1e9:.1f}B parameters "
-        f"with Adam; median of {counted(settings.rounds, 'round')}"
-    )
-    report = Report("simulate", title, _COLUMNS, list(rows.values()), tuple(_STEPS))
-    *smaller, largest = settings.worlds
-    for kind in ("ZeRO-3", "3D"):
-        row = rows[kind, largest]
-        report.at_most(f"{row.name}: steady commit", row.get("commit"), 2, "s")
-        report.at_most(f"{row.name}: steady commit, memory", row.get("commit_memory"), 1e9, "MB")
-        report.at_most(f"{row.name}: load plan, same world", row.get("load"), 2, "s")
-        report.at_most(f"{row.name}: load plan, other world", row.get("reshard"), 2, "s")
-        for world in smaller[-1:]:
-            growth = max(ratio(row.get(key), rows[kind, world].get(key)) or 0 for key in _STEPS)
-            # Halfway, on a logarithmic scale, between growing with the world and with its square.
-            bound = math.pow(largest / world, 1.5)
-            report.at_most(
-                f"{kind}: steepest growth in time from {world:,} to {largest:,} ranks", growth, bound
-            )
-    report.notes += [
-        "Plan and commit are the coordinator's, and the commit includes removing the checkpoint before.",
-        "Load plans are one rank's. The other world is ZeRO-3 on three quarters of the ranks.",
-        "3D is 8 pipeline stages of 8 tensor-parallel ranks, sharded over the rest.",
-        *(
-            ["Memory is the peak that a step allocates, by tracemalloc, in a separate pass."]
-            * settings.memory
-        ),
-    ]
-    return report
-
-
-def _simulate(layout: Layout, kind: str, settings: Settings) -> Row:
-    row = Row(f"{kind} on {layout.world:,}", kind)
-    progress(f"{row.name}: working out what the ranks would send")
-    with contextlib.closing(Job(layout, os.path.join(settings.disk, "simulated"))) as job:
-        row.values |= job.facts
-        for number in range(1, settings.rounds + 1):
-            progress(f"{row.name}: round {number} of {settings.rounds}")
-            row.add({key: _seconds(getattr(job, key)()) for key in _STEPS})
-        if settings.memory:
-            progress(f"{row.name}: memory")
-            row.values |= {f"{key}_memory": _peak_bytes(getattr(job, key)()) for key in _STEPS}
-    return row
-
-
 def _placeholder(rank: int) -> Part:
     return Part(rank, 250_000, "0" * 16, 200_000_000)
-
-
-def _seconds(call: Callable[[], None]) -> float:
-    gc.collect()
-    started = time.perf_counter()
-    call()
-    return time.perf_counter() - started
-
-
-def _peak_bytes(call: Callable[[], None]) -> int:
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()

@@ -16,14 +16,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from engines.bench import memory
-from engines.bench.job import gather, together
-from engines.bench.model import Gpt
-from engines.bench.report import Column, Report, Row, counted, ratio
-from engines.bench.rounds import each, noting_failure, old_objects_frozen, shuffled
+from engines.bench.contenders.data_parallel import CONTENDERS, Wrapped
+from engines.bench.harness import memory
+from engines.bench.harness.job import gather, together
+from engines.bench.harness.model import Gpt
+from engines.bench.harness.report import Column, Report, Row, counted, ratio
+from engines.bench.harness.rounds import each, noting_failure, old_objects_frozen, shuffled
+from engines.bench.harness.traffic import bytes_sent
 from engines.config import ZeroConfig
-from zero_core.bench.contenders import CONTENDERS, Wrapped
-from zero_core.bench.traffic import bytes_sent
 
 _BATCH = (2, 64)
 _WARM_UP_STEPS = 2

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from engines.bench.report import Column, Report, counted, least, ratio, sized
-from engines.bench.rounds import Entry, compete
-from engines.bench.settings import Settings
-from engines.bench.states import TINY_ELEMENTS, Workload, gpt2_with_adam, tiny_tensors
+from engines.bench.harness.report import Column, Report, counted, least, ratio, sized
+from engines.bench.harness.rounds import Entry, compete
+from engines.bench.harness.settings import Settings
+from engines.bench.harness.states import TINY_ELEMENTS, Workload, gpt2_with_adam, tiny_tensors
 
 _TIMES = ("stall", "durable", "load")
 _SPARE_MEMORY = 64e6

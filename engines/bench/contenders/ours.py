@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from engines.bench.contender import Contender, evict, remove
-from engines.bench.states import Workload
+from engines.bench.contenders.contender import Contender
+from engines.bench.harness.disk import evict, remove
+from engines.bench.harness.states import Workload
 from engines.checkpointer.front import Checkpointer
 from engines.checkpointer.handle import SaveHandle
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from engines.bench.settings import BenchError
+from engines.bench.harness.settings import BenchError
 
 Shapes = dict[str, tuple[int, ...]]
 TINY_ELEMENTS = 64

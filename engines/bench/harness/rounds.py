@@ -10,15 +10,16 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from engines.bench import memory
-from engines.bench.contender import Contender, remove
-from engines.bench.job import gather, progress, together
-from engines.bench.limits import DirectIo, MemoryCopy
-from engines.bench.ours import Ours
-from engines.bench.peers import Dcp, DcpProcess, DcpThread, Safetensors, TorchSave
-from engines.bench.report import Row
-from engines.bench.settings import BenchError, Settings
-from engines.bench.states import Workload
+from engines.bench.contenders.contender import Contender
+from engines.bench.contenders.limits import DirectIo, MemoryCopy
+from engines.bench.contenders.ours import Ours
+from engines.bench.contenders.peers import Dcp, DcpProcess, DcpThread, Safetensors, TorchSave
+from engines.bench.harness import memory
+from engines.bench.harness.disk import remove
+from engines.bench.harness.job import gather, progress, together
+from engines.bench.harness.report import Row
+from engines.bench.harness.settings import BenchError, Settings
+from engines.bench.harness.states import Workload
 
 
 class _HasRow(Protocol):

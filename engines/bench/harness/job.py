@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
-from engines.bench.settings import BenchError
+from engines.bench.harness.settings import BenchError
 from engines.testing.ranks import RankError, run_ranks
 
 T = TypeVar("T")

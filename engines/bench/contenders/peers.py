@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Literal
 import safetensors.torch
 import torch
 
-from engines.bench import dcp
-from engines.bench.contender import Contender, fsync
-from engines.bench.states import Workload
+from engines.bench.contenders import dcp
+from engines.bench.contenders.contender import Contender
+from engines.bench.harness.disk import fsync
+from engines.bench.harness.states import Workload
 
 
 class TorchSave(Contender):

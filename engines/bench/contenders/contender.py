@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch.distributed as dist
 
-from engines.bench.settings import BenchError
-from engines.bench.states import Workload
+from engines.bench.harness.disk import evict, remove
+from engines.bench.harness.settings import BenchError
+from engines.bench.harness.states import Workload
 
 
 class Contender(ABC):
@@ -74,33 +74,3 @@ class Contender(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Give back memory and processes."""
-
-
-def fsync(*paths: str) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def evict(folder: str) -> None:
-    """Drop a folder's files from the page cache."""
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            try:
-                descriptor = os.open(os.path.join(parent, name), os.O_RDONLY)
-            except FileNotFoundError:  # A heartbeat that was being replaced.
-                continue
-            try:
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            finally:
-                os.close(descriptor)
-
-
-def remove(folder: str) -> None:
-    """With an fsync, so that the next contender does not pay for freeing the blocks."""
-    if dist.get_rank() == 0 and os.path.isdir(folder):
-        shutil.rmtree(folder)
-        fsync(os.path.dirname(folder))

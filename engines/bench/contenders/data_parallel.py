@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from engines.bench.model import Gpt
-from zero_core.plugin import ZeroPlugin
+from engines.bench.harness.model import Gpt
+from zero_core import ZeroPlugin
 
 _ADAMW: dict[str, Any] = {"lr": 3e-4, "fused": True}
 

@@ -11,8 +11,8 @@ import json
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from engines.bench.large_model import Layout
-from engines.bench.settings import BenchError
+from engines.bench.harness.settings import BenchError
+from engines.bench.suites.large_model import Layout
 from engines.checkpointer.planner import Planner, per_rank_members
 from engines.format import names, table
 from engines.format.checksums import SUM_SIZE, chunk_size_for, digest

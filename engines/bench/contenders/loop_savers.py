@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from engines.bench import dcp
-from engines.bench.contender import remove
-from engines.bench.ours import copies, finish_background
-from engines.bench.states import check_equal
-from engines.bench.trainer import Pieces, Trainer, check_checkpoint
+from engines.bench.contenders import dcp
+from engines.bench.contenders.ours import copies, finish_background
+from engines.bench.harness.disk import remove
+from engines.bench.harness.states import check_equal
+from engines.bench.harness.trainer import Pieces, Trainer, check_checkpoint
 from engines.checkpointer.front import Checkpointer
 from engines.checkpointer.handle import SaveHandle
 from engines.workers import Workers

@@ -8,13 +8,13 @@ import statistics
 import time
 from functools import partial
 
-from engines.bench import memory
-from engines.bench.job import gather, together
-from engines.bench.loop_savers import DcpSaver, EngineSaver, LoopSaver
-from engines.bench.report import Column, Report, Row, counted, least, ratio, sized
-from engines.bench.rounds import each, noting_failure, old_objects_frozen, shuffled
-from engines.bench.settings import BenchError, Settings
-from engines.bench.trainer import Trainer
+from engines.bench.contenders.loop_savers import DcpSaver, EngineSaver, LoopSaver
+from engines.bench.harness import memory
+from engines.bench.harness.job import gather, together
+from engines.bench.harness.report import Column, Report, Row, counted, least, ratio, sized
+from engines.bench.harness.rounds import each, noting_failure, old_objects_frozen, shuffled
+from engines.bench.harness.settings import BenchError, Settings
+from engines.bench.harness.trainer import Trainer
 from engines.registry import load_engine
 
 _BASELINE = "no saving"

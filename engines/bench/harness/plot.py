@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from engines.bench.report import Report, shown
+from engines.bench.harness.report import Report, shown
 
 _COLOURS = {"engine": "#1f6fb2", "peer": "#d98a2b"}
 _SCALES = {"MB": 1e-6, "GB/s": 1e-9, "%": 100.0}

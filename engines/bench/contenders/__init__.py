@@ -1,0 +1,1 @@
+"""What is measured: the engines, other libraries, and the limits of the machine."""
