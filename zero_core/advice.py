@@ -9,6 +9,7 @@ from typing import Any
 from engines.config import ZeroConfig
 from zero_core.errors import ZeroWarning
 from zero_core.optimizer import ZeroOptimizer
+from zero_core.torch_private import has_scheduler
 
 _FP16_KEYS = (
     *("initial_scale", "min_scale", "max_scale"),
@@ -35,10 +36,7 @@ def warn_of_unsaved_scheduler(state: Mapping[str, Any]) -> None:
     if any("sched" in str(key).lower() or hasattr(value, "last_epoch") for key, value in state.items()):
         return
     wrappers = [value for value in state.values() if isinstance(value, ZeroOptimizer)]
-    # torch's schedulers leave this mark on the step of the optimizer that they are given.
-    if any(
-        hasattr(o.step, "_wrapped_by_lr_sched") for each in wrappers for o in (each, each._inner.optimizer)
-    ):
+    if any(has_scheduler(o) for each in wrappers for o in (each, each._inner.optimizer)):
         warnings.warn(
             "the optimizer has a scheduler that is not being saved, so a resume would start its schedule "
             'again. Give it to configure(), or pass {"scheduler": scheduler} to save() and resume().',

@@ -13,6 +13,7 @@ from itertools import pairwise
 import torch
 import torch.distributed as dist
 
+from zero_core import torch_private
 from zero_core.topology import Topology
 
 Bounds = Sequence[int]
@@ -60,7 +61,7 @@ def start_gather(flat: torch.Tensor, bounds: Bounds, group: dist.ProcessGroup) -
     parts = _parts(flat, bounds)
     own = parts[group.rank()]
     if _is_native(flat, bounds):
-        return _waiter([dist.all_gather_single(flat, own, group, async_op=True)])
+        return _waiter([torch_private.start_all_gather(flat, own, group)])
     return _start_exchange([own] * len(parts), parts, group)
 
 
@@ -146,7 +147,7 @@ def _start_reduce_scatter(
         return lambda: own if out is None else out.copy_(own)
     result = torch.empty_like(own) if out is None else out
     if not fp8 and _is_native(flat, bounds):
-        wait_native = _waiter([dist.reduce_scatter_single(result, flat, group=group, async_op=True)])
+        wait_native = _waiter([torch_private.start_reduce_scatter(result, flat, group)])
 
         def finish_native() -> torch.Tensor:
             wait_native()

@@ -14,6 +14,7 @@ from zero_core.errors import ZeroError
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.slot import Slot
 from zero_core.topology import Topology
+from zero_core.torch_private import foreach_multiply, foreach_norm
 
 
 @dataclass
@@ -85,7 +86,7 @@ def _norm(slots: Sequence[Slot], p: float, topology: Topology) -> torch.Tensor:
     norms = [torch.zeros((), dtype=torch.float64, device=topology.device)[None]]
     for (_, dtype), same in _by_kind(parts).items():
         wide = torch.promote_types(dtype, torch.float32)
-        norms.append(torch.stack(torch._foreach_norm(same, p, dtype=wide)).to(norms[0]))
+        norms.append(torch.stack(foreach_norm(same, p, wide)).to(norms[0]))
     own = torch.cat(norms)
     # A maximum over ranks may lose a NaN, but not an infinity.
     total = own.nan_to_num(math.inf, math.inf).max() if p == math.inf else own.pow(p).sum()
@@ -104,7 +105,7 @@ def _clip(slots: Sequence[Slot], max_norm: float, norm: torch.Tensor) -> None:
         if slot.grad is not None and not slot.visible:
             slot.grad = slot.grad.to(torch.promote_types(slot.grad.dtype, slot.values.dtype))
     for (device, _), same in _by_kind([slot.grad for slot in slots if slot.grad is not None]).items():
-        torch._foreach_mul_(same, factor.to(device))
+        foreach_multiply(same, factor.to(device))
 
 
 def _by_kind(tensors: Sequence[torch.Tensor]) -> dict[tuple[torch.device, torch.dtype], list[torch.Tensor]]:

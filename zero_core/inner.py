@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from zero_core.errors import ZeroError
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.slot import Slot
+from zero_core.torch_private import step_pre_hooks, tree_map_only
 
 
 class _Guard:
@@ -50,7 +50,7 @@ class Inner:
 
     @staticmethod
     def is_taken(optimizer: torch.optim.Optimizer) -> bool:
-        return any(isinstance(hook, _Guard) for hook in optimizer._optimizer_step_pre_hooks.values())
+        return any(isinstance(hook, _Guard) for hook in step_pre_hooks(optimizer))
 
     def live(self, param: torch.Tensor) -> torch.Tensor:
         slot = self.sharding.slot_of(param)

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
 from zero_core.sharding.base import Sharding
+from zero_core.torch_private import tree_leaves
 
 _log = logging.getLogger("zero_core")
 

@@ -18,6 +18,7 @@ from zero_core.gradients import Gradients
 from zero_core.layout import join_stages
 from zero_core.model_state import ModelState
 from zero_core.sharding.base import Sharding
+from zero_core.torch_private import is_compiled
 
 if TYPE_CHECKING:
     from engines import LoadContext, SaveContext
@@ -56,7 +57,7 @@ class ZeroModel(nn.Module):
     def _before_forward(self, compiling: bool) -> None:
         self._sharding.check_filled()
         # Compiled code reads its weights without calling the operations that would wait for them.
-        if self._sharding.config.stage < 3 and (compiling or any(map(_is_compiled, self.module.modules()))):
+        if self._sharding.config.stage < 3 and (compiling or any(map(is_compiled, self.module.modules()))):
             self._sharding.wait_for_weights()
 
     def no_sync(self) -> AbstractContextManager[None]:
@@ -176,10 +177,6 @@ class ZeroModel(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         raise ZeroError("a ZeroModel cannot be pickled. Use model.full_state_dict(), or zero.save().")
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def _unprefixed(pairs: Iterator[tuple[str, Any]], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -24,6 +24,7 @@ from zero_core.errors import ZeroError
 from zero_core.layout import join_stages
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.slot import Slot
+from zero_core.torch_private import copy_versions, set_versions
 
 if TYPE_CHECKING:
     from engines import LoadContext, SaveContext
@@ -148,8 +149,7 @@ class ModelState:
             for key, value in state.items()
             if key in entries or key not in sharding.layout.keys
         )
-        if hasattr(state, "_metadata"):
-            vars(renamed)["_metadata"] = state._metadata
+        copy_versions(state, renamed)
         result = self._module.load_state_dict(renamed, strict=strict)
         for key, (_, value) in entries.items():
             slot, source = sharding.slot_of(value), state.get(key)
@@ -179,8 +179,7 @@ class ModelState:
 
     def _with_versions(self, state: dict[str, Any]) -> dict[str, Any]:
         versioned = OrderedDict(state)
-        names = self._module.named_modules(remove_duplicate=False)
-        vars(versioned)["_metadata"] = {name: {"version": module._version} for name, module in names}
+        set_versions(versioned, self._module)
         return versioned
 
     def _quantized_prefixes(self) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from zero_core.inner import Inner
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.slot import Slot
+from zero_core.torch_private import mark_stepped
 
 if TYPE_CHECKING:
     from engines import LoadContext, SaveContext
@@ -186,7 +187,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         verdict = self._gradients.verdict(self._inner.optimizer)
         self._norm, self.step_was_skipped = verdict.norm, verdict.overflow
         # A scheduler built on the user's optimizer reads this, and would warn after a skipped first step.
-        vars(self._inner.optimizer)["_opt_called"] = True
+        mark_stepped(self._inner.optimizer)
         return not verdict.overflow
 
     def _may_move_any(self) -> bool:

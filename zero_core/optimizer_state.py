@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from engines.state import optimizers
 from engines.state.sharded import Sharded, Spread
@@ -27,6 +26,7 @@ from zero_core.inner import Inner
 from zero_core.model_state import sharded
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.slot import Slot
+from zero_core.torch_private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 if TYPE_CHECKING:
     from engines import LoadContext, SaveContext

@@ -11,13 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_map_only
 
 from zero_core.errors import ZeroError, ZeroWarning
+from zero_core.torch_private import is_batch_or_instance_norm, tree_map_only
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-_RUNNING_STATISTICS = nn.modules.batchnorm._NormBase
 
 
 def is_plain(parameter: nn.Parameter) -> bool:
@@ -30,7 +28,7 @@ def is_plain(parameter: nn.Parameter) -> bool:
 def working_dtypes(module: nn.Module, precision: str) -> dict[nn.Parameter, torch.dtype]:
     """The dtype in which forward sees each plain parameter. Under fp32, that is whatever it was."""
     # Running statistics stay in fp32, and the kernels want such a layer's weights to match them.
-    kept = {p for m in module.modules() if isinstance(m, _RUNNING_STATISTICS) for p in m.parameters(False)}
+    kept = {p for m in module.modules() if is_batch_or_instance_norm(m) for p in m.parameters(False)}
     return {
         p: p.dtype if precision == "fp32" or p.is_complex() or p in kept else DTYPES[precision]
         for p in module.parameters()
@@ -44,7 +42,7 @@ def admit_wide_buffers(module: nn.Module, dtype: torch.dtype) -> bool:
     A rotary table or a moving average is ruined by rounding. But adding an fp32 buffer to an activation
     makes that fp32, so each layer with half-precision weights has to cast what it is given.
     """
-    owners = [m for m in module.modules() if not isinstance(m, _RUNNING_STATISTICS)]
+    owners = [m for m in module.modules() if not is_batch_or_instance_norm(m)]
     if not any(b.is_floating_point() and b.dtype != dtype for m in owners for b in m.buffers(False)):
         return False
     for layer in owners:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 import uuid
 
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from zero_core.errors import ZeroError

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.distributed_c10d import _get_default_group
 
+from zero_core import torch_private
 from zero_core.errors import ZeroError
 from zero_core.rendezvous import fresh_store
 
@@ -50,7 +50,7 @@ class Topology:
         self.model_groups = [group for group in (self.tp_group, self.pp_group) if group.size() > 1]
         """A reduction over each of these in turn covers one replica. Empty if a rank has all the model."""
         # New groups get PyTorch's default timeout, whatever the user gave to init_process_group.
-        timeout = _get_default_group()._get_backend(self.device).options._timeout
+        timeout = torch_private.default_timeout(self.device)
         for group in self.mesh.get_all_groups():
             group.set_timeout(timeout)
         # Decisions go over gloo, where reading an answer does not make the host wait for the device.
@@ -112,6 +112,7 @@ _world: _World | None = None
 def join(user: object, replicas: int, tp_size: int = 1, pp_size: int = 1) -> Topology:
     """Start the process group if nobody has, and return the topology. Collective."""
     global _world
+    torch_private.check()
     if not dist.is_initialized():
         _start()
         _world = _World(owned=True)
@@ -145,7 +146,7 @@ def _start() -> None:
     if backend != "gloo":
         _choose_device()
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        dist.init_process_group(backend, store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     elif missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         raise ZeroError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {', '.join(missing)} is not set. "

@@ -13,7 +13,7 @@ from torch import nn
 
 from engines.config import ZeroConfig
 from engines.state.sharded import is_dtensor
-from zero_core import collectives, precision
+from zero_core import collectives, precision, torch_private
 from zero_core.errors import ZeroError
 from zero_core.inner import Inner
 from zero_core.layout import Layout
@@ -41,6 +41,8 @@ def check(
     topology: Topology,
 ) -> None:
     """Refuse, on every rank, what cannot be trained right. Collective."""
+    if config.stage == 3:
+        torch_private.check(stage_3=True)
     for part in module.modules():
         if isinstance(part, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ZeroError(
@@ -207,7 +209,7 @@ def _place_buffers(module: nn.Module, device: torch.device) -> None:
     moved: dict[torch.Tensor, torch.Tensor] = {}
     for owner in module.modules():
         unsaved = []
-        for name, buffer in owner._buffers.items():
+        for name, buffer in torch_private.buffer_table(owner).items():
             if buffer is None:
                 continue
             if buffer not in moved:
@@ -215,8 +217,8 @@ def _place_buffers(module: nn.Module, device: torch.device) -> None:
                 moved[buffer] = (
                     torch.full_like(buffer, empty, device=device) if buffer.is_meta else buffer.to(device)
                 )
-            owner._buffers[name] = moved[buffer]
-            if buffer.is_meta and name in owner._non_persistent_buffers_set:
+            torch_private.buffer_table(owner)[name] = moved[buffer]
+            if buffer.is_meta and not torch_private.is_persistent(owner, name):
                 unsaved.append(name)
         if unsaved:
             _initialise(module, owner, unsaved)

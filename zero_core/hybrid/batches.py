@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import xxhash
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from engines.state.sharded import is_dtensor
 from zero_core.errors import ZeroError
 from zero_core.sharding.base import Sharding
 from zero_core.topology import Topology
+from zero_core.torch_private import tree_leaves, tree_map_only
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 

@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
-from torch.utils._pytree import tree_leaves
 
 from zero_core.errors import ZeroError
 from zero_core.hybrid import batches
 from zero_core.hybrid.stage import Outline, Stage
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.slot import Slot
+from zero_core.torch_private import tree_leaves
 
 Losses = Sequence[Callable[[], torch.Tensor]]
 _REMEMBERED_SHAPES = 1024

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from zero_core.errors import ZeroError
+from zero_core.torch_private import child_table
 
 
 class Split(NamedTuple):
@@ -93,7 +94,7 @@ def _find(wanted: str, modules: dict[str, nn.Module]) -> str:
 
 
 def _units(prefix: str, module: nn.Module, chosen: dict[str, int]) -> Iterator[tuple[str, nn.Module]]:
-    for key, child in module._modules.items():
+    for key, child in child_table(module).items():
         if child is None:
             continue
         name = prefix + key

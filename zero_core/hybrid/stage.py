@@ -15,13 +15,21 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
 from engines.state.sharded import is_dtensor
 from zero_core.errors import ZeroError
 from zero_core.hybrid import bypasses
 from zero_core.hybrid.generators import Generators
 from zero_core.hybrid.split import Split
+from zero_core.torch_private import (
+    buffer_table,
+    is_persistent,
+    parameter_table,
+    tree_flatten,
+    tree_map,
+    tree_map_only,
+    tree_unflatten,
+)
 
 
 @dataclass(frozen=True)
@@ -74,10 +82,10 @@ class Stage:
                 model.set_submodule(name, Elsewhere(model.get_submodule(name), partial(self._skip, name)))
         kept = {*model.modules(), *model.parameters()}
         for module in (module for module in modules if module not in kept):
-            for key, param in module._parameters.items():
+            for key, param in parameter_table(module).items():
                 if param is not None and param not in kept:
                     hollow = torch.empty(param.shape, dtype=param.dtype, device="meta")
-                    module._parameters[key] = nn.Parameter(hollow, requires_grad=False)
+                    parameter_table(module)[key] = nn.Parameter(hollow, requires_grad=False)
         for param in params:
             if param not in kept and type(param) is nn.Parameter:
                 param.grad = None
@@ -234,8 +242,8 @@ def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
     buffers = [
         (module, key, buffer.clone())
         for module in model.modules()
-        for key, buffer in module._buffers.items()
-        if buffer is not None and key not in module._non_persistent_buffers_set
+        for key, buffer in buffer_table(module).items()
+        if buffer is not None and is_persistent(module, key)
     ]
     generators = Generators.now(device)
     try:
@@ -243,5 +251,5 @@ def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         generators.restore(device)
         for module, key, before in buffers:
-            if (buffer := module._buffers[key]) is not None and not torch.equal(buffer, before):
+            if (buffer := buffer_table(module)[key]) is not None and not torch.equal(buffer, before):
                 buffer.data.copy_(before)

@@ -16,11 +16,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
-from torch.utils._pytree import tree_map_only
 
 from zero_core.errors import ZeroError
 from zero_core.hybrid.plan import SUMMED, Style
 from zero_core.layout import Share
+from zero_core.torch_private import buffer_table, parameter_table, tree_map_only
 
 
 class _View(NamedTuple):
@@ -65,7 +65,7 @@ def parallelize(
     places = [
         (f"{prefix}.{key}".lstrip("."), owner, table, key, tensor)
         for prefix, owner in model.named_modules()
-        for table in (owner._parameters, owner._buffers)
+        for table in (parameter_table(owner), buffer_table(owner))
         for key, tensor in table.items()
         if tensor is not None
     ]
@@ -80,16 +80,16 @@ def parallelize(
             continue
         check_placement(name, new, mesh)
         if isinstance(placement := new.placements[0], Shard) and old not in shares:
-            if table is owner._buffers:
+            if table is buffer_table(owner):
                 raise ZeroError(f"the buffer {name} is split between ranks. Make it a frozen parameter.")
             shares[old] = Share(mesh, new.shape, placement.dim % new.ndim)
         if isinstance(old, DTensor) and old not in plain:
             local = old.to_local().detach()
-            plain[old] = local if table is owner._buffers else nn.Parameter(local, old.requires_grad)
+            plain[old] = local if table is buffer_table(owner) else nn.Parameter(local, old.requires_grad)
     for _, owner, table, key, old in places:
         new = table[key]
         wanted = new.placements[0] if isinstance(new, DTensor) else None
-        adds_up = owner in summed and table is owner._parameters
+        adds_up = owner in summed and table is parameter_table(owner)
         if wanted is not None or old in shares or adds_up:
             table[key] = plain.get(old, old)
             _show(owner, key, _View(mesh, shares.get(old), wanted, adds_up))

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
+
+from zero_core.torch_private import subclasses_disabled, tree_leaves
 
 _METADATA = {"grad", "requires_grad", "shape", "dtype", "device", "ndim", "is_leaf", "is_meta", "layout"}
 
@@ -38,11 +39,11 @@ class _Arriving(nn.Parameter):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(getattr(func, "__self__", None), "__name__", None) in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with subclasses_disabled():
                 return func(*args, **(kwargs or {}))
         for value in tree_leaves((args, kwargs)):
             if isinstance(value, _Arriving):
-                value._arrival.wait()
+                vars(value)["_arrival"].wait()
         return func(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
+from zero_core.torch_private import at_end_of_pass, running_node
+
 
 def watch_gradient(
     param: torch.Tensor, before: Callable[[], None], after: Callable[[int], None], index: int
@@ -43,13 +45,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     Reentrant activation checkpointing runs a whole pass inside one node of another.
     """
 
-    engine = torch.autograd.Variable._execution_engine
-
     def at_end() -> None:
-        outer = torch._C._current_autograd_node()
+        outer = running_node()
         if outer is None:
             # Behind the other callbacks, in which FSDP2 reduces the gradients that it has left.
-            engine.queue_callback(callback)
+            at_end_of_pass(callback)
             return
 
         def back_outside(*_: Any) -> None:
@@ -58,9 +58,4 @@ def after_backward(callback: Callable[[], None]) -> None:
 
         handle = outer.register_hook(back_outside)
 
-    engine.queue_callback(at_end)
-
-
-def will_run(node: Node) -> bool:
-    """Whether the current backward pass reaches `node`. A pass nested in it may too, unannounced."""
-    return bool(torch._C._will_engine_execute_node(node))
+    at_end_of_pass(at_end)

@@ -19,6 +19,7 @@ from zero_core.sharding.cuts import Cut
 from zero_core.sharding.recycler import Recycler
 from zero_core.sharding.slot import Slot
 from zero_core.topology import Topology
+from zero_core.torch_private import buffer_table, is_persistent
 
 
 class Sharding(ABC):
@@ -195,8 +196,8 @@ class Sharding(ABC):
         found = {
             id(buffer): buffer
             for module in self.module.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
+            for name, buffer in buffer_table(module).items()
+            if buffer is not None and is_persistent(module, name)
         }
         return list(found.values())
 

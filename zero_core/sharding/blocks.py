@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from zero_core.errors import ZeroError, ZeroWarning
+from zero_core.torch_private import child_table
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
@@ -70,7 +71,7 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost modules that have a sibling of their own class."""
     parts = [(part, part is not child) for child in module.children() for part in _callable_parts(child)]
     # Two bare layers side by side, such as embeddings of tokens and of positions, are no blocks.
-    eligible = [part for part, held in parts if held or isinstance(module, _CONTAINERS) or part._modules]
+    eligible = [part for part, held in parts if held or isinstance(module, _CONTAINERS) or child_table(part)]
     counts = Counter(map(type, eligible))
     for part, _ in parts:
         if part in eligible and counts[type(part)] > 1 and not _holds_a_stack(part):

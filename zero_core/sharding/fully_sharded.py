@@ -17,12 +17,11 @@ from typing import Any, cast
 import torch
 from torch import nn
 from torch.autograd.graph import Node
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from engines.config import ZeroConfig
-from zero_core import collectives, precision
+from zero_core import collectives, precision, torch_private
 from zero_core.errors import ZeroError
 from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
@@ -75,16 +74,15 @@ class FullSharding(Sharding):
         for param in list(self._dtypes):
             self._replicate(param)
         del self._dtypes, self._names
-        self._roots = [cast(FSDPModule, root)._get_fsdp_state() for root in roots]
-        for root, state in zip(roots, self._roots, strict=True):
-            state._lazy_init()
+        self.roots = [torch_private.FsdpRoot(root) for root in roots]
+        for root in roots:
             root.register_forward_pre_hook(partial(_before_root, weakref.ref(self)), prepend=True)
             root.register_forward_hook(partial(_after_root, weakref.ref(self)))
             # PEFT's `generate` calls the model inside it, and so bypasses the root's forward.
             if hasattr(root, "generate") and hasattr(root, "peft_config"):
                 register_fsdp_forward_method(root, "generate")
         for index, slot in enumerate(self.slots):
-            self._nodes.append(watch_gradient(slot.param, self._begin, self._after_whole, index))
+            self._nodes.append(watch_gradient(slot.param, self.begin_backward, self._after_whole, index))
             if slot.bounds is not None:
                 slot.param.requires_grad_(True)
                 slot.param.register_post_accumulate_grad_hook(
@@ -131,13 +129,13 @@ class FullSharding(Sharding):
         super().collect()
 
     def recover(self) -> None:
-        if not self._in_backward and all(state._training_state.name == "IDLE" for state in self._roots):
+        if not self._in_backward and all(root.is_idle for root in self.roots):
             return
         self.collect()
         self._in_backward = False
         self._used, self._had_none = set(), set()
-        for state in self._roots:
-            state._reset_iter_state()
+        for root in self.roots:
+            root.reset()
         for gathered in self._gathered.values():
             gathered.grad = None
         self.show()
@@ -175,18 +173,17 @@ class FullSharding(Sharding):
         unit.register_forward_hook(_without_views)
         ignored = {param for param in unit.parameters() if param not in places}
         fully_shard(unit, mesh=topology.mesh["shard"], reshard_after_forward=reshard, ignored_params=ignored)
-        sharded = cast(FSDPModule, unit)
+        sharded: Any = unit
         sharded.set_custom_all_gather(Gather(topology, label))
-        sharded.set_custom_reduce_scatter(Average(topology, label, self.wire, self._begin))
+        sharded.set_custom_reduce_scatter(Average(topology, label, self.wire, self.begin_backward))
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-        sharded.set_reduce_scatter_unused_params(True, recurse=False)
         members = []
         for old, (owner, key) in places.items():
-            new, (bounds, span, master) = cast(Any, owner._parameters[key]), prepared[old]
-            weight = new._local_tensor.detach().view(-1)
+            new, (bounds, span, master) = torch_private.parameter_table(owner)[key], prepared[old]
+            weight = torch_private.local_part(new).detach().view(-1)
             slot = Slot(self._names[old], new, new.shape, bounds, span, weight, new.requires_grad, master)
-            members.append(Member(len(self.slots), slot, owner, key, old._backward_hooks))
+            members.append(Member(len(self.slots), slot, owner, key, torch_private.gradient_hooks(old)))
             self._add(slot, old)
             self._by_id[id(old)] = slot
             Replaced.mark(old, new)
@@ -195,7 +192,7 @@ class FullSharding(Sharding):
     def _watch(self, index: int, gathered: nn.Parameter) -> Node:
         """FSDP2 makes a block's gathered parameters at its first forward, and keeps them from then on."""
         self._gathered[index] = gathered
-        self._nodes.append(node := watch_gradient(gathered, self._begin, self._after_gathered, index))
+        self._nodes.append(node := watch_gradient(gathered, self.begin_backward, self._after_gathered, index))
         return node
 
     def _prepare(self, param: nn.Parameter) -> tuple[tuple[int, ...], range, torch.Tensor | None]:
@@ -225,21 +222,21 @@ class FullSharding(Sharding):
         self._views[slot] = view
         self._add(slot)
 
-    def _before_forward(self) -> None:
-        if self._in_backward and torch._C._current_graph_task_id() == -1:
+    def before_forward(self) -> None:
+        if self._in_backward and not torch_private.in_backward():
             self.recover()
 
-    def _after_forward(self, output: Any) -> None:
+    def after_forward(self, output: Any) -> None:
         if self._in_backward:
             return
         if not torch.is_grad_enabled():
             # No backward will come to do it, and an edit of a gathered copy would be lost.
             self.wait_for_weights()
             return
-        for state in self._roots:
+        for root in self.roots:
             # Backward reads the shards on this stream, and must find forward's edits in them.
-            state._comm_ctx.all_gather_copy_in_stream.wait_stream(state._device_handle.current_stream())
-        for leaf in tree_leaves(output):
+            root.order_gathers()
+        for leaf in torch_private.tree_leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
                 leaf.register_hook(partial(_enter_backward, weakref.ref(self)))
         # Until backward, `module.zero_grad()` reaches the gathered parameters and not the sharded ones.
@@ -249,7 +246,7 @@ class FullSharding(Sharding):
             if (shown := self.slots[index].param.grad) is not None:
                 gathered.grad = self._mirrored[index] = shown
 
-    def _begin(self) -> None:
+    def begin_backward(self) -> None:
         if self._in_backward:
             return
         if self.loss_scale is not None:
@@ -262,11 +259,9 @@ class FullSharding(Sharding):
         after_backward(self._end)
 
     def _end(self) -> None:
-        for state in self._roots:
+        for root in self.roots:
             # FSDP2 misses a pass that begins at no output that it can see, as inside a Distribution.
-            groups = [group for each in state._state_ctx.all_states for group in each._fsdp_param_groups]
-            if any(map(_is_unfinished, groups)):
-                state._root_post_backward_final_callback()
+            root.finish_backward()
         if self.syncing:
             self._at_end.check()
             self._conclude()
@@ -314,11 +309,6 @@ class FullSharding(Sharding):
             Transfer(self, bucket, set(wanted)).finish()
 
 
-def _is_unfinished(group: Any) -> bool:
-    lent = [param._unsharded_param for param in group.fsdp_params if hasattr(param, "_unsharded_param")]
-    return group._training_state.name == "POST_BACKWARD" or any(param.grad is not None for param in lent)
-
-
 def _take_reduced(owner: weakref.ref[FullSharding], index: int, param: torch.Tensor) -> None:
     if (sharding := owner()) is None or not isinstance(grad := param.grad, DTensor):
         return
@@ -326,26 +316,23 @@ def _take_reduced(owner: weakref.ref[FullSharding], index: int, param: torch.Ten
     param.grad = None
     if slot.grad is not None and slot.grad.device.type != "cpu":
         # FSDP2 calls this on a stream of its own, and autograd, for a penalty on the shard, on the main one.
-        for state in sharding._roots:
-            (stream := state._device_handle.current_stream()).wait_stream(
-                state._comm_ctx.reduce_scatter_stream
-            )
-            slot.grad.record_stream(stream)
+        for root in sharding.roots:
+            slot.grad.record_stream(root.wait_for_reductions())
     with torch.no_grad():
         placements = cast(DTensor, param).placements
         if grad.placements != placements:
             grad = grad.redistribute(placements=placements)
-        slot.add_reduced(sharding.deliver(grad._local_tensor.reshape(-1)))
+        slot.add_reduced(sharding.deliver(torch_private.local_part(grad).reshape(-1)))
 
 
 def _before_root(owner: weakref.ref[FullSharding], *_: Any) -> None:
     if (sharding := owner()) is not None:
-        torch.compiler.disable(sharding._before_forward)()
+        torch.compiler.disable(sharding.before_forward)()
 
 
 def _after_root(owner: weakref.ref[FullSharding], module: nn.Module, args: Any, output: Any) -> None:
     if (sharding := owner()) is not None:
-        torch.compiler.disable(sharding._after_forward)(output)
+        torch.compiler.disable(sharding.after_forward)(output)
 
 
 def _enter_backward(owner: weakref.ref[FullSharding], grad: torch.Tensor) -> None:
@@ -355,14 +342,14 @@ def _enter_backward(owner: weakref.ref[FullSharding], grad: torch.Tensor) -> Non
             "turn (create_graph=True, as for a gradient penalty). Use stage 2."
         )
     if (sharding := owner()) is not None:
-        sharding._begin()
+        sharding.begin_backward()
 
 
 def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
     # An in-place operation on a view drops the hook by which FSDP2 gathers the weights for backward.
     def is_view(leaf: object) -> bool:
-        return isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf._base is not None
+        return isinstance(leaf, torch.Tensor) and leaf.requires_grad and torch_private.is_view(leaf)
 
-    if any(map(is_view, tree_leaves(output))):
-        return tree_map_only(is_view, torch.clone, output)
+    if any(map(is_view, torch_private.tree_leaves(output))):
+        return torch_private.tree_map_only(is_view, torch.clone, output)
     return None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from zero_core.errors import ZeroError
+from zero_core.torch_private import tensor_without_data, tree_leaves
 
 if TYPE_CHECKING:
     from zero_core.sharding.slot import Slot
@@ -23,25 +24,22 @@ class HeldGradient(torch.Tensor):
     Leaving `param.grad` as None would make `zero_grad`, clipping and scaling do nothing, in silence.
     """
 
-    _slot: weakref.ref[Slot]
-    _name: str
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    held_for: weakref.ref[Slot]
+    param_name: str
 
     @classmethod
     def of(cls, slot: Slot) -> HeldGradient:
-        held = torch.Tensor._make_wrapper_subclass(
-            cls, slot.shape, dtype=slot.weight.dtype, device=slot.weight.device
-        )
-        held._slot, held._name = weakref.ref(slot), slot.name
+        held = tensor_without_data(cls, slot.shape, like=slot.weight)
+        held.held_for, held.param_name = weakref.ref(slot), slot.name
         return held
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"HeldGradient({self._name!r}, shape={tuple(self.shape)})"
+        return f"HeldGradient({self.param_name!r}, shape={tuple(self.shape)})"
 
     def refusal(self, operation: str = "this") -> ZeroError:
         return ZeroError(
-            f"the gradient of {self._name} is held by ZeRO, in parts on several ranks or not yet averaged "
-            f"and unscaled, so {operation} cannot use it. To clip or to get the norm, call "
+            f"the gradient of {self.param_name} is held by ZeRO, in parts on several ranks or not yet "
+            f"averaged and unscaled, so {operation} cannot use it. To clip or to get the norm, call "
             "optimizer.clip_grad_norm_(max_norm) or set zero.max_norm. To read gradients, call "
             "model.full_grads() on every rank. An optimizer must be given to configure(). "
             "Zeroing, and scaling in place by a number, work as usual."
@@ -53,13 +51,13 @@ class HeldGradient(torch.Tensor):
     ) -> Any:
         name = func.overloadpacket.__name__.removeprefix("_foreach_")
         target, rest = args[0], args[1:]
-        if isinstance(target, cls) and name in ("detach", "alias") and (slot := target._slot()):
+        if isinstance(target, cls) and name in ("detach", "alias") and (slot := target.held_for()):
             return cls.of(slot)
         targets = target if isinstance(target, list | tuple) else [target]
-        held = [t for t in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(t, cls)]
+        held = [t for t in tree_leaves((args, kwargs)) if isinstance(t, cls)]
         if name not in _LINEAR | _ELEMENTWISE or not all(map(_is_number, rest)):
             raise held[0].refusal(f"{name}()")
-        slots = [(t, t._slot()) for t in held]
+        slots = [(t, t.held_for()) for t in held]
         for tensor, slot in slots:
             if slot is None or (name in _ELEMENTWISE and slot.local is not None):
                 raise tensor.refusal(f"{name}()")

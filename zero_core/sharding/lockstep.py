@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
 
 from zero_core import collectives
 from zero_core.errors import ZeroError
@@ -48,7 +47,7 @@ class _Buffers:
         return torch.empty(tuple(size), dtype=dtype, device=device)
 
 
-class Gather(_Buffers, AllGather):
+class Gather(_Buffers):
     def __init__(self, topology: Topology, block: str) -> None:
         self._lockstep = Lockstep(topology, f"the weights of {block}")
 
@@ -65,7 +64,7 @@ class Gather(_Buffers, AllGather):
         collectives.start_gather(output_tensor, bounds, group)()
 
 
-class Average(_Buffers, ReduceScatter):
+class Average(_Buffers):
     """Averages over all data ranks, replicas included. FSDP2 is told not to divide."""
 
     def __init__(

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zero_core.errors import ZeroError
+from zero_core.torch_private import is_view, local_part, subclasses_disabled, tree_leaves, tree_map_only
 
 # DTensor lacks these, or would draw the same numbers for every rank's part.
 _WRITES_WHOLE = {
@@ -38,24 +38,24 @@ class ShardedWeight(DTensor):
     mix, which DTensor would refuse without naming a tensor, is refused with the name.
     """
 
-    _origin: Origin
+    zero_origin: Origin
 
     @classmethod
     def mark(cls, tensor: torch.Tensor, origin: Origin) -> None:
         tensor.__class__ = cls
-        vars(tensor)["_origin"] = origin
+        vars(tensor)["zero_origin"] = origin
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        with torch._C.DisableTorchFunctionSubclass():
+        with subclasses_disabled():
             if name == "__set__" or (name == "__get__" and func.__self__.__name__ not in ("data", "T", "mT")):
                 if name == "__set__" and func.__self__.__name__ == "data":
                     return _assign(*args)
                 return func(*args, **kwargs)
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-            source = next((t for t in tensors if isinstance(t, cls) and "_origin" in vars(t)), None)
+            source = next((t for t in tensors if isinstance(t, cls) and "zero_origin" in vars(t)), None)
             if source is None:
                 return func(*args, **kwargs)
             written = _written(name, args, kwargs)
@@ -63,12 +63,12 @@ class ShardedWeight(DTensor):
                 _before_write(target, name)
             needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
             if name in _READS_WHOLE:
-                return func(_whole(cast(DTensor, source.detach()), source._origin), *args[1:], **kwargs)
+                return func(_whole(cast(DTensor, source.detach()), source.zero_origin), *args[1:], **kwargs)
             # torch.nn.init's functions switch gradients off themselves.
             if written and name in _WRITES_WHOLE and not (args and needs_gradient):
-                return _write_whole(func, args, kwargs, written[0], source._origin)
+                return _write_whole(func, args, kwargs, written[0], source.zero_origin)
             if any(not isinstance(t, DTensor) and t.ndim for t in tensors):
-                return _mixed(func, name, args, kwargs, source._origin)
+                return _mixed(func, name, args, kwargs, source.zero_origin)
             result = func(*args, **kwargs)
             return tree_map_only(DTensor, lambda each: _derived(each, source), result)
 
@@ -80,16 +80,16 @@ class ShardedWeight(DTensor):
             return self.detach().clone()
 
     def _plain(self) -> torch.Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
+        with subclasses_disabled():
             return self.detach()
 
 
 def _derived(result: DTensor, source: ShardedWeight) -> torch.Tensor:
-    origin = source._origin
+    origin = source.zero_origin
     if type(result) is not DTensor:
         return result
-    shared = result._local_tensor.untyped_storage() is source._local_tensor.untyped_storage()
-    severed = origin.severed if shared else result._is_view()
+    shared = local_part(result).untyped_storage() is local_part(source).untyped_storage()
+    severed = origin.severed if shared else is_view(result)
     if result.ndim == 0 and not severed:
         # A norm to log, or a penalty on its way to being added to a plain loss.
         return result.to_local() if result.placements[0].is_replicate() else _whole(result, origin)
@@ -98,7 +98,7 @@ def _derived(result: DTensor, source: ShardedWeight) -> torch.Tensor:
 
 
 def _whole(tensor: DTensor, origin: Origin) -> torch.Tensor:
-    getattr(tensor, "_origin", origin).before_gather()
+    getattr(tensor, "zero_origin", origin).before_gather()
     return tensor.full_tensor()
 
 
@@ -111,7 +111,7 @@ def _written(name: str, args: Any, kwargs: Any) -> list[DTensor]:
 
 
 def _before_write(target: DTensor, name: str) -> None:
-    if (origin := vars(target).get("_origin")) is None:
+    if (origin := vars(target).get("zero_origin")) is None:
         return
     if origin.severed:
         raise ZeroError(
@@ -172,16 +172,16 @@ def _mixed(func: Any, name: str, args: Any, kwargs: Any, origin: Origin) -> Any:
 class Replaced(nn.Parameter):
     """A parameter from before FSDP2 put a sharded one in its place. Each use of it goes to that one."""
 
-    _successor: nn.Parameter
+    successor: nn.Parameter
 
     @classmethod
     def mark(cls, old: nn.Parameter, new: nn.Parameter) -> None:
         old.grad = None
         old.data = old.new_empty(0)
         old.__class__ = cls
-        vars(old)["_successor"] = new
+        vars(old)["successor"] = new
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, lambda old: old._successor, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda old: old.successor, (args, kwargs or {}))
         return func(*args, **kwargs)

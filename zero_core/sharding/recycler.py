@@ -6,6 +6,8 @@ from collections.abc import Hashable
 
 import torch
 
+from zero_core.torch_private import memory_is_shared
+
 
 class Recycler:
     """The CPU has no caching allocator, and the first touch of fresh pages costs more than filling them."""
@@ -19,11 +21,6 @@ class Recycler:
         if key is None or self._device.type != "cpu" or not size:
             return torch.empty(size, dtype=dtype, device=self._device)
         needed, kept = size * dtype.itemsize, self.kept.get(key)
-        # The two uses are `kept` and the storage object that asks.
-        if (
-            kept is None
-            or len(kept) < needed
-            or torch._C._storage_Use_Count(kept.untyped_storage()._cdata) > 2
-        ):
+        if kept is None or len(kept) < needed or memory_is_shared(kept):
             kept = self.kept[key] = torch.empty(needed, dtype=torch.uint8, device=self._device)
         return kept[:needed].view(dtype)

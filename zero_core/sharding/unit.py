@@ -17,9 +17,9 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 from torch.distributed.fsdp import FSDPModule
-from torch.utils._pytree import tree_leaves
 
 from zero_core.sharding.slot import Slot
+from zero_core.torch_private import FsdpBlock, foreach_copy, gradient_hooks, parameter_table, tree_leaves
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Member:
     slot: Slot
     owner: nn.Module
     key: str
-    hooks: Mapping[int, Callable[[torch.Tensor], Any]] | None
+    hooks: Mapping[int, Callable[[torch.Tensor], Any]]
     """The gradient hooks of the parameter that FSDP2 replaced."""
 
 
@@ -39,7 +39,8 @@ class Unit:
         self, module: nn.Module, members: list[Member], watch: Callable[[int, nn.Parameter], Node]
     ) -> None:
         self.module = cast(FSDPModule, module)
-        self._state = self.module._get_fsdp_state()
+        self._block = FsdpBlock(module)
+        self._block.reduce_unused_as_zeros()
         self._members, self._watch = members, weakref.WeakMethod(watch)
         self._lent: list[tuple[Slot, nn.Parameter, torch.Tensor]] = []
         """Each gathered parameter, with the memory that FSDP2 fills for it."""
@@ -57,38 +58,29 @@ class Unit:
     def slots(self) -> list[Slot]:
         return [member.slot for member in self._members]
 
-    @property
-    def is_gathered(self) -> bool:
-        return any(group.is_unsharded for group in self._state._fsdp_param_groups)
-
-    @property
-    def is_idle(self) -> bool:
-        parts: list[Any] = [self._state, *self._state._fsdp_param_groups]
-        return all(part._training_state.name == "IDLE" for part in parts)
-
     def release(self) -> None:
         self.keep_edits()
         self.module.reshard()
 
     def before_write(self) -> None:
         """A shard is about to change, which would leave the gathered parameters behind."""
-        if self.is_idle:
+        if self._block.is_idle:
             self.release()
 
     @torch.no_grad()
     def keep_edits(self) -> None:
         """Copy this rank's part back. Only contents can tell of a write through `.data`, so all is copied."""
-        if not self._lent or not self.is_gathered:
+        if not self._lent or not self._block.is_gathered:
             return
         for _, param, view in self._lent:
             if param.data_ptr() != view.data_ptr() or param.stride() != view.stride():
                 param.data = view.copy_(param.detach().clone())
         # Through `.data`, since a moved version counter would fail a lazy save.
         shards = [slot.weight.data for slot, _, _ in self._lent]
-        torch._foreach_copy_(shards, [view.view(-1)[s.span.start : s.span.stop] for s, _, view in self._lent])
+        foreach_copy(shards, [view.view(-1)[s.span.start : s.span.stop] for s, _, view in self._lent])
 
     def _before_gather(self) -> None:
-        if self.is_gathered:
+        if self._block.is_gathered:
             self.keep_edits()
             return
         for _, param, view in self._lent:
@@ -98,19 +90,20 @@ class Unit:
             # The first gather makes the parameters for good, and inference tensors could never be trained.
             with torch.inference_mode(False), torch.no_grad():
                 self.module.unshard()
+        self._block.gather_if_recomputing()
 
     def _after_gather(self) -> None:
         if self._lent or (watch := self._watch()) is None:
             return
         for member in self._members:
-            param = cast(nn.Parameter, member.owner._parameters[member.key])
+            param = cast(nn.Parameter, parameter_table(member.owner)[member.key])
             with torch.inference_mode(False):
                 self._lent.append((member.slot, param, param.data))
             watch(member.index, param).register_prehook(partial(_run_hooks, member.hooks, member.slot.param))
 
-    def _enter_backward(self, grad: torch.Tensor) -> None:
-        if not self.is_gathered:
-            self._state._pre_backward(grad)
+    def enter_backward(self, grad: torch.Tensor) -> None:
+        if not self._block.is_gathered:
+            self._block.enter_backward(grad)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -125,13 +118,13 @@ def _after_layer(unit: weakref.ref[Unit], layer: nn.Module, args: Any, output: A
         return
     for leaf in tree_leaves(output):
         if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
-            leaf.register_hook(alive._enter_backward)
+            leaf.register_hook(alive.enter_backward)
 
 
 def _run_hooks(
-    earlier: Mapping[int, Any] | None, sharded: nn.Parameter, grads: tuple[torch.Tensor | None]
+    earlier: Mapping[int, Any], sharded: nn.Parameter, grads: tuple[torch.Tensor | None]
 ) -> tuple[torch.Tensor] | None:
-    hooks = [*(earlier or {}).values(), *(sharded._backward_hooks or {}).values()]
+    hooks = [*earlier.values(), *gradient_hooks(sharded).values()]
     if not hooks or (grad := grads[0]) is None:
         return None
     for hook in hooks:
