@@ -68,12 +68,12 @@ class _DirectLane:
             # Whatever is wrong with the file itself, the ordinary descriptor will say.
             with contextlib.suppress(OSError):
                 self._descriptor = os.open(path, flags | os.O_DIRECT | os.O_NOFOLLOW)
-        self._usable = self._descriptor >= 0
+        self.usable = self._descriptor >= 0
 
     def transfer(self, call: Callable[[int, memoryview], int], offset: int, data: memoryview) -> int:
         """Move a first part of `data`, perhaps none of it, and return its length."""
         aligned = len(data) // BLOCK * BLOCK
-        if not (self._usable and aligned) or data.readonly or (offset | address_of(data)) % BLOCK:
+        if not (self.usable and aligned) or data.readonly or (offset | address_of(data)) % BLOCK:
             return 0
         try:
             return retry(lambda: call(self._descriptor, data[:aligned]))
@@ -81,14 +81,14 @@ class _DirectLane:
             # EFAULT: memory that a device driver has mapped.
             if error.errno not in (errno.EINVAL, errno.EFAULT, errno.ENOTSUP):
                 raise
-            self._usable = False
+            self.usable = False
             return 0
 
     def is_on(self, descriptor: int) -> bool:
         return self._descriptor < 0 or os.path.sameopenfile(self._descriptor, descriptor)
 
     def close(self) -> None:
-        descriptor, self._descriptor, self._usable = self._descriptor, -1, False
+        descriptor, self._descriptor, self.usable = self._descriptor, -1, False
         if descriptor >= 0:
             os.close(descriptor)
 
@@ -109,6 +109,11 @@ class LocalWriter(FileWriter):
             if size >= _WORTH_DIRECT:
                 _reserve(self._descriptor, size)
             self._opened = opened.pop_all()
+
+    @property
+    def direct(self) -> bool:
+        """Whether aligned writes bypass the page cache. Some filesystems refuse only at the first one."""
+        return self._direct.usable
 
     def write(self, offset: int, data: memoryview) -> None:
         with naming(self._path):
