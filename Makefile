@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 ADD_ONS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-slow test-deepspeed test-package soak fuzz lint dist
+.PHONY: demo test test-gpu test-slow test-deepspeed test-package soak fuzz lint dist
 
 demo: $(VENV)/.core
 	$(BIN)/python docs/examples/demo.py
@@ -18,6 +18,10 @@ demo: $(VENV)/.core
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2
+
+# On a real GPU if there is one. The simulation needs g++.
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -m tests.gpu -m pytest -q -n 2 tests/gpu
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 -m "slow and not deepspeed"

@@ -8,7 +8,6 @@ from torch import nn
 from engines import ConfigError
 from engines.testing.ranks import run_ranks
 from tests.zero_core.reference import (
-    STAGES,
     Block,
     Stack,
     adamw,
@@ -21,7 +20,6 @@ from tests.zero_core.reference import (
     plain,
     plugin,
     reference_steps,
-    sgd,
     wrap,
     zero_steps,
 )
@@ -253,20 +251,3 @@ def _freeing():
 
 def test_stage_two_frees_gradients_during_backward():
     run_ranks(_freeing, 2)
-
-
-def _on_cuda():
-    def loss(model, step, rank, micro):
-        return mse(lambda x: model(x).cpu(), step, rank)
-
-    for stage in STAGES:
-        for options in ({}, {"cpu_offload": True}, {"overlap_allgather": True}):
-            model = compare(Stack, sgd, loss=loss, stage=stage, max_norm=0.5, tolerance=1e-4, **options)[0]
-            assert next(model.parameters()).is_cuda
-        for options in ({"precision": "bf16", "cpu_offload": True}, {"fp8_communication": True}):
-            compare(Stack, sgd, loss=loss, stage=stage, tolerance=0.03, **options)
-
-
-@pytest.mark.gpu
-def test_on_cuda():
-    run_ranks(_on_cuda, min(torch.cuda.device_count(), 2), backend="nccl")

@@ -80,9 +80,3 @@ def test_layouts_match_plain_pytorch_and_resume_as_each_other(world, layouts, tm
         with engines.open_checkpoint(tmp_path / str(number) / "step-00000002") as checkpoint:
             weights = checkpoint.tree()["model"]
             assert weights["lm_head.weight"].name == weights["model.embed_tokens.weight"].name
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 4, reason="needs four GPUs")
-def test_layouts_on_nccl(tmp_path):
-    run_ranks(_train_and_resume, 4, PAIRS, tmp_path, backend="nccl", timeout=280)

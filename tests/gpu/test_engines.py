@@ -6,13 +6,7 @@ import engines
 from engines.staging.devices import HostBuffer
 from engines.testing.ranks import run_ranks
 from tests.engines.support import ASYNC, ENGINES
-
-pytestmark = pytest.mark.gpu
-
-
-def keep_busy():
-    """Queues work, so that a copy that did not wait for the training stream would see old values."""
-    torch.cuda._sleep(200_000_000)
+from tests.gpu.support import keep_busy
 
 
 @pytest.mark.parametrize("writer", ENGINES)

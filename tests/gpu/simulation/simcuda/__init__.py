@@ -1,0 +1,14 @@
+"""A simulated CUDA device for the CPU build of torch. docs/gpu.md says what it checks and cannot show."""
+
+from simcuda.library import counts, faults, reset_peaks, set_capacity
+
+__all__ = ["counts", "faults", "install", "reset_peaks", "set_capacity"]
+
+
+def install():
+    """Call once, after torch has been imported."""
+    from simcuda import library, nccl, runtime
+
+    library.register_kernels()
+    runtime.install()
+    nccl.install()
