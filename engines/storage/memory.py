@@ -12,6 +12,7 @@ import weakref
 
 HUGE_PAGE = 2 << 20
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
+_MFD_CLOEXEC = 1
 _SMALL_COPY = 32 << 10
 
 _COPY_ARGUMENTS = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -56,7 +57,7 @@ def create_shared(size: int) -> int:
     It is reserved here, so that a shortage is an `OSError` now and not a bus error later.
     """
     if sys.platform == "linux":
-        descriptor = os.memfd_create("zero-ckpt-arena")
+        descriptor = _create_memory_file(b"zero-ckpt-arena")
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
@@ -83,6 +84,14 @@ def map_shared(descriptor: int, size: int) -> memoryview:
 def touch(view: memoryview) -> None:
     """Fault the pages in now, so that the first copy into them does not have to."""
     _advise_range(view, _MADV_POPULATE_WRITE)
+
+
+def _create_memory_file(name: bytes) -> int:
+    # From the C library, since a Python built for old systems, such as conda-forge's, has no os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name, _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _gather_huge_pages(descriptor: int, size: int) -> None:
