@@ -1,8 +1,12 @@
 """Checkpoints for PyTorch: one format, one commit protocol, and engines that decide how bytes are written."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from engines.lazy import exports
+
+if sys.platform == "win32":
+    raise ImportError("zero-ckpt needs POSIX files and processes, so on Windows it runs only inside WSL 2.")
 
 if TYPE_CHECKING:
     from engines.checkpointer.folders import FolderWriter, save
