@@ -44,6 +44,8 @@ class Adapters:
             import peft
         except ImportError as error:
             raise ZeroError("enable_lora() needs PEFT: pip install 'zero-ckpt[lora]'") from error
+        from engines.convert.peft import is_saved_module
+
         if isinstance(model, peft.PeftModel):
             raise ZeroError("this model has adapters already. Give it straight to configure().")
         config = _config(lora_config, pretrained_dir)
@@ -52,7 +54,9 @@ class Adapters:
             method = Quantization.of(quantization, precision)
             # Once quantized, weights can no longer be synchronised at configure().
             collectives.broadcast(model.parameters(), topology)
-            method.apply(model, config.modules_to_save or (), topology.device)
+            settings = config.to_dict()
+            trained = [name for name, _ in model.named_modules() if is_saved_module(name, settings)]
+            method.apply(model, trained, topology.device)
         base = set(model.parameters())
         try:
             adapted: nn.Module = (

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import importlib.metadata
 import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping
@@ -25,6 +27,7 @@ _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _CONTAINERS = {"LORA": "lora_", "IA3": "ia3_", "LOHA": "hada_", "LOKR": "lokr_"}
 _TOKENS = "trainable_tokens_delta"
 _DORA = "lora_magnitude_vector"
+_SAVES_OWN_BIASES, _MATCHES_WHOLE_NAMES = (0, 21), (0, 22)
 _EMBEDDINGS = ("embed_tokens", "lm_head")
 
 
@@ -41,13 +44,18 @@ def read(source: Source) -> Imported:
     folders = {name: folder for name, folder in folders.items() if not re.fullmatch(r"checkpoint-\d+", name)}
     if any((source.path / name).exists() for name in (CONFIG, *_WEIGHTS)):
         folders = {"default": source.path} | folders
-    model, configs, of_base = {}, {}, []
+    model, configs, of_base, remarks = {}, {}, [], []
     for adapter, folder in folders.items():
         config = configs[adapter] = read_json(folder / CONFIG)
         file = next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)
         if file is None:
             raise missing(folder / _WEIGHTS[0])
         weights = _without_repeats(read_weights(file, source.ignore_classes))
+        if _may_have_lost_biases(weights, config):
+            remarks.append(
+                f'The adapter {printable(adapter)!r} has bias="lora_only" but no biases, which PEFT before '
+                "0.21 failed to save. If the adapted layers have any, their training is lost."
+            )
         config = {**config, "modules_to_save": _saved_modules(weights, adapter, config)}
         for key, tensor in weights.items():
             if not tensor.numel:
@@ -59,9 +67,17 @@ def read(source: Source) -> Imported:
             if live == key:
                 of_base.append(key)
     notes = {"peft_config": configs, "trained": of_base}
-    imported = Imported({"model": model}, notes=notes, lacks=["the base model's weights"])
+    imported = Imported({"model": model}, notes=notes, lacks=["the base model's weights"], remarks=remarks)
     read_trainer_files(source, imported)
     return imported
+
+
+def _may_have_lost_biases(weights: dict[str, Lazy], config: dict[str, Any]) -> bool:
+    return (
+        config.get("bias") == "lora_only"
+        and _release(config.get("peft_version")) < _SAVES_OWN_BIASES
+        and not any(key.endswith(".base_layer.bias") for key in weights)
+    )
 
 
 def _without_repeats(weights: dict[str, Lazy]) -> dict[str, Lazy]:
@@ -96,6 +112,26 @@ def _container(config: dict[str, Any]) -> str:
     return _CONTAINERS[config["peft_type"]]
 
 
+def is_saved_module(module: str, config: Mapping[str, Any]) -> bool:
+    """Whether `modules_to_save` picks this module. Before PEFT 0.22, "norm" also picks "input_layernorm".
+
+    The installed PEFT decides, since it builds the live model. With none, the config's author does.
+    """
+    release = _release(_installed_version() or config.get("peft_version"))
+    dot = "." if release >= _MATCHES_WHOLE_NAMES else ""
+    return any(f".{module}".endswith(f"{dot}{name}") for name in config.get("modules_to_save") or ())
+
+
+@functools.cache
+def _installed_version() -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name="peft")), None)
+
+
+def _release(version: object) -> tuple[int, ...]:
+    """Configs from before PEFT 0.18 record no version, and that sorts first."""
+    return tuple(int(number) for number in re.findall(r"\d{1,6}", str(version))[:2])
+
+
 def _live_key(key: str, adapter: str, config: dict[str, Any]) -> str:
     parts, container = key.split("."), _container(config)
     for at in reversed(range(max(len(parts) - 2, 0), len(parts))):
@@ -107,7 +143,7 @@ def _live_key(key: str, adapter: str, config: dict[str, Any]) -> str:
         return key
     for at in range(1, len(parts)):
         module = ".".join(parts[:at])
-        if any(module.endswith(f".{name}") for name in config.get("modules_to_save") or ()):
+        if is_saved_module(module, config):
             return ".".join([module, "modules_to_save", adapter, *parts[at:]])
     return key
 

@@ -148,6 +148,15 @@ def _quantized(root):
             assert_equal(_logits(twin), _logits(model))
 
 
+def _saved_modules_stay_unquantized(root):
+    """PEFT's releases disagree on whether "wn_proj" picks down_proj."""
+    config = {"r": 2, "target_modules": ["q_proj"], "modules_to_save": ["up_proj", "wn_proj"]}
+    with plugin(stage=1) as zero:
+        mlp = zero.enable_lora(build(llama), config, quantization="4bit").base_model.model.model.layers[0].mlp
+    assert mlp.up_proj.weight.dtype == torch.float32 and mlp.gate_proj.weight.dtype == torch.uint8
+    assert mlp.down_proj.weight.requires_grad == hasattr(mlp.down_proj, "modules_to_save")
+
+
 def _whole_model(root):
     from transformers import AutoModelForCausalLM
 
@@ -174,7 +183,7 @@ def _whole_model(root):
 
 def _everything(root):
     warnings.simplefilter("ignore", UserWarning)
-    for part in (_adapters, _quantized, _whole_model):
+    for part in (_adapters, _quantized, _saved_modules_stay_unquantized, _whole_model):
         part(root / part.__name__)
 
 

@@ -1,10 +1,11 @@
 import copy
+import json
 
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import engines
 from engines.config import CheckpointConfig
@@ -46,8 +47,13 @@ def test_both_ways_agree_with_peft(name, tmp_path):
     base = gpt2() if "biases" in name else build("untied")
     model = trained(peft.get_peft_model(copy.deepcopy(base), CONFIGS[name]()))
     model.save_pretrained(tmp_path / "theirs")
+    if name == "own biases" and peft.__version__.startswith("0.20."):
+        # That release forgets to save them.
+        biases = {key: value for key, value in model.state_dict().items() if "base_layer.bias" in key}
+        file = tmp_path / "theirs/adapter_model.safetensors"
+        save_file({**load_file(file), **biases}, file)
 
-    imported(tmp_path / "theirs", tmp_path / "in")
+    assert "biases" not in str(imported(tmp_path / "theirs", tmp_path / "in").remarks)
     fresh = peft.get_peft_model(copy.deepcopy(base), CONFIGS[name]())
     with engines.Checkpointer(tmp_path / "in") as checkpointer:
         checkpointer.resume({"model": fresh})
@@ -58,6 +64,39 @@ def test_both_ways_agree_with_peft(name, tmp_path):
         export_checkpoint(source, tmp_path / "ours", to="peft")
         assert_same(load_file(tmp_path / "ours/adapter_model.safetensors"), theirs)
     assert_same(logits(peft.PeftModel.from_pretrained(base, tmp_path / "ours")), logits(model))
+
+
+def written_by(version, folder, tensors, **config):
+    folder.mkdir()
+    config = {"peft_type": "LORA", "peft_version": version, **config}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file({key: torch.ones(2) for key in tensors}, folder / "adapter_model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(("version", "lost"), [(None, True), ("0.20.0", True), ("0.21.0", False)])
+def test_biases_that_an_old_peft_did_not_save_are_reported(tmp_path, version, lost):
+    folder = written_by(version, tmp_path / "theirs", ["base_model.model.a.lora_A.weight"], bias="lora_only")
+    assert ("their training is lost" in str(imported(folder, tmp_path / "in").remarks)) == lost
+
+
+@pytest.mark.parametrize(
+    ("installed", "author", "wrapped"),
+    [
+        ("0.21.3", "0.22.0", True),
+        ("0.22.0", "0.20.0", False),
+        (None, "0.20.0", True),
+        (None, "1.0.0.dev0@abc", False),
+    ],
+)
+def test_saved_modules_get_the_names_that_peft_will_give(tmp_path, monkeypatch, installed, author, wrapped):
+    monkeypatch.setattr("engines.convert.peft._installed_version", lambda: installed)
+    keys = ["base_model.model.norm.weight", "base_model.model.input_norm.weight"]
+    folder = written_by(author, tmp_path / "theirs", keys, modules_to_save=["norm"])
+    assert set(engines.load(imported(folder, tmp_path / "in").path)["model"]) == {
+        "base_model.model.norm.modules_to_save.default.weight",
+        f"base_model.model.input_norm{'.modules_to_save.default' * wrapped}.weight",
+    }
 
 
 def test_the_shared_adapter_loads_onto_its_base(tmp_path):
