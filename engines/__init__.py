@@ -11,8 +11,6 @@ if sys.platform == "win32":
 if TYPE_CHECKING:
     from engines.checkpointer.folders import FolderWriter, save
     from engines.checkpointer.front import Checkpointer
-    from engines.checkpointer.handle import SaveHandle
-    from engines.checkpointer.loader import LoadResult
     from engines.engine import Engine, EngineOptions
     from engines.errors import (
         CheckpointError,
@@ -29,7 +27,9 @@ if TYPE_CHECKING:
         UnsupportedVersion,
     )
     from engines.format.regions import Box
+    from engines.loading.loader import LoadResult
     from engines.reader.checkpoint import Checkpoint, load, open_checkpoint
+    from engines.saving.handle import SaveHandle
     from engines.state.codecs import register_codec
     from engines.state.fence import Fence
     from engines.state.protocol import SaveContext
@@ -43,8 +43,8 @@ else:
         {
             "engines.checkpointer.folders": ["FolderWriter", "save"],
             "engines.checkpointer.front": ["Checkpointer"],
-            "engines.checkpointer.handle": ["SaveHandle"],
-            "engines.checkpointer.loader": ["LoadResult"],
+            "engines.saving.handle": ["SaveHandle"],
+            "engines.loading.loader": ["LoadResult"],
             "engines.engine": ["Engine", "EngineOptions"],
             "engines.errors": [
                 "CheckpointError",

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import BaseModel, ConfigDict
 
 if TYPE_CHECKING:
-    from engines.catalog.replicate import Replica
     from engines.catalog.ticket import Commit, Ticket
     from engines.config import CheckpointConfig
     from engines.staging.snapshot import Snapshot
+    from engines.tiers.replica import Replica
 
 API_VERSION = 1
 

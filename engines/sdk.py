@@ -10,7 +10,6 @@ from engines.lazy import exports
 if TYPE_CHECKING:
     from engines.catalog.control import Abandoned, Control, Failure
     from engines.catalog.liveness import Ticker
-    from engines.catalog.replicate import Replica
     from engines.catalog.sink import Sink, SinkStream
     from engines.catalog.ticket import Commit, Ticket
     from engines.catalog.transaction import Transaction
@@ -23,13 +22,14 @@ if TYPE_CHECKING:
     from engines.staging.snapshot import Snapshot, SnapshotFile
     from engines.storage.memory import map_shared, touch
     from engines.storage.watermark import Watermark
+    from engines.tiers.replica import Replica
     from engines.workers import Workers
 else:
     __getattr__, __dir__ = exports(
         __name__,
         {
             "engines.catalog.control": ["Abandoned", "Control", "Failure"],
-            "engines.catalog.replicate": ["Replica"],
+            "engines.tiers.replica": ["Replica"],
             "engines.catalog.sink": ["Sink", "SinkStream"],
             "engines.catalog.ticket": ["Commit", "Ticket"],
             "engines.catalog.transaction": ["Transaction"],

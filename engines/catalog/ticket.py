@@ -16,8 +16,8 @@ from engines.storage.location import Location
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from engines.catalog.replicate import Replica
     from engines.catalog.transaction import Transaction
+    from engines.tiers.replica import Replica
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,18 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from engines.catalog import reservation
 from engines.catalog.debris import remove_checkpoint
 from engines.catalog.entries import list_entries, look_at
-from engines.checkpointer.handle import SaveHandle
-from engines.checkpointer.request import Request
-from engines.checkpointer.saver import Saver
 from engines.config import load_config
 from engines.errors import ConfigError, SaveFailed, StorageError
 from engines.format import names
+from engines.ranks.team import Team
+from engines.saving.handle import SaveHandle
+from engines.saving.request import Request
+from engines.saving.saver import Saver
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
-from engines.team import Team
+from engines.tiers import sequence_ranges
 
 _NEED_A_DIRECTORY = (
     "directory",
@@ -94,7 +94,7 @@ def _last_sequence(directory: Location) -> int:
     """A save that is named as a step must count as its directory's newest, or `resume` would pass it over."""
     with contextlib.suppress(OSError, StorageError):  # The save itself says what is wrong with the storage.
         saves = [entry.sequence for entry in list_entries(directory) if entry.id]
-        return max([reservation.reserved(directory), *saves])
+        return max([sequence_ranges.reserved(directory), *saves])
     return 0
 
 

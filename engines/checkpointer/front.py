@@ -11,17 +11,17 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from engines.catalog.entries import list_entries
-from engines.checkpointer import fresh_start
-from engines.checkpointer.handle import SaveHandle
-from engines.checkpointer.loader import Loader, LoadResult
-from engines.checkpointer.recovery import recover
-from engines.checkpointer.request import Request, check_state, check_step
-from engines.checkpointer.saver import Saver, await_all_copies
 from engines.checkpointer.triggers import Triggers
 from engines.config import CheckpointConfig, ConfigSource, load_config
 from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError
+from engines.loading import fresh_start
+from engines.loading.loader import Loader, LoadResult
+from engines.loading.recovery import recover
+from engines.ranks.team import Team, team_of
+from engines.saving.handle import SaveHandle
+from engines.saving.request import Request, check_state, check_step
+from engines.saving.saver import Saver, await_all_copies
 from engines.storage.resolve import resolve
-from engines.team import Team, team_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

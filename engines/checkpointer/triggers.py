@@ -16,7 +16,7 @@ from typing import Any
 
 from engines.config import CheckpointConfig
 from engines.errors import ConfigError
-from engines.team import Team
+from engines.ranks.team import Team
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _listening: weakref.WeakSet[Triggers] = weakref.WeakSet()

@@ -20,10 +20,6 @@ from typing import Any
 from torch import nn
 
 from engines.catalog.liveness import Identity, polls
-from engines.checkpointer import exit
-from engines.checkpointer.handle import SaveHandle
-from engines.checkpointer.request import Request
-from engines.checkpointer.saver import Saver
 from engines.config import CheckpointConfig
 from engines.convert import peft
 from engines.convert.errors import ConversionError
@@ -31,12 +27,16 @@ from engines.convert.exporting import Options, checked_options, export
 from engines.convert.files import local_path
 from engines.convert.publish import check_kind, claimed, scratch_beside
 from engines.errors import ConfigError, SaveFailed
+from engines.ranks.team import Team, team_of
+from engines.runtime import exit
+from engines.saving.handle import SaveHandle
+from engines.saving.request import Request
+from engines.saving.saver import Saver
 from engines.state import modules
 from engines.state.protocol import SaveContext
 from engines.state.sharded import Sharded, Spread
 from engines.state.survey import Survey
 from engines.storage.resolve import resolve
-from engines.team import Team, team_of
 
 log = logging.getLogger("engines")
 _PATIENCE_SECONDS = 10.0

@@ -16,16 +16,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from engines.checkpointer import exit
-from engines.checkpointer.handle import SaveHandle
 from engines.errors import CheckpointError, CheckpointWarning, ConfigError, SaveFailed
 from engines.hosts import deepspeed_tags as tags
 from engines.hosts.extras import needs
 from engines.hosts.lanes import Lanes
 from engines.hosts.reading import MapLocation, moved
+from engines.ranks.team import team_of
 from engines.reader.checkpoint import load
+from engines.runtime import exit
+from engines.saving.handle import SaveHandle
 from engines.state.codecs import register_codec
-from engines.team import team_of
 
 with needs("deepspeed", "deepspeed"):
     from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine

@@ -12,10 +12,10 @@ from typing import Any
 from engines.catalog.debris import unfinished_saves
 from engines.catalog.liveness import polls
 from engines.checkpointer.folders import FolderWriter
-from engines.checkpointer.handle import SaveHandle
 from engines.config import CheckpointConfig
 from engines.errors import ConfigError, SaveFailed
 from engines.format.documents import MAX_DEPTH
+from engines.saving.handle import SaveHandle
 from engines.state.capture import is_stateful
 from engines.state.codecs import codec_for
 from engines.state.paths import child_name

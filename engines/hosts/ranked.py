@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from engines.checkpointer.candidates import Candidate
-from engines.checkpointer.handle import SaveHandle
-from engines.checkpointer.loader import Loader
-from engines.checkpointer.request import Request
-from engines.checkpointer.saver import Saver, await_all_copies
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointNotFound, CorruptCheckpoint
 from engines.hosts.reading import settled
+from engines.loading.candidates import Candidate
+from engines.loading.loader import Loader
+from engines.ranks.team import team_of
+from engines.saving.handle import SaveHandle
+from engines.saving.request import Request
+from engines.saving.saver import Saver, await_all_copies
 from engines.storage.resolve import resolve
-from engines.team import team_of
 
 
 class RankedFolders:

@@ -12,13 +12,13 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from engines.checkpointer.handle import SaveHandle
 from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, CorruptCheckpoint
 from engines.hosts import trainer_folders
 from engines.hosts.extras import needs
 from engines.hosts.lanes import checked_config
 from engines.hosts.ranked import RankedFolders
 from engines.hosts.reading import settled
+from engines.saving.handle import SaveHandle
 from engines.state.modules import unwrap
 from engines.state.rng import RngState
 from engines.storage.resolve import resolve

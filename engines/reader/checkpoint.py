@@ -16,6 +16,7 @@ from engines.format import names
 from engines.format.documents import damaged
 from engines.format.regions import tiles
 from engines.gc_pause import gc_paused
+from engines.ranks.team import Team
 from engines.reader.plan import whole_file
 from engines.reader.session import Session
 from engines.reader.source import Source, Vanished
@@ -25,7 +26,6 @@ from engines.state.sharded import Piece
 from engines.state.stored import Stored, top_level
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
-from engines.team import Team
 
 _ATTEMPTS = 5
 

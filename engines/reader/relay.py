@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from engines.errors import CheckpointError, RankMismatch
 from engines.format.manifest import Part
+from engines.ranks.team import StoreTeam
 from engines.reader.plan import Block
 from engines.reader.source import Source
 from engines.reader.transfer import Transfer, verify
 from engines.storage.memory import allocate
-from engines.team import StoreTeam
 
 _BLOCKS_A_ROUND = 8
 Cell = tuple[int, int, int]

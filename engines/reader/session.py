@@ -9,13 +9,13 @@ import torch
 
 from engines.errors import printable
 from engines.format.documents import damaged
+from engines.ranks.team import Team
 from engines.reader.plan import Block, Reads, Wanted
 from engines.reader.relay import Relay
 from engines.reader.source import Source
 from engines.reader.transfer import LOCAL_BLOCK, Transfer
 from engines.state.restore import LoadContext, LoadPlan
 from engines.state.stored import Decoder, Stored
-from engines.team import Team
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import engines
-from engines.checkpointer import tickets
+from engines.saving import tickets
 from engines.state.tensors import TORCH_DTYPES
 from engines.testing import run_ranks
 from zero_core import ZeroPlugin

@@ -17,7 +17,7 @@ from engines.bench.harness.disk import remove
 from engines.bench.harness.states import check_equal
 from engines.bench.harness.trainer import Pieces, Trainer, check_checkpoint
 from engines.checkpointer.front import Checkpointer
-from engines.checkpointer.handle import SaveHandle
+from engines.saving.handle import SaveHandle
 from engines.workers import Workers
 
 _KEPT = 2

@@ -9,7 +9,7 @@ from engines.bench.contenders.contender import Contender
 from engines.bench.harness.disk import evict, remove
 from engines.bench.harness.states import Workload
 from engines.checkpointer.front import Checkpointer
-from engines.checkpointer.handle import SaveHandle
+from engines.saving.handle import SaveHandle
 
 
 def finish_background(checkpointer: Checkpointer) -> None:

@@ -16,21 +16,21 @@ from engines.catalog.lease import Lease
 from engines.catalog.liveness import Beat, Identity
 from engines.catalog.retention import Retention
 from engines.catalog.ticket import Site, Ticket
-from engines.checkpointer.loader import Loader
-from engines.checkpointer.planner import per_rank_members
 from engines.config import CheckpointConfig
 from engines.format import manifest, names
 from engines.format.checksums import digest
 from engines.format.documents import dump
 from engines.format.manifest import Part, Summary
 from engines.gc_pause import gc_paused
+from engines.loading.loader import Loader
+from engines.ranks.team import Team
 from engines.reader.plan import Wanted
 from engines.reader.session import Session
 from engines.reader.source import Source
 from engines.reader.transfer import LOCAL_BLOCK
+from engines.saving.planner import per_rank_members
 from engines.state.capture import Capture
 from engines.storage.local import LocalLocation
-from engines.team import Team
 
 _JOB = "0" * 8
 

@@ -13,13 +13,13 @@ from typing import Any
 
 from engines.bench.harness.settings import BenchError
 from engines.bench.suites.large_model import Layout
-from engines.checkpointer.planner import Planner, per_rank_members
 from engines.format import names, table
 from engines.format.checksums import SUM_SIZE, chunk_size_for, digest
 from engines.format.documents import dump
+from engines.ranks.team import Team
+from engines.saving.planner import Planner, per_rank_members
 from engines.staging import partition
 from engines.state.capture import Capture
-from engines.team import Team
 
 TIMEOUT = 600.0
 

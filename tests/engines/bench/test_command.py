@@ -108,7 +108,7 @@ def test_add_ons_appear_and_their_faults_are_not_fatal(bench, monkeypatch):
     added = {"broken": Broken, "needy": Needy, "sound": FastEngine}
     found = [EngineInfo(name, "add-on", "1") for name in added]
     monkeypatch.setattr("engines.bench.command.installed_engines", lambda: found)
-    for module in ("engines.bench.command", "engines.checkpointer.choice"):
+    for module in ("engines.bench.command", "engines.saving.choice"):
         monkeypatch.setattr(f"{module}.load_engine", lambda name, **_: added[name])
     report = bench("--tiny", "--tensors", "5", "--rounds", "1", "--no-memory", "--peers", "none")
     assert "out of ink" in report["rows"]["broken"]["error"]

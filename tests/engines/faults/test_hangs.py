@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import engines
-from engines import team
-from engines.checkpointer import handle
+from engines.ranks import team
+from engines.saving import handle
 from engines.testing.ranks import run_ranks
 from tests.engines.faults.disk import DATA, MANIFEST, Disk, until
 from tests.engines.faults.states import (

@@ -9,14 +9,14 @@ from concurrent.futures import Future
 
 from engines.catalog.control import Control
 from engines.catalog.ticket import Commit, Ticket
-from engines.checkpointer.choice import EngineChoice
-from engines.checkpointer.flight import Flight
-from engines.checkpointer.handle import SaveHandle
-from engines.checkpointer.notices import Notices
-from engines.checkpointer.replicas import Replicas
-from engines.checkpointer.request import Request
+from engines.ranks.status import Notices
+from engines.saving.choice import EngineChoice
+from engines.saving.handle import SaveHandle
+from engines.saving.request import Request
+from engines.saving.run import Flight
 from engines.staging.snapshot import Snapshot
 from engines.state.fence import Fence
+from engines.tiers.manager import Replicas
 from engines.workers import Workers
 
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from engines.catalog.control import Abandoned, Failure
 from engines.catalog.ticket import Commit, Ticket
 from engines.catalog.transaction import Transaction
-from engines.checkpointer.handle import SaveHandle
 from engines.engine import Engine
 from engines.errors import SaveFailed
 from engines.format import names
+from engines.saving.handle import SaveHandle
 from engines.staging.snapshot import Snapshot
 from engines.state.fence import Fence
 

@@ -9,19 +9,19 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from engines.catalog import reservation
 from engines.catalog.entries import Entry, list_entries
 from engines.catalog.lease import has_live_owner
 from engines.catalog.liveness import Identity
-from engines.catalog.replicate import Replica
 from engines.catalog.ticket import Site, Ticket
-from engines.checkpointer.claim import Claim
-from engines.checkpointer.notices import Notices
 from engines.engine import Engine
 from engines.errors import CheckpointWarning, DirectoryInUse, SaveFailed, StorageError
 from engines.format import names
+from engines.ranks.status import Notices
+from engines.ranks.team import Team
+from engines.saving.destination import Claim
 from engines.storage.location import Location
-from engines.team import Team
+from engines.tiers import sequence_ranges
+from engines.tiers.replica import Replica
 
 
 class Replicas:
@@ -65,7 +65,7 @@ class Replicas:
     def close(self) -> None:
         if self._last is not None and self._last[0].persisted and self._last[0].rank == 0:
             with contextlib.suppress(OSError):
-                reservation.release(self._last[1].directory, names.sequence_of(self._last[0].id))
+                sequence_ranges.release(self._last[1].directory, names.sequence_of(self._last[0].id))
 
     def inherit(
         self,
@@ -99,7 +99,7 @@ class Replicas:
                 return None
             # A job gives up its reservation only once its last save is in the directory.
             newest = max((entry.sequence for entry in list_entries(directory)), default=0)
-            removed = newest < names.sequence_of(save) and not reservation.reserved(directory)
+            removed = newest < names.sequence_of(save) and not sequence_ranges.reserved(directory)
             copiers = _deal([held.get(save, []) for _, held in reports])
             return save, copiers, [who for who, _ in reports], removed, secrets.token_hex(4)
 

@@ -12,25 +12,25 @@ from typing import Any
 from engines.catalog.control import Control
 from engines.catalog.retention import Retention
 from engines.catalog.ticket import Commit, Ticket
-from engines.checkpointer import exit
-from engines.checkpointer.choice import EngineChoice
-from engines.checkpointer.claim import Claim
-from engines.checkpointer.frozen import FrozenWeights
-from engines.checkpointer.handle import SaveHandle
-from engines.checkpointer.in_flight import InFlight
-from engines.checkpointer.notices import Notices
-from engines.checkpointer.planner import Planner, per_rank_members
-from engines.checkpointer.request import Request
-from engines.checkpointer.tickets import Order, issue
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointError
 from engines.gc_pause import gc_paused
+from engines.ranks.status import Notices
+from engines.ranks.team import Team
+from engines.runtime import exit
+from engines.saving.choice import EngineChoice
+from engines.saving.destination import Claim
+from engines.saving.frozen import FrozenWeights
+from engines.saving.handle import SaveHandle
+from engines.saving.planner import Planner, per_rank_members
+from engines.saving.queue import InFlight
+from engines.saving.request import Request
+from engines.saving.tickets import Order, issue
 from engines.staging.snapshot import Snapshot
 from engines.state.capture import Capture
 from engines.state.sharded import Sharded
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
-from engines.team import Team
 
 _savers: dict[Saver, None] = {}
 os.register_at_fork(after_in_child=_savers.clear)

@@ -15,10 +15,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from engines.catalog.ticket import Commit, Ticket
-from engines.checkpointer.claim import Claim
 from engines.format import names
 from engines.format.manifest import Summary
 from engines.format.table import FileSpec
+from engines.saving.destination import Claim
 
 
 @dataclass(frozen=True)

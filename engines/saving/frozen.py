@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from engines.errors import StateMismatch, printable
+from engines.ranks.team import Team
 from engines.state.capture import Capture
 from engines.state.fingerprints import MODULUS, additive_fingerprints, quick_fingerprint
 from engines.state.sharded import Sharded
 from engines.state.stored import Stored
 from engines.state.tensors import DTYPE_NAMES
-from engines.team import Team
 
 
 class FrozenWeights:

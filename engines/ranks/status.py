@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from engines.catalog.control import Abandoned, Control, Failure
 from engines.catalog.liveness import polls
-from engines.team import StoreTeam, Team
+from engines.ranks.team import StoreTeam, Team
 
 _PATIENCE_SECONDS = 10.0
 

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Sequence
 
 from engines.catalog.entries import look_at
-from engines.checkpointer.candidates import Candidate, find_candidates
-from engines.checkpointer.loader import Loader, LoadResult
 from engines.errors import CheckpointError, CheckpointNotFound, CheckpointWarning, CorruptCheckpoint
+from engines.loading.candidates import Candidate, find_candidates
+from engines.loading.loader import Loader, LoadResult
 from engines.storage.location import Location
 
 _LISTINGS = 10

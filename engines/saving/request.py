@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from engines.checkpointer.handle import SaveHandle
 from engines.errors import CheckpointError, SaveFailed
 from engines.format.documents import MAX_DEPTH, dump, too_deep
+from engines.saving.handle import SaveHandle
 from engines.storage.location import Location
 
 _MOST_METRIC_BYTES = 1 << 18

@@ -7,8 +7,8 @@ import warnings
 from engines.config import CheckpointConfig, WriterConfig
 from engines.engine import Engine
 from engines.errors import CheckpointWarning, ConfigError, EngineNotFound
+from engines.ranks.team import Team
 from engines.registry import engine_options, load_engine
-from engines.team import Team
 
 
 class EngineChoice:

@@ -13,9 +13,9 @@ from typing import Any
 
 from engines.catalog.control import Failure
 from engines.catalog.ticket import Ticket
-from engines.checkpointer import exit
-from engines.checkpointer.notices import Notices
 from engines.errors import SaveFailed
+from engines.ranks.status import Notices
+from engines.runtime import exit
 from engines.staging.snapshot import Snapshot
 
 log = logging.getLogger("engines")

@@ -10,6 +10,7 @@ from engines.errors import StateMismatch
 from engines.format.documents import dump
 from engines.format.manifest import members
 from engines.format.regions import Region, region_of
+from engines.ranks.team import Team
 from engines.staging import partition
 from engines.staging.layout import Entry, FileLayout, lay_out
 from engines.staging.partition import Classes, Holding, Share
@@ -17,7 +18,6 @@ from engines.state.capture import Capture, Leaf
 from engines.state.fingerprints import quick_fingerprint
 from engines.state.sharded import Computed, Sharded
 from engines.state.tensors import DTYPE_NAMES
-from engines.team import Team
 
 _PLANNING = "a save (planning)"
 _ADVICE = "Wrap state that differs by rank in engines.PerRank."

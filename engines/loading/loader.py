@@ -12,20 +12,20 @@ from typing import Any
 import torch
 
 from engines.catalog.ticket import Commit
-from engines.checkpointer.candidates import Candidate
-from engines.checkpointer.frozen import check_unchanged
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointError, CheckpointWarning, CorruptCheckpoint, StateMismatch, printable
 from engines.gc_pause import gc_paused
+from engines.loading.candidates import Candidate
+from engines.ranks.team import StoreTeam, Team
 from engines.reader.relay import Relay
 from engines.reader.session import Session
 from engines.reader.source import Source, read_manifest
+from engines.saving.frozen import check_unchanged
 from engines.state.paths import child_name
 from engines.state.restore import ELSEWHERE, LoadContext, LoadPlan
 from engines.state.sharded import PerRank
 from engines.state.stored import top_level
 from engines.state.survey import Survey
-from engines.team import StoreTeam, Team
 
 _LISTED = 20
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from engines.catalog.entries import Entry, list_entries, unreadable
 from engines.catalog.lease import await_orphans
-from engines.checkpointer.handle import await_saves_in
 from engines.errors import CheckpointError, CorruptCheckpoint, UnsupportedVersion
+from engines.ranks.team import Team, name_ranks
+from engines.saving.handle import await_saves_in
 from engines.storage.location import Location
-from engines.team import Team, name_ranks
 
 
 @dataclass(frozen=True)

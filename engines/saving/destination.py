@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from engines.catalog import reservation, retention
+from engines.catalog import retention
 from engines.catalog.control import Failure
 from engines.catalog.debris import sweep_folder
 from engines.catalog.entries import Entry, is_linked, list_entries, look_at
@@ -19,12 +19,13 @@ from engines.catalog.lease import SITE_PREFIX, Lease
 from engines.catalog.liveness import Identity, polls
 from engines.catalog.retention import Retention, marked_damaged
 from engines.catalog.ticket import Site
-from engines.checkpointer.handle import await_saves_in
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointWarning, SaveFailed, StorageError, UnsupportedVersion
 from engines.format import names
+from engines.ranks.team import Team
+from engines.saving.handle import await_saves_in
 from engines.storage.location import Location
-from engines.team import Team
+from engines.tiers import sequence_ranges
 
 _ELECTION_SECONDS = 90.0
 
@@ -154,10 +155,12 @@ class Claim:
             ]
             if self._leased and site is self.sites[-1]:
                 found.append(
-                    (names.save_id(reservation.reserved(site.directory), self.job), None, False, None)
+                    (names.save_id(sequence_ranges.reserved(site.directory), self.job), None, False, None)
                 )
                 if len(self.sites) > 1:
-                    reservation.reserve(site.directory, max(names.sequence_of(save) for save, *_ in found))
+                    sequence_ranges.reserve(
+                        site.directory, max(names.sequence_of(save) for save, *_ in found)
+                    )
         return found
 
 

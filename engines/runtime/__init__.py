@@ -1,0 +1,1 @@
+"""What any background work needs: threads, waiting, outcomes and the interpreter's exit."""

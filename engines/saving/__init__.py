@@ -1,0 +1,1 @@
+"""A save, from the caller's state to an engine and on to its outcome."""
