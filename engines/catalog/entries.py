@@ -14,7 +14,6 @@ from engines.format.manifest import Summary
 from engines.storage.direct import NotPlainFile
 from engines.storage.location import Location
 
-_USUAL_HEAD = 8192
 _UNKNOWN_SEQUENCE = 1 << 62
 
 
@@ -55,10 +54,8 @@ def unreadable(path: str, error: OSError) -> StorageError:
 
 def read_summary(folder: Location) -> Summary:
     """Raises `FileNotFoundError` if there is no manifest."""
-    head = folder.read(names.MANIFEST, _USUAL_HEAD)
-    if len(head) == _USUAL_HEAD and head.count(b"\n") < 2:
-        head = folder.read(names.MANIFEST, manifest.MAX_HEAD)
-    return manifest.decode_summary(head, folder.path(names.MANIFEST))
+    path = folder.path(names.MANIFEST)
+    return manifest.read_summary(lambda limit: folder.read(names.MANIFEST, limit), path)
 
 
 def committed_id(folder: Location) -> str | None:

@@ -97,7 +97,7 @@ class Transaction:
         name = names.data_file(self._ticket.id, self._ticket.rank, spec.slot, extension or "safetensors")
         if spec.slot in self._sinks or names.parse(name) is None or extension == "json":
             raise SaveFailed(f"the engine created {name} twice, or gave it an extension that is not allowed")
-        earlier = self._earlier.get(tuple(json.loads(spec.pieces)[0][:3])) if self._earlier else None
+        earlier = self._earlier.get(table.first_piece(spec)) if self._earlier else None
         sink = self._sinks[spec.slot] = Sink(
             self._folder, name, spec, self._control, direct=direct, planned=not extension, earlier=earlier
         )

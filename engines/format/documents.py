@@ -1,4 +1,4 @@
-"""JSON from a stranger: the limits on it, and parsing that can only succeed or raise `CorruptCheckpoint`."""
+"""Untrusted JSON: the limits on it, and parsing that can only succeed or raise `CorruptCheckpoint`."""
 
 from __future__ import annotations
 
@@ -29,6 +29,11 @@ _encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_n
 
 def dump(value: Any) -> bytes:
     return _encoder.encode(value).encode()
+
+
+def members(**values: Any) -> bytes:
+    """Members of a JSON object without its braces, so that parts encoded apart can be joined."""
+    return dump(values)[1:-1]
 
 
 def damaged(path: str, reason: str) -> CorruptCheckpoint:

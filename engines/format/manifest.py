@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
@@ -18,11 +18,13 @@ from pydantic import Field, StrictBool, TypeAdapter
 from engines.errors import UnsupportedVersion, printable
 from engines.format import documents, names
 from engines.format.checksums import digest
-from engines.format.documents import MAX_ELEMENTS, MAX_RANKS, Count, Items, Rank, Shape, damaged, dump, parse
+from engines.format.documents import MAX_RANKS, Count, Items, Rank, Shape, damaged, dump, parse
+from engines.format.documents import members as members
 from engines.format.dtypes import DTYPES
 
 VERSION = 1
 MAX_HEAD = 1 << 20
+_USUAL_HEAD = 8192
 
 _FIRST_LINE = re.compile(
     rb'\{"checksum":"([0-9a-f]{16})",("summary_checksum":"([0-9a-f]{16})",("version":([0-9]{1,9}),\n))'
@@ -87,16 +89,34 @@ class _Head:
 _HEAD, _MANIFEST = TypeAdapter(_Head), TypeAdapter(Manifest)
 
 
-def members(**values: Any) -> bytes:
-    """Members of a JSON object, without its braces. What stays the same between saves is encoded once."""
-    return dump(values)[1:-1]
+def encode_index(*, tensors: Sequence[Any], spans: Sequence[Any], aliases: Mapping[str, Any]) -> bytes:
+    """The fields that stay the same for as long as the state keeps its form, to be encoded once."""
+    return members(tensors=tensors, spans=spans, aliases=aliases)
+
+
+def encode_body(index: bytes, *, omitted: Sequence[Any], notes: Mapping[str, Any], tree: Any) -> bytes:
+    """All of a manifest but its summary and parts. `index` comes from `encode_index`."""
+    return b"%s,\n%s,\n%s" % (index, members(omitted=omitted, notes=notes), members(tree=tree))
+
+
+def body_of(data: bytes) -> bytes:
+    """The body that a manifest was encoded from. It follows the lines of checksums, summary and parts."""
+    return data.split(b"\n", 3)[3].removesuffix(b"}\n")
 
 
 def encode(summary: Summary, parts: Sequence[Part], body: bytes) -> bytes:
-    """`body` is the `members` for every other field."""
+    """`body` comes from `encode_body` or `body_of`."""
     head = b'"version":%d,\n"summary":%s,\n' % (VERSION, dump(dataclasses.asdict(summary)))
     rest = b'"summary_checksum":"%s",%s"parts":%s,\n%s}\n' % (digest(head).encode(), head, dump(parts), body)
     return b'{"checksum":"%s",%s' % (digest(rest).encode(), rest)
+
+
+def read_summary(read: Callable[[int], bytes], path: str) -> Summary:
+    """Reads little more than the summary. `read` gives at most that many bytes from the manifest's start."""
+    head = read(_USUAL_HEAD)
+    if len(head) == _USUAL_HEAD and head.count(b"\n") < 2:
+        head = read(MAX_HEAD)
+    return decode_summary(head, path)
 
 
 def decode_summary(data: bytes, path: str) -> Summary:
@@ -145,8 +165,8 @@ def decode(data: bytes, path: str) -> Manifest:
 def check_tensor(name: str, dtype: str, shape: tuple[int, ...], path: str) -> None:
     if dtype not in DTYPES:
         raise damaged(path, f"tensor {printable(name)} has the unknown dtype {printable(dtype)}")
-    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
-        raise damaged(path, f"tensor {printable(name)} exceeds the limit of {MAX_ELEMENTS:,} elements")
+    if math.prod(filter(None, shape)) > (limit := documents.MAX_ELEMENTS):
+        raise damaged(path, f"tensor {printable(name)} exceeds the limit of {limit:,} elements")
 
 
 def _newer(path: str, version: int) -> UnsupportedVersion:

@@ -33,8 +33,16 @@ def sequence_of(save: str) -> int:
     return int(save.partition("-")[0])
 
 
-def data_file(save: str, rank: int, index: int, extension: str) -> str:
-    return f"{save}-rank{rank:05d}{f'-{index}' if index else ''}.{extension}"
+def data_file(save: str, rank: int, slot: int, extension: str) -> str:
+    return f"{save}-rank{rank:05d}{f'-{slot}' if slot else ''}.{extension}"
+
+
+def slot_of(data_file: str) -> int:
+    return int(data_file.partition("-rank")[2].partition(".")[0].partition("-")[2] or 0)
+
+
+def extension_of(data_file: str) -> str:
+    return data_file.rpartition(".")[2]
 
 
 def table_file(save: str, rank: int) -> str:

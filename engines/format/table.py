@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -10,8 +11,9 @@ from pydantic import Field, TypeAdapter
 
 from engines.format import names
 from engines.format.checksums import MAX_CHUNK, MIN_CHUNK, SUM_SIZE, digest
-from engines.format.documents import Count, Items, Shape, damaged, dump, parse
-from engines.format.manifest import Part, check_tensor, members
+from engines.format.documents import Count, Items, Shape, damaged, dump, members, parse
+from engines.format.manifest import Part, check_tensor
+from engines.format.regions import Region
 
 
 class FileSpec(NamedTuple):
@@ -23,7 +25,7 @@ class FileSpec(NamedTuple):
     offsets: Sequence[int]
     """Where each piece starts."""
     pieces: bytes
-    """The `pieces` of its `FileRecord`, encoded."""
+    """The `pieces` of its `FileRecord`, from `encode_pieces`."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class FileRecord:
     offsets: Items[Count]
     pieces: Items[tuple[str, Count, Count, tuple[Shape, Shape] | None]]
     """The tensor's name and the piece's region: start, stop and box."""
+
+    def spec(self) -> FileSpec:
+        """The plan for a copy of this file."""
+        return FileSpec(names.slot_of(self.name), self.size, self.offsets, dump(self.pieces))
 
     def sums_of(self, offset: int, length: int) -> bytes:
         """The stored sums of the chunks in a range that starts at a chunk's start."""
@@ -56,13 +62,34 @@ class Table:
 _TABLE = TypeAdapter(Table)
 
 
+def encode_pieces(pieces: Iterable[tuple[str, Region]]) -> bytes:
+    """Each piece is given by its tensor's name and its region."""
+    return dump([(name, *region) for name, region in pieces])
+
+
+def first_piece(spec: FileSpec) -> tuple[str, int, int]:
+    """The tensor's name, the start and the stop of a file's first piece."""
+    name, start, stop, _ = json.loads(spec.pieces)[0]
+    return name, start, stop
+
+
+def encode_per_rank(*, tensors: Sequence[Any], values: Mapping[str, Any]) -> bytes:
+    """All of a table but its files."""
+    return members(tensors=tensors, values=values)
+
+
+def per_rank_of(data: bytes) -> bytes:
+    """The `per_rank` that a table was encoded from, which is its last line."""
+    return data.removesuffix(b"}\n").rpartition(b"\n")[2]
+
+
 def encode_file(spec: FileSpec, name: str, size: int, chunk: int, sums: bytes) -> bytes:
     described = members(name=name, size=size, chunk=chunk, sums=sums.hex())
     return b'{%s,"offsets":%s,"pieces":%s}' % (described, dump(spec.offsets), spec.pieces)
 
 
 def encode(files: Sequence[bytes], per_rank: bytes) -> bytes:
-    """`files` come from `encode_file`, and `per_rank` is the `members` for the other fields."""
+    """`files` come from `encode_file`, and `per_rank` from `encode_per_rank` or `per_rank_of`."""
     return b'{"files":[%s],\n%s}\n' % (b",\n".join(files), per_rank)
 
 

@@ -8,11 +8,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engines.format.documents import dump
 from engines.format.dtypes import DTYPES
 from engines.format.header import piece_label, safetensors_header
 from engines.format.regions import Region
-from engines.format.table import FileSpec
+from engines.format.table import FileSpec, encode_pieces
 
 # safetensors refuses a header of over 100 MB.
 _MAX_NAME_BYTES = 20_000_000
@@ -83,5 +82,5 @@ def _file(slot: int, entries: list[Entry]) -> FileLayout:
         for entry, (label, shape), size in zip(entries, labels, sizes, strict=True)
     )
     *offsets, size = itertools.accumulate(sizes, initial=len(header))
-    pieces = dump([(entry.name, *entry.region) for entry in entries])
+    pieces = encode_pieces((entry.name, entry.region) for entry in entries)
     return FileLayout(FileSpec(slot, size, offsets, pieces), header, entries, entries[0].deferred)

@@ -1,0 +1,44 @@
+"""A copy of a checkpoint is encoded from what is cut out of the original, and must have the same bytes."""
+
+from pathlib import Path
+
+import pytest
+
+from engines.format import manifest, names, table
+from engines.format.manifest import Summary
+
+MANIFESTS = sorted((Path(__file__).parents[2] / "release" / "golden").rglob(names.MANIFEST))
+
+
+@pytest.mark.parametrize("path", MANIFESTS, ids=lambda path: path.parents[1].name)
+def test_a_released_checkpoint_is_encoded_again_byte_for_byte(path):
+    data = path.read_bytes()
+    saved = manifest.decode(data, str(path))
+    index = manifest.encode_index(tensors=saved.tensors, spans=saved.spans, aliases=saved.aliases)
+    body = manifest.encode_body(index, omitted=saved.omitted, notes=saved.notes, tree=saved.tree)
+    assert manifest.body_of(data) == body
+    assert manifest.encode(saved.summary, saved.parts, body) == data
+    for part in saved.parts:
+        data = path.with_name(names.table_file(saved.summary.id, part.rank)).read_bytes()
+        found, files = table.decode(data, part, ""), []
+        for file in found.files:
+            spec = file.spec()
+            name = names.data_file(saved.summary.id, part.rank, spec.slot, names.extension_of(file.name))
+            files.append(table.encode_file(spec, name, file.size, file.chunk, bytes.fromhex(file.sums)))
+            assert table.first_piece(spec) == file.pieces[0][:3]
+        per_rank = table.encode_per_rank(tensors=found.tensors, values=found.values)
+        assert table.per_rank_of(data) == per_rank
+        assert table.encode(files, per_rank) == data
+
+
+@pytest.mark.parametrize(("metrics", "reads"), [(1, 1), (2000, 2)])
+def test_only_a_long_summary_takes_a_second_read(metrics, reads):
+    summary = Summary("000001-0123abcd", 1, 0.0, "fast", 1, 0, {f"m{n}": 1.0 for n in range(metrics)})
+    data, limits = manifest.encode(summary, [], b" " * 100_000), []
+
+    def read(limit):
+        limits.append(limit)
+        return data[:limit]
+
+    assert manifest.read_summary(read, "") == summary
+    assert len(limits) == reads
