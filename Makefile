@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # The release that the tests and the published figures were run with. The package itself takes a range.
 TORCH ?= torch==2.13.0
+OLDEST ?= .venv-oldest
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 # Tests start hundreds of interpreters, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -10,7 +12,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 ADD_ONS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-gpu test-slow test-deepspeed test-package soak fuzz lint dist
+.PHONY: demo test test-gpu test-slow test-deepspeed test-oldest test-package soak fuzz lint dist
 
 demo: $(VENV)/.core
 	$(BIN)/python docs/examples/demo.py
@@ -30,6 +32,9 @@ test-slow: $(VENV)/.dev
 test-deepspeed: $(VENV)/.dev
 	$(INSTALL) --no-build-isolation "deepspeed>=0.20"
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -q -m deepspeed
+
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/python -m pytest -q -n 2 --dist loadfile -m "not deepspeed" $$(grep -v '^#' tests/oldest/selection.txt)
 
 test-package: $(VENV)/.dev
 	TORCH="$(TORCH)" $(BIN)/python -m pytest -q -m package
@@ -57,4 +62,13 @@ $(VENV)/.core: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.core $(addsuffix /pyproject.toml,$(ADD_ONS))
 	$(INSTALL) "$(TORCH)" -e ".[dev]" $(addprefix -e ,$(ADD_ONS))
+	touch $@
+
+# PyPI's torch for Linux brings gigabytes of CUDA, and the simulated GPU needs a CPU build, which conda-forge has.
+$(OLDEST)/.ready: pyproject.toml $(addsuffix /pyproject.toml,$(ADD_ONS))
+	$(if $(CONDA),,$(error make test-oldest takes torch from conda-forge. Install micromamba, mamba or conda, or give its path in CONDA=))
+	torch=$$($(PYTHON) tests/oldest/bounds.py torch) && $(CONDA) create --yes --quiet --prefix $(abspath $(OLDEST)) \
+		--override-channels --channel conda-forge python=3.12 pip "pytorch-cpu$${torch#torch}"
+	pins=$$($(PYTHON) tests/oldest/bounds.py) && $(OLDEST)/bin/python -m pip install --quiet $$pins \
+		hatchling hypothesis jsonschema "moto[server]" omegaconf pytest-timeout pytest-xdist -e . $(addprefix -e ,$(ADD_ONS))
 	touch $@
