@@ -25,6 +25,7 @@ from engines.convert.torch_archive import read_archive
 from engines.convert.values import plain_data
 from engines.errors import CheckpointWarning, CorruptCheckpoint, printable
 from engines.format.regions import Box
+from engines.torch_private import dcp_flatten, dcp_place
 
 _CLASSES = (
     *(
@@ -207,8 +208,7 @@ def owned(prefix: str | None) -> str:
 def write(export: Export) -> None:
     # dcp.save wants every tensor in memory, so only its classes are used.
     from torch.distributed.checkpoint import metadata as dcp
-    from torch.distributed.checkpoint._nested_dict import flatten_state_dict
-    from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+    from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 
     state = plain_data(export.state)
     optimizer = state.get("optimizer")
@@ -223,7 +223,7 @@ def write(export: Export) -> None:
         return empty
 
     try:
-        flat, paths = flatten_state_dict(replaced(state, Lazy, placeholder))
+        flat, paths = dcp_flatten(replaced(state, Lazy, placeholder))
     except ValueError as error:
         raise ConversionError(f"DCP joins keys with dots, which makes two of them equal: {error}.") from None
     flat = replaced(flat, torch.Tensor, tensors.__getitem__)
@@ -241,7 +241,9 @@ def write(export: Export) -> None:
                     origin, size = torch.Size([0] * len(value.shape)), torch.Size(value.shape)
                     chunks = [dcp.ChunkStorageMetadata(origin, size)]
                     entries[name] = dcp.TensorStorageMetadata(dcp.TensorProperties(value.dtype), size, chunks)
-                places[dcp.MetadataIndex(name, origin)] = _StorageInfo(file_name, start, file.tell() - start)
+                places[dcp.MetadataIndex(name, origin)] = dcp_place(
+                    file_name, offset=start, length=file.tell() - start
+                )
     about = dcp.StorageMeta(save_id=str(uuid.uuid4()))
     (export.out / ".metadata").write_bytes(
         pickle.dumps(dcp.Metadata(entries, paths, places, about, CURRENT_DCP_VERSION))

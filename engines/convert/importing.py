@@ -34,6 +34,7 @@ from engines.reader.checkpoint import Checkpoint
 from engines.state.sharded import Computed
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
+from engines.torch_private import WRAPPER_KEY_PARTS
 
 # In order of detection. Trainer puts DeepSpeed's files beside Hugging Face's, which have no masters.
 _READERS = {
@@ -45,7 +46,6 @@ _READERS = {
     "colossalai": colossalai,
 }
 _LARGE_TENSOR = 160 << 20
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 @dataclass(frozen=True)
@@ -225,7 +225,7 @@ def _name_plainly(state: dict[Any, Any]) -> None:
     """Use the keys of the unwrapped model, and parameters' names wherever the optimizer has them."""
 
     def unwrapped(key: str) -> str:
-        return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+        return ".".join(part for part in key.split(".") if part not in WRAPPER_KEY_PARTS)
 
     model = state["model"]
     outer = "module." if all(unwrapped(key).startswith("module.") for key in model) else ""

@@ -11,6 +11,7 @@ from engines.convert.errors import ConversionError
 from engines.convert.lazy import Lazy
 from engines.convert.pickles import Record
 from engines.errors import ConfigError, printable
+from engines.torch_private import EXTRA_STATE_KEY, GROWTH_TRACKER_KEY
 
 _USUAL_KEYS = {
     "model": ("model", "model_state_dict", "state_dict", "model_state", "module", "net", "network"),
@@ -62,7 +63,7 @@ def is_state_dict(value: Any) -> bool:
         isinstance(value, dict)
         and any(isinstance(entry, Lazy) for entry in value.values())
         and all(isinstance(key, str) for key in value)
-        and not any(isinstance(entry, dict) and "_extra_state" not in key for key, entry in value.items())
+        and not any(isinstance(entry, dict) and EXTRA_STATE_KEY not in key for key, entry in value.items())
     )
 
 
@@ -95,7 +96,7 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
     for key in [key for key in rest if key in RESERVED_KEYS]:
         if (displaced := rest.pop(key)) is not None:
             rest[f"source_{key}"] = displaced
-    scalers = [value for value in rest.values() if isinstance(value, dict) and "_growth_tracker" in value]
+    scalers = [value for value in rest.values() if isinstance(value, dict) and GROWTH_TRACKER_KEY in value]
     if len(scalers) == 1:
         state["loss_scale"] = from_grad_scaler(scalers[0])
     state |= {key: value for key, value in rest.items() if key not in state}
@@ -103,7 +104,7 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
 
 
 def from_grad_scaler(saved: Mapping[str, Any]) -> dict[str, Any]:
-    return {"scale": float(saved["scale"]), "good_steps": saved["_growth_tracker"], "hysteresis": 1}
+    return {"scale": float(saved["scale"]), "good_steps": saved[GROWTH_TRACKER_KEY], "hysteresis": 1}
 
 
 def _is_dict(value: Any) -> bool:

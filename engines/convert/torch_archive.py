@@ -17,6 +17,7 @@ from engines.convert.files import parsing
 from engines.convert.lazy import Extent, Lazy, Meter
 from engines.convert.pickles import STORAGE_DTYPES, Unpickler
 from engines.format.regions import strides
+from engines.torch_private import tensor_rebuilder
 
 _LOCAL_HEADER = 30
 _ZIP64_FIELD = 20
@@ -136,9 +137,9 @@ class _Pickler(pickle.Pickler):
         view: tuple[Any, ...] = (0, value.shape, strides(value.shape), False, collections.OrderedDict())
         if value.dtype in _STORAGE_NAMES:
             kind = getattr(torch, _STORAGE_NAMES[value.dtype])
-            return torch._utils._rebuild_tensor_v2, (
+            return tensor_rebuilder(typed_storage=True), (
                 _Reference("storage", kind, key, "cpu", value.numel),
                 *view,
             )
         storage = _Reference("storage", torch.UntypedStorage, key, "cpu", value.nbytes)
-        return torch._utils._rebuild_tensor_v3, (storage, *view, value.dtype)
+        return tensor_rebuilder(typed_storage=False), (storage, *view, value.dtype)

@@ -7,6 +7,7 @@ import importlib.util
 from typing import Any
 
 from engines.state.codecs import register_codec
+from engines.torch_private import module_versions, set_module_versions
 
 # An attribute of a state dict, which modules read as they load.
 _VERSIONS = "state_dict._metadata"
@@ -36,7 +37,7 @@ def storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
     for key, described in _CLASS_OF.items():
         if key in stored and stored[key] is type(stored.get(described)):
             stored[key] = None
-    if (versions := getattr(stored.get("state_dict"), "_metadata", None)) is not None:
+    if (versions := module_versions(stored.get("state_dict"))) is not None:
         stored[_VERSIONS] = versions
     return stored
 
@@ -46,5 +47,5 @@ def restored(stored: dict[str, Any]) -> dict[str, Any]:
         if key in stored and stored[key] is None:
             stored[key] = type(stored[described])
     if _VERSIONS in stored:
-        stored["state_dict"]._metadata = stored.pop(_VERSIONS)
+        set_module_versions(stored["state_dict"], stored.pop(_VERSIONS))
     return stored

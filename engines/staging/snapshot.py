@@ -22,6 +22,7 @@ from engines.state.capture import Leaf
 from engines.state.sharded import Computed, Sharded
 from engines.state.tensors import byte_view, is_packed, packed_range
 from engines.storage.memory import address_of, copy_bytes
+from engines.torch_private import version_of
 
 
 class Snapshot:
@@ -115,7 +116,7 @@ class SnapshotFile:
                 if not data.is_cpu:
                     self._devices.add(data.device)
                 if self.deferred and leaf.watch is not None and not leaf.watch.is_inference():
-                    self._watched[index] = leaf.watch, leaf.watch._version
+                    self._watched[index] = leaf.watch, version_of(leaf.watch)
             else:
                 self._sources.append(_OnDemand(entry, leaf))
 
@@ -170,7 +171,7 @@ class SnapshotFile:
     def _check_unchanged(self, first: int, last: int) -> None:
         watched = self._watched
         for index in range(first, last) if watched else ():
-            if index in watched and watched[index][0]._version != watched[index][1]:
+            if index in watched and version_of(watched[index][0]) != watched[index][1]:
                 raise SaveFailed(
                     f"{self._layout.entries[index].name} was changed before its deferred copy was made. Call "
                     "wait_staged() on its handle before editing it, or set checkpoint.snapshot to eager"

@@ -19,6 +19,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from engines.errors import CheckpointError, ConfigError, printable
+from engines.torch_private import uncoalesced_parts
 
 T = TypeVar("T")
 
@@ -98,7 +99,7 @@ def _decode_array(parts: Any) -> Any:
 
 def _encode_sparse(tensor: torch.Tensor) -> Any:
     if tensor.layout == torch.sparse_coo:
-        parts = [tensor._indices(), tensor._values()]
+        parts = uncoalesced_parts(tensor)
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     else:

@@ -4,31 +4,26 @@ from __future__ import annotations
 
 import inspect
 import json
+import re
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from engines.state.sharded import Sharded, Spread, is_dtensor
+from engines.torch_private import EXTRA_STATE_KEY, WRAPPED_ATTRIBUTES, child_module
 
 if TYPE_CHECKING:
     from engines.state.restore import LoadContext
     from engines.state.survey import Survey
 
-# By class name, since importing these classes is slow.
-_WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-}
+_MAY_BE_WRAPPED = re.compile("|".join(rf"{name}\." for name in WRAPPED_ATTRIBUTES.values())).search
 
 
 def _wrapped_attribute(module: object) -> str | None:
     for cls in type(module).__mro__:
-        if cls.__name__ in _WRAPPERS and cls.__module__.startswith("torch."):
-            return _WRAPPERS[cls.__name__]
+        if cls.__name__ in WRAPPED_ATTRIBUTES and cls.__module__.startswith("torch."):
+            return WRAPPED_ATTRIBUTES[cls.__name__]
     return None
 
 
@@ -40,7 +35,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def plain_key(module: nn.Module, key: str) -> str:
     """A key of `module`'s state dict or parameters, without what wrappers have put in."""
-    if "module." not in key and "_orig_mod." not in key:
+    if not _MAY_BE_WRAPPED(key):
         return key
     kept: list[str] = []
     current: object = module
@@ -50,7 +45,7 @@ def plain_key(module: nn.Module, key: str) -> str:
             current = getattr(current, attribute)
         if attribute is None:
             kept.append(part)
-        current = getattr(current, "_modules", {}).get(part)
+        current = child_module(current, part)
     return ".".join(kept)
 
 
@@ -166,4 +161,4 @@ def _changes_form(module: nn.Module, key: str, live: torch.Tensor, saved: Any) -
     for part in path:
         owner = getattr(owner, part, None)
     observer = any(cls.__module__.startswith("torch.ao.quantization.") for cls in type(owner).__mro__)
-    return name == "_extra_state" or (observer and name in ("min_val", "max_val", "scale", "zero_point"))
+    return name == EXTRA_STATE_KEY or (observer and name in ("min_val", "max_val", "scale", "zero_point"))

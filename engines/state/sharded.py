@@ -14,6 +14,7 @@ import torch
 from engines.errors import StateMismatch
 from engines.format.regions import Box
 from engines.state.fence import Fence
+from engines.torch_private import local_tensor, split_factor, storage_identity
 
 
 class Piece(NamedTuple):
@@ -51,9 +52,9 @@ class Sharded:
         """Describe a plain tensor, held whole, or this rank's share of a DTensor."""
         shape, dtype = tuple(tensor.shape), tensor.dtype
         if type(tensor) is not torch.Tensor and is_dtensor(tensor):
-            local = _local(tensor)
+            local = local_tensor(tensor)
             # Not the address: all ranks must see the same ties, also those whose share is empty.
-            memory = (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), shape, dtype)
+            memory = (storage_identity(local), local.storage_offset(), local.stride(), shape, dtype)
             return cls(shape, dtype, _dtensor_pieces(tensor), identity=memory, **options)
         identity = memory_identity(tensor)
         # A deferred copy must keep this memory even if the tensor is pointed at other memory meanwhile.
@@ -100,13 +101,8 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def _local(tensor: Any) -> Any:
-    local = tensor._local_tensor
-    return local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
-
-
 def _dtensor_pieces(tensor: Any) -> list[Piece]:
-    local = _local(tensor).detach()
+    local = local_tensor(tensor).detach()
     if any(placement.is_partial() for placement in tensor.placements):
         raise StateMismatch("a DTensor with a Partial placement has no value yet; redistribute it first")
     if tensor.device_mesh.get_coordinate() is None or local.numel() == 0:
@@ -132,7 +128,7 @@ def _held_runs(tensor: Any, dim: int) -> list[range]:
     """The indices along `dim` that this rank holds, in local order."""
     mesh = tensor.device_mesh
     cuts = [
-        (mesh.size(axis), mesh.get_coordinate()[axis], int(getattr(placement, "split_factor", 1)))
+        (mesh.size(axis), mesh.get_coordinate()[axis], split_factor(placement))
         for axis, placement in enumerate(tensor.placements)
         if not placement.is_replicate() and placement.dim % tensor.ndim == dim
     ]

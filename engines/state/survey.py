@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from engines.state.fence import Fence
 from engines.state.modules import plain_key, takes
 from engines.state.sharded import PerRank
+from engines.torch_private import runs_step_hooks
 
 _MAX_SEARCH_DEPTH = 8
 _fences: weakref.WeakKeyDictionary[Optimizer, Fence] = weakref.WeakKeyDictionary()
@@ -90,7 +91,7 @@ class Survey(Mapping[int, str]):
         guards: dict[int, Fence] = {}
         unguarded: set[int] = set()
         for optimizer in self._optimizers if self._lazy else ():
-            if not (changes_only_in_step(optimizer) and _runs_hooks(optimizer)):
+            if not (changes_only_in_step(optimizer) and runs_step_hooks(optimizer)):
                 unguarded.update(map(id, _parameters(optimizer)))
                 continue
             guards[id(optimizer)] = fence = _fence(optimizer)
@@ -107,11 +108,6 @@ def changes_only_in_step(optimizer: Optimizer) -> bool:
     """Schedule-free optimizers change weights in `eval()`, and SAM in `first_step()`, for example."""
     added = {name for name in dir(type(optimizer)) if not name.startswith("_")} - set(dir(Optimizer))
     return not any(callable(getattr(type(optimizer), name)) for name in added)
-
-
-def _runs_hooks(optimizer: Optimizer) -> bool:
-    """A wrapper that skips `Optimizer.__init__` has no hooks, or has those of the optimizer inside it."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer) and hasattr(type(optimizer).step, "hooked")
 
 
 def _renormalises(layer: nn.Module) -> bool:

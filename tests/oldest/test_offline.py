@@ -5,7 +5,6 @@ and to the few that a user must carry there. All others cannot be imported.
 """
 
 import importlib.metadata
-import json
 import os
 import shutil
 import subprocess

@@ -1,0 +1,152 @@
+"""Every private name of torch that `engines` uses. All of them are alike from torch 2.10 to 2.14.
+
+The names that come with `import torch` are checked when this module is imported. The others are slow to
+import or exist only in CUDA builds, so each is checked when it is first needed.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from engines.errors import CheckpointError
+
+WORKING_VERSIONS = "2.10 to 2.14"
+
+WRAPPED_ATTRIBUTES = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+}
+"""Where each of torch's wrappers keeps the module inside it. By class name, since importing them is slow."""
+WRAPPER_KEY_PARTS = tuple(name for name in WRAPPED_ATTRIBUTES.values() if name != "module")
+"""What wrappers put into keys, but for `module`, which is also an ordinary name."""
+EXTRA_STATE_KEY = "_extra_state"
+GROWTH_TRACKER_KEY = "_growth_tracker"
+"""In a `GradScaler`'s state dict: the steps since the last overflow."""
+
+
+def _unsupported(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"torch {torch.__version__} has no {name}, which zero-ckpt needs. "
+        f"It works with torch {WORKING_VERSIONS}: install one of those, or a newer zero-ckpt."
+    )
+
+
+@functools.cache
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise _unsupported(name.replace(":", ".")) from error
+
+
+def _check() -> None:
+    for owner, names in (
+        (torch.Tensor, ("_version", "_indices", "_values")),
+        (torch.UntypedStorage, ("_cdata",)),
+        (nn.Module(), ("_modules",)),
+        (nn.Module().state_dict(), ("_metadata",)),
+    ):
+        for name in names:
+            if not hasattr(owner, name):
+                raise _unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
+    # An optimizer cannot be made here, since that imports torch's compiler.
+    if "_optimizer_step_pre_hooks" not in Optimizer.__annotations__:
+        raise _unsupported("Optimizer._optimizer_step_pre_hooks")
+
+
+_check()
+
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+"""The counter that in-place edits move. Edits through `.data` do not."""
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, even an empty one."""
+    identity: int = tensor.untyped_storage()._cdata
+    return identity
+
+
+def uncoalesced_parts(sparse: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and values of a COO tensor as they are. The public calls refuse an uncoalesced one."""
+    return [sparse._indices(), sparse._values()]
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """A DTensor's shard, without the autograd function that `to_local()` runs."""
+    try:
+        local = dtensor._local_tensor
+    except AttributeError as error:
+        raise _unsupported("DTensor._local_tensor") from error
+    if type(local) is not torch.Tensor and isinstance(
+        local, _find("torch.distributed._functional_collectives:AsyncCollectiveTensor")
+    ):
+        local = local.wait()
+    shard: torch.Tensor = local
+    return shard
+
+
+def split_factor(placement: object) -> int:
+    """Above 1 for the placement that FSDP2 gives a dimension which tensor parallelism has cut already."""
+    strided = _find("torch.distributed.tensor.placement_types:_StridedShard")
+    return int(placement.split_factor) if isinstance(placement, strided) else 1
+
+
+def child_module(module: object, name: str) -> nn.Module | None:
+    """Unlike `getattr`, this does not look into the module inside a wrapper."""
+    return module._modules.get(name) if isinstance(module, nn.Module) else None
+
+
+def runs_step_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that skips `Optimizer.__init__` has no hooks, or has those of the optimizer inside it."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer) and hasattr(type(optimizer).step, "hooked")
+
+
+def module_versions(state_dict: object) -> Any:
+    """What `state_dict()` attaches to its result, for modules to read as they load. None if it is absent."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_module_versions(state_dict: Any, versions: Any) -> None:
+    state_dict._metadata = versions
+
+
+def has_cuda_context(index: int) -> bool:
+    """Whether this process uses that GPU. Asking starts no context."""
+    return bool(_find("torch._C:_cuda_hasPrimaryContext")(index))
+
+
+def tensor_rebuilder(*, typed_storage: bool) -> Callable[..., torch.Tensor]:
+    """The function that `torch.save` names for a tensor. Newer dtypes have no typed storage."""
+    rebuild: Callable[..., torch.Tensor] = _find(
+        "torch._utils:_rebuild_tensor_v2" if typed_storage else "torch._utils:_rebuild_tensor_v3"
+    )
+    return rebuild
+
+
+def dcp_flatten(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A state under DCP's dotted keys, and the path that each key stands for."""
+    flat, paths = _find("torch.distributed.checkpoint._nested_dict:flatten_state_dict")(state)
+    return flat, paths
+
+
+def dcp_place(file_name: str, *, offset: int, length: int) -> object:
+    """DCP's record of where an item's bytes are."""
+    return _find("torch.distributed.checkpoint.filesystem:_StorageInfo")(file_name, offset, length)
+
+
+def end_dcp_writer() -> None:
+    """DCP has no call that ends its writer process. Dropping its reference to the process does."""
+    executor = "torch.distributed.checkpoint._async_process_executor"
+    _find(f"{executor}:_CHECKPOINT_PROCESS.__class__")  # Not the process, which the cache would keep alive.
+    _find(f"{executor}:")._CHECKPOINT_PROCESS = None
