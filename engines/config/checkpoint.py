@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from engines.config.fields import Seconds, Section
-from engines.storage.remote_secrets import HIDDEN, public_url
+from engines.storage.remote.credentials import HIDDEN, public_url
 
 _MODE_OF_WORD = {
     word: mode

@@ -18,7 +18,7 @@ import yaml
 
 from engines.config.problems import shown
 from engines.errors import ConfigError, printable
-from engines.storage.remote_secrets import public_url
+from engines.storage.remote.credentials import public_url
 
 _LIMIT = 16 << 20
 _TAG = "tag:yaml.org,2002:"

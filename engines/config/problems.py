@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from engines.config.fields import alternatives, choices
 from engines.errors import ConfigError, printable
-from engines.storage.remote_secrets import public_url
+from engines.storage.remote.credentials import public_url
 
 Model = TypeVar("Model", bound=BaseModel)
 

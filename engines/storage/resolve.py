@@ -27,7 +27,7 @@ def resolve(where: str | os.PathLike[str], storage_options: Mapping[str, Any] | 
         )
     text = text.removeprefix("file://")
     if _URL.match(text):
-        from engines.storage.remote import RemoteLocation
+        from engines.storage.remote.location import RemoteLocation
 
         return RemoteLocation(text, dict(storage_options or {}))
     if not text or "\0" in text:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, TypeVar
 
 from engines.storage.location import FileWriter
-from engines.storage.remote_store import Address, Store, missing_bucket
+from engines.storage.remote.store import Address, Store, missing_bucket
 
 T = TypeVar("T")
 

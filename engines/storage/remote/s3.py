@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from engines.storage.location import FileWriter
-from engines.storage.remote_s3_upload import MAX_PARTS, Multipart, PartPool, Upload, payload, unless_stalled
-from engines.storage.remote_store import Address, Store, missing_bucket
+from engines.storage.remote.s3_upload import MAX_PARTS, Multipart, PartPool, Upload, payload, unless_stalled
+from engines.storage.remote.store import Address, Store, missing_bucket
 
 log = logging.getLogger("engines")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from engines.errors import printable
 from engines.storage.location import FileReader, FileWriter
-from engines.storage.remote_secrets import scrub
+from engines.storage.remote.credentials import scrub
 from engines.storage.retry import retry
 
 T = TypeVar("T")

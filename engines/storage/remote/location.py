@@ -13,11 +13,11 @@ from urllib.parse import unquote
 
 from engines.errors import ConfigError, printable
 from engines.storage.location import FileReader, FileWriter, Location
-from engines.storage.remote_fsspec import FsspecStore
-from engines.storage.remote_loop import start_loop
-from engines.storage.remote_s3 import S3Store
-from engines.storage.remote_secrets import public_url, scrub, secrets_in
-from engines.storage.remote_store import Address, RangeReader, Store
+from engines.storage.remote.any_fsspec import FsspecStore
+from engines.storage.remote.credentials import public_url, scrub, secrets_in
+from engines.storage.remote.loop import start_loop
+from engines.storage.remote.s3 import S3Store
+from engines.storage.remote.store import Address, RangeReader, Store
 
 _S3 = ("s3", "s3a")
 _INSTALL = {

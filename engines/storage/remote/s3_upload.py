@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING, Any
 
 from engines.storage.location import FileWriter
 from engines.storage.memory import address_of, allocate, copy_bytes
-from engines.storage.remote_store import Address
+from engines.storage.remote.store import Address
 from engines.workers import Workers
 
 if TYPE_CHECKING:
-    from engines.storage.remote_s3 import S3Store
+    from engines.storage.remote.s3 import S3Store
 
 log = logging.getLogger("engines")
 

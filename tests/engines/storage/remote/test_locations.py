@@ -14,9 +14,10 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 from engines.errors import ConfigError
-from engines.storage import remote_fsspec, retry
-from engines.storage.remote import RemoteLocation
-from engines.storage.remote_secrets import public_url
+from engines.storage import retry
+from engines.storage.remote import any_fsspec
+from engines.storage.remote.credentials import public_url
+from engines.storage.remote.location import RemoteLocation
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +80,7 @@ def test_an_exclusive_write_leaves_the_first(folder):
 
 @pytest.mark.parametrize(("blocks", "extra"), [(0, 0), (0, 4097), (1, 0), (2, 3)])
 def test_large_files_take_blocks_in_any_order(folder, blocks, extra, monkeypatch):
-    monkeypatch.setattr(remote_fsspec, "_HELD", 1000)
+    monkeypatch.setattr(any_fsspec, "_HELD", 1000)
     writer = folder.create("data", 0)
     step = writer.alignment
     data = random.Random(0).randbytes(blocks * step + extra)
@@ -136,7 +137,7 @@ def test_an_exit_handler_can_reach_a_host_by_name_without_torch(s3):
     options = s3.options | {"endpoint_url": s3.options["endpoint_url"].replace("127.0.0.1", "localhost")}
     script = f"""
 import atexit, sys
-from engines.storage.remote import RemoteLocation
+from engines.storage.remote.location import RemoteLocation
 atexit.register(lambda: folder.write("late", str("torch" in sys.modules).encode()))
 folder = RemoteLocation({s3.url!r}, {options!r})
 """

@@ -12,9 +12,10 @@ from urllib.parse import quote
 import pytest
 
 from engines.errors import ConfigError
-from engines.storage import remote_s3, retry
-from engines.storage.remote import RemoteLocation
-from engines.storage.remote_s3_upload import MAX_PARTS, part_size_for
+from engines.storage import retry
+from engines.storage.remote import s3 as remote_s3
+from engines.storage.remote.location import RemoteLocation
+from engines.storage.remote.s3_upload import MAX_PARTS, part_size_for
 from tests.s3 import KEY, OTHER_PORT, SECRET
 
 PART = 8 << 20
