@@ -9,102 +9,39 @@ if sys.platform == "win32":
     raise ImportError("zero-ckpt needs POSIX files and processes, so on Windows it runs only inside WSL 2.")
 
 if TYPE_CHECKING:
-    from engines.checkpointer.folders import FolderWriter, save
-    from engines.checkpointer.front import Checkpointer
-    from engines.engine import Engine, EngineOptions
-    from engines.errors import (
-        CheckpointError,
-        CheckpointNotFound,
-        CheckpointWarning,
-        ConfigError,
-        CorruptCheckpoint,
-        DirectoryInUse,
-        EngineNotFound,
-        RankMismatch,
-        SaveFailed,
-        StateMismatch,
-        StorageError,
-        UnsupportedVersion,
-    )
-    from engines.format.regions import Box
-    from engines.loading.loader import LoadResult
-    from engines.reader.checkpoint import Checkpoint, load, open_checkpoint
-    from engines.saving.handle import SaveHandle
-    from engines.state.codecs import register_codec
-    from engines.state.fence import Fence
-    from engines.state.protocol import SaveContext
-    from engines.state.restore import LoadContext
-    from engines.state.rng import RngState
-    from engines.state.sharded import Computed, PerRank, Piece, Sharded, Spread
-    from engines.state.stored import Stored
+    from engines.checkpointer.folders import FolderWriter as FolderWriter
+    from engines.checkpointer.folders import save as save
+    from engines.checkpointer.front import Checkpointer as Checkpointer
+    from engines.engine import Engine as Engine
+    from engines.engine import EngineOptions as EngineOptions
+    from engines.errors import CheckpointError as CheckpointError
+    from engines.errors import CheckpointNotFound as CheckpointNotFound
+    from engines.errors import CheckpointWarning as CheckpointWarning
+    from engines.errors import ConfigError as ConfigError
+    from engines.errors import CorruptCheckpoint as CorruptCheckpoint
+    from engines.errors import DirectoryInUse as DirectoryInUse
+    from engines.errors import EngineNotFound as EngineNotFound
+    from engines.errors import RankMismatch as RankMismatch
+    from engines.errors import SaveFailed as SaveFailed
+    from engines.errors import StateMismatch as StateMismatch
+    from engines.errors import StorageError as StorageError
+    from engines.errors import UnsupportedVersion as UnsupportedVersion
+    from engines.format.regions import Box as Box
+    from engines.loading.loader import LoadResult as LoadResult
+    from engines.reader.checkpoint import Checkpoint as Checkpoint
+    from engines.reader.checkpoint import load as load
+    from engines.reader.checkpoint import open_checkpoint as open_checkpoint
+    from engines.saving.handle import SaveHandle as SaveHandle
+    from engines.state.codecs import register_codec as register_codec
+    from engines.state.fence import Fence as Fence
+    from engines.state.protocol import SaveContext as SaveContext
+    from engines.state.restore import LoadContext as LoadContext
+    from engines.state.rng import RngState as RngState
+    from engines.state.sharded import Computed as Computed
+    from engines.state.sharded import PerRank as PerRank
+    from engines.state.sharded import Piece as Piece
+    from engines.state.sharded import Sharded as Sharded
+    from engines.state.sharded import Spread as Spread
+    from engines.state.stored import Stored as Stored
 else:
-    __getattr__, __dir__ = exports(
-        __name__,
-        {
-            "engines.checkpointer.folders": ["FolderWriter", "save"],
-            "engines.checkpointer.front": ["Checkpointer"],
-            "engines.saving.handle": ["SaveHandle"],
-            "engines.loading.loader": ["LoadResult"],
-            "engines.engine": ["Engine", "EngineOptions"],
-            "engines.errors": [
-                "CheckpointError",
-                "CheckpointNotFound",
-                "CheckpointWarning",
-                "ConfigError",
-                "CorruptCheckpoint",
-                "DirectoryInUse",
-                "EngineNotFound",
-                "RankMismatch",
-                "SaveFailed",
-                "StateMismatch",
-                "StorageError",
-                "UnsupportedVersion",
-            ],
-            "engines.format.regions": ["Box"],
-            "engines.reader.checkpoint": ["Checkpoint", "load", "open_checkpoint"],
-            "engines.state.codecs": ["register_codec"],
-            "engines.state.fence": ["Fence"],
-            "engines.state.protocol": ["SaveContext"],
-            "engines.state.restore": ["LoadContext"],
-            "engines.state.rng": ["RngState"],
-            "engines.state.sharded": ["Computed", "PerRank", "Piece", "Sharded", "Spread"],
-            "engines.state.stored": ["Stored"],
-        },
-    )
-
-__all__ = [
-    "Box",
-    "Checkpoint",
-    "CheckpointError",
-    "CheckpointNotFound",
-    "CheckpointWarning",
-    "Checkpointer",
-    "Computed",
-    "ConfigError",
-    "CorruptCheckpoint",
-    "DirectoryInUse",
-    "Engine",
-    "EngineNotFound",
-    "EngineOptions",
-    "Fence",
-    "FolderWriter",
-    "LoadContext",
-    "LoadResult",
-    "PerRank",
-    "Piece",
-    "RankMismatch",
-    "RngState",
-    "SaveContext",
-    "SaveFailed",
-    "SaveHandle",
-    "Sharded",
-    "Spread",
-    "StateMismatch",
-    "StorageError",
-    "Stored",
-    "UnsupportedVersion",
-    "load",
-    "open_checkpoint",
-    "register_codec",
-    "save",
-]
+    __all__, __getattr__, __dir__ = exports(__name__)

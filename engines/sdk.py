@@ -8,71 +8,32 @@ from typing import TYPE_CHECKING
 from engines.lazy import exports
 
 if TYPE_CHECKING:
-    from engines.catalog.control import Abandoned, Control, Failure
-    from engines.catalog.liveness import Ticker
-    from engines.catalog.sink import Sink, SinkStream
-    from engines.catalog.ticket import Commit, Ticket
-    from engines.catalog.transaction import Transaction
-    from engines.config import CheckpointConfig, Seconds, Size
-    from engines.engine import API_VERSION, Engine, EngineOptions, Tier
-    from engines.format.table import FileSpec
-    from engines.staging.arena import Arena
-    from engines.staging.devices import HostBuffer
-    from engines.staging.ring import Ring
-    from engines.staging.snapshot import Snapshot, SnapshotFile
-    from engines.storage.memory import map_shared, touch
-    from engines.storage.watermark import Watermark
-    from engines.tiers.replica import Replica
-    from engines.workers import Workers
+    from engines.catalog.control import Abandoned as Abandoned
+    from engines.catalog.control import Control as Control
+    from engines.catalog.control import Failure as Failure
+    from engines.catalog.liveness import Ticker as Ticker
+    from engines.catalog.sink import Sink as Sink
+    from engines.catalog.sink import SinkStream as SinkStream
+    from engines.catalog.ticket import Commit as Commit
+    from engines.catalog.ticket import Ticket as Ticket
+    from engines.catalog.transaction import Transaction as Transaction
+    from engines.config import CheckpointConfig as CheckpointConfig
+    from engines.config import Seconds as Seconds
+    from engines.config import Size as Size
+    from engines.engine import API_VERSION as API_VERSION
+    from engines.engine import Engine as Engine
+    from engines.engine import EngineOptions as EngineOptions
+    from engines.engine import Tier as Tier
+    from engines.format.table import FileSpec as FileSpec
+    from engines.staging.arena import Arena as Arena
+    from engines.staging.devices import HostBuffer as HostBuffer
+    from engines.staging.ring import Ring as Ring
+    from engines.staging.snapshot import Snapshot as Snapshot
+    from engines.staging.snapshot import SnapshotFile as SnapshotFile
+    from engines.storage.memory import map_shared as map_shared
+    from engines.storage.memory import touch as touch
+    from engines.storage.watermark import Watermark as Watermark
+    from engines.tiers.replica import Replica as Replica
+    from engines.workers import Workers as Workers
 else:
-    __getattr__, __dir__ = exports(
-        __name__,
-        {
-            "engines.catalog.control": ["Abandoned", "Control", "Failure"],
-            "engines.tiers.replica": ["Replica"],
-            "engines.catalog.sink": ["Sink", "SinkStream"],
-            "engines.catalog.ticket": ["Commit", "Ticket"],
-            "engines.catalog.transaction": ["Transaction"],
-            "engines.config": ["CheckpointConfig", "Seconds", "Size"],
-            "engines.engine": ["API_VERSION", "Engine", "EngineOptions", "Tier"],
-            "engines.format.table": ["FileSpec"],
-            "engines.staging.arena": ["Arena"],
-            "engines.staging.devices": ["HostBuffer"],
-            "engines.staging.ring": ["Ring"],
-            "engines.staging.snapshot": ["Snapshot", "SnapshotFile"],
-            "engines.storage.memory": ["map_shared", "touch"],
-            "engines.storage.watermark": ["Watermark"],
-            "engines.workers": ["Workers"],
-            "engines.catalog.liveness": ["Ticker"],
-        },
-    )
-
-__all__ = [
-    "API_VERSION",
-    "Abandoned",
-    "Arena",
-    "CheckpointConfig",
-    "Commit",
-    "Control",
-    "Engine",
-    "EngineOptions",
-    "Failure",
-    "FileSpec",
-    "HostBuffer",
-    "Replica",
-    "Ring",
-    "Seconds",
-    "Sink",
-    "SinkStream",
-    "Size",
-    "Snapshot",
-    "SnapshotFile",
-    "Ticker",
-    "Ticket",
-    "Tier",
-    "Transaction",
-    "Watermark",
-    "Workers",
-    "map_shared",
-    "touch",
-]
+    __all__, __getattr__, __dir__ = exports(__name__)

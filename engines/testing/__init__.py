@@ -5,17 +5,9 @@ from typing import TYPE_CHECKING
 from engines.lazy import exports
 
 if TYPE_CHECKING:
-    from engines.testing.conformance import EngineConformance
-    from engines.testing.ranks import RankError, run_ranks
-    from engines.testing.storage import Faults
+    from engines.testing.conformance import EngineConformance as EngineConformance
+    from engines.testing.ranks import RankError as RankError
+    from engines.testing.ranks import run_ranks as run_ranks
+    from engines.testing.storage import Faults as Faults
 else:
-    __getattr__, __dir__ = exports(
-        __name__,
-        {
-            "engines.testing.conformance": ["EngineConformance"],
-            "engines.testing.ranks": ["RankError", "run_ranks"],
-            "engines.testing.storage": ["Faults"],
-        },
-    )
-
-__all__ = ["EngineConformance", "Faults", "RankError", "run_ranks"]
+    __all__, __getattr__, __dir__ = exports(__name__)
