@@ -5,14 +5,10 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import re
-import secrets
 
 from engines.storage.direct import LocalReader, LocalWriter, naming, open_plain, write_all
-from engines.storage.location import FileReader, FileWriter, Location
+from engines.storage.location import FileReader, FileWriter, Location, is_temporary, temporary_for
 from engines.storage.retry import retry
-
-_TEMPORARY = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 
 
 class LocalLocation(Location):
@@ -28,14 +24,13 @@ class LocalLocation(Location):
         return LocalLocation(self.path(name))
 
     def names(self) -> list[str]:
-        return [name for name in self._listing() if not _TEMPORARY.fullmatch(name)]
+        return [name for name in self._listing() if not is_temporary(name)]
 
-    def exists(self, name: str) -> bool:
-        try:
-            retry(lambda: os.lstat(self.path(name)))
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        return True
+    def temporaries(self) -> list[str]:
+        return [name for name in self._listing() if is_temporary(name)]
+
+    def size(self, name: str) -> int:
+        return retry(lambda: os.lstat(self.path(name))).st_size
 
     def read(self, name: str, limit: int) -> bytes:
         def attempt() -> bytes:
@@ -47,8 +42,7 @@ class LocalLocation(Location):
             return retry(attempt)
 
     def write(self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False) -> None:
-        path = self.path(name)
-        temporary = f"{path}.{secrets.token_hex(4)}.tmp"
+        path, temporary = self.path(name), self.path(temporary_for(name))
         try:
             _write_new(temporary, data, durable)
             if exclusive:
@@ -71,9 +65,9 @@ class LocalLocation(Location):
 
     def make(self) -> None:
         parent = LocalLocation(os.path.dirname(self._folder))
-        if parent._folder == self._folder:
+        if parent.path() == self._folder:
             return
-        if not os.path.isdir(parent._folder):
+        if not os.path.isdir(parent.path()):
             parent.make()
         try:
             retry(lambda: os.mkdir(self._folder))
@@ -110,9 +104,6 @@ class LocalLocation(Location):
         if not isinstance(source, LocalLocation):
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV), self.path(name))
         retry(lambda: os.link(source.path(source_name), self.path(name), follow_symlinks=False))
-
-    def drop_unfinished(self, prefix: str) -> None:
-        self.delete(*(n for n in self._listing() if n.startswith(prefix) and _TEMPORARY.fullmatch(n)))
 
     def _listing(self) -> list[str]:
         try:

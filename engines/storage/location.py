@@ -7,7 +7,11 @@ are pickled to reach a writer process, and all methods may be called from severa
 
 from __future__ import annotations
 
+import re
+import secrets
 from abc import ABC, abstractmethod
+
+_TEMPORARY = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 
 
 class FileWriter(ABC):
@@ -48,6 +52,9 @@ class Location(ABC):
     remote: bool
     """Whether each operation is a network request, so that few large ones are better than many small."""
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.path()!r})"
+
     @abstractmethod
     def path(self, name: str = "") -> str:
         """The path or URL to show to people. It holds no credentials."""
@@ -61,7 +68,14 @@ class Location(ABC):
         """The files and folders directly in this one, never from a cache. Empty if it does not exist."""
 
     @abstractmethod
-    def exists(self, name: str) -> bool: ...
+    def size(self, name: str) -> int: ...
+
+    def exists(self, name: str) -> bool:
+        try:
+            self.size(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     @abstractmethod
     def read(self, name: str, limit: int) -> bytes:
@@ -100,6 +114,18 @@ class Location(ABC):
     def link(self, source: Location, source_name: str, name: str) -> None:
         """Give this folder a file with the bytes of another, without sending them. `OSError` if it cannot."""
 
-    @abstractmethod
+    def temporaries(self) -> list[str]:
+        """The files that `write` has yet to rename into place, which `names()` does not show."""
+        return []
+
     def drop_unfinished(self, prefix: str) -> None:
         """Free what killed writers of files named `prefix`... left behind that `names()` does not show."""
+        self.delete(*(name for name in self.temporaries() if name.startswith(prefix)))
+
+
+def temporary_for(name: str) -> str:
+    return f"{name}.{secrets.token_hex(4)}.tmp"
+
+
+def is_temporary(name: str) -> bool:
+    return _TEMPORARY.fullmatch(name) is not None

@@ -27,9 +27,9 @@ def resolve(where: str | os.PathLike[str], storage_options: Mapping[str, Any] | 
         )
     text = text.removeprefix("file://")
     if _URL.match(text):
-        from engines.storage.remote.location import RemoteLocation
+        from engines.storage.remote.urls import open_url
 
-        return RemoteLocation(text, dict(storage_options or {}))
+        return open_url(text, storage_options)
     if not text or "\0" in text:
         raise ConfigError(f"{text!r} is not a path. Give a folder or a URL.")
     if storage_options:

@@ -1,36 +1,38 @@
-"""Any fsspec filesystem but S3, through the calls that all drivers share."""
+"""A folder on any fsspec filesystem but S3, through the calls that all drivers share."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import errno
+import functools
 import inspect
 import os
 import posixpath
-import re
 import tempfile
 import threading
-import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
-from engines.storage.location import FileWriter
-from engines.storage.remote.store import Address, Store, missing_bucket
+from engines.storage.location import FileReader, FileWriter, Location, is_temporary, temporary_for
+from engines.storage.remote.requests import Address, RangeReader, Requests, cause_of, missing_bucket
+from engines.storage.remote.server import Server
 
 T = TypeVar("T")
 
 _BUCKETS = {"gs", "gcs", "az", "abfs", "abfss", "oci", "oss"}
-_TEMPORARY = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 _BLOCK = 1 << 20
 _HELD = 32 << 20
 
 
-class FsspecStore(Store):
-    def __init__(self, url: str, options: Mapping[str, Any], secrets: list[str], loop: Any) -> None:
+class FsspecClient:
+    """One process's connection to a filesystem."""
+
+    def __init__(self, server: Server[FsspecClient], loop: asyncio.AbstractEventLoop) -> None:
         import fsspec
 
-        super().__init__(secrets)
-        self._url, self._options = url, {**options, "skip_instance_cache": True}
+        url, self.requests = server.url, Requests(server.secrets)
+        self._url, self._options = url, {**server.options, "skip_instance_cache": True}
         if "::" not in url:
             driver = fsspec.get_filesystem_class(url.partition("://")[0])
             if driver.async_impl and "loop" in inspect.signature(driver.__init__).parameters:
@@ -38,14 +40,16 @@ class FsspecStore(Store):
         self._fs, self._root = fsspec.core.url_to_fs(url, **self._options)
         self._broken = False
         protocols = {self._fs.protocol} if isinstance(self._fs.protocol, str) else set(self._fs.protocol)
-        self._has_buckets = bool(protocols & _BUCKETS)
+        self.has_buckets = bool(protocols & _BUCKETS)
         # Elsewhere a file can be seen while it is being written, and so is renamed into place.
-        self._puts_whole = self._has_buckets or "memory" in protocols
+        self.puts_whole = self.has_buckets or "memory" in protocols
         # Drivers with one connection, such as FTP's and SFTP's, are not safe for threads.
         self.lock: Any = contextlib.nullcontext() if self._fs.async_impl else threading.RLock()
 
     def path_of(self, url: str) -> str:
-        return str(self._root if url == self._url else self._fs._strip_protocol(url))
+        import fsspec
+
+        return str(self._root if url == self._url else fsspec.core.strip_protocol(url))
 
     def run(self, at: Address, operation: Callable[[Any], T]) -> T:
         """`operation` gets the filesystem, with nothing cached, and anew if its connection broke."""
@@ -61,65 +65,75 @@ class FsspecStore(Store):
                 try:
                     return operation(self._fs)
                 except FileNotFoundError:
-                    self._check_bucket(at)
+                    self.check_bucket(at)
                     raise
                 except Exception as error:
                     lost = (errno.EIO, errno.EPIPE, errno.ECONNRESET, errno.ETIMEDOUT)
-                    if not self._fs.async_impl and self._explain(error, at)[0] in lost:
+                    if not self._fs.async_impl and cause_of(error, at).errno in lost:
                         self._broken = True
                     raise
 
-        return self.attempt(at, once)
+        return self.requests.with_retries(at, once)
 
-    def _check_bucket(self, at: Address) -> None:
-        if self._has_buckets:
+    def remove_folder(self, folder: Address) -> None:
+        """Not retried, since drivers differ in what they raise when another process was quicker."""
+        with self.lock:
+            self._fs.rmdir(folder.path)
+
+    def check_bucket(self, at: Address) -> None:
+        if self.has_buckets:
             bucket = at.path.lstrip("/").partition("/")[0]
             try:
                 self._fs.info(bucket)
             except FileNotFoundError:
                 raise OSError(*missing_bucket(bucket)) from None
 
-    def _listing(self, folder: Address) -> list[str]:
-        try:
-            paths = self.run(folder, lambda fs: fs.ls(folder.path, detail=False))
-        except FileNotFoundError:
-            return []
-        inside = (path.rstrip("/") for path in paths if path.strip("/") != folder.path.strip("/"))
-        return sorted({posixpath.basename(path) for path in inside})
 
-    def names(self, folder: Address) -> list[str]:
-        return [name for name in self._listing(folder) if not _TEMPORARY.fullmatch(name)]
+class FsspecLocation(Location):
+    remote = True
 
-    def size(self, file: Address) -> int:
-        # Not `exists`, which takes any failure for a no.
-        return self.run(file, lambda fs: int(fs.info(file.path)["size"] or 0))
+    def __init__(self, server: Server[FsspecClient], folder: Address) -> None:
+        self.server, self.folder = server, folder
 
-    def read(self, file: Address, limit: int) -> bytes:
+    @property
+    def _client(self) -> FsspecClient:
+        return self.server.client
+
+    def path(self, name: str = "") -> str:
+        return self.folder.join(name).url if name else self.folder.url
+
+    def child(self, name: str) -> Location:
+        return FsspecLocation(self.server, self.folder.join(name))
+
+    def names(self) -> list[str]:
+        return [name for name in self._listing() if not is_temporary(name)]
+
+    def temporaries(self) -> list[str]:
+        return [] if self._client.puts_whole else [name for name in self._listing() if is_temporary(name)]
+
+    def size(self, name: str) -> int:
+        file = self.folder.join(name)
+        # Not the driver's `exists`, which takes any failure for a no.
+        return self._client.run(file, lambda fs: int(fs.info(file.path)["size"] or 0))
+
+    def read(self, name: str, limit: int) -> bytes:
+        file, end = self.folder.join(name), max(limit, 1)
         # Some servers refuse a range that passes the end.
-        if self.size(file) <= limit:
-            return self.run(file, lambda fs: bytes(fs.cat_file(file.path)))
-        return self.run(file, lambda fs: bytes(fs.cat_file(file.path, start=0, end=limit)))
+        span = {} if self.size(name) <= end else {"start": 0, "end": end}
+        return self._client.run(file, lambda fs: bytes(fs.cat_file(file.path, **span)))[:limit]
 
-    def read_into(self, file: Address, offset: int, buffer: memoryview) -> int:
-        def once(fs: Any) -> int:
-            data = fs.cat_file(file.path, start=offset, end=offset + len(buffer))
-            if len(data) < len(buffer) and offset + len(data) < fs.info(file.path)["size"]:
-                raise ConnectionResetError(errno.ECONNRESET, "The answer broke off")
-            buffer[: len(data)] = data
-            return len(data)
+    def write(self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False) -> None:
+        file, data = self.folder.join(name), bytes(data)
 
-        return self.run(file, once)
-
-    def write(self, file: Address, data: bytes, exclusive: bool) -> None:
         def once(fs: Any) -> None:
             if exclusive:
                 with contextlib.suppress(FileNotFoundError):
                     fs.info(file.path)
                     raise FileExistsError(errno.EEXIST, "File exists")
-            if self._puts_whole:
+            if self._client.puts_whole:
                 fs.pipe_file(file.path, data, **({"mode": "create"} if exclusive else {}))
                 return
-            temporary = f"{file.path}.{uuid.uuid4().hex[:8]}.tmp"
+            temporary = self.folder.join(temporary_for(name)).path
             try:
                 fs.pipe_file(temporary, data)
                 fs.mv(temporary, file.path)
@@ -128,9 +142,9 @@ class FsspecStore(Store):
                     fs.rm_file(temporary)
                 raise
 
-        self.run(file, once)
+        self._client.run(file, once)
 
-    def delete(self, files: Sequence[Address]) -> None:
+    def delete(self, *names: str) -> None:
         def remove(file: Address, fs: Any) -> None:
             try:
                 fs.rm_file(file.path)
@@ -139,34 +153,57 @@ class FsspecStore(Store):
                 fs.info(file.path)
                 raise
 
-        for file in files:
+        for file in map(self.folder.join, names):
             with contextlib.suppress(FileNotFoundError):
-                self.run(file, lambda fs: remove(file, fs))  # noqa: B023
+                self._client.run(file, functools.partial(remove, file))
 
-    def make(self, folder: Address) -> None:
-        if self._has_buckets:  # `makedirs` would create a bucket whose name was mistyped.
-            self.run(folder, lambda fs: self._check_bucket(folder))
+    def make(self) -> None:
+        client, folder = self._client, self.folder
+        if client.has_buckets:  # `makedirs` would create a bucket whose name was mistyped.
+            client.run(folder, lambda fs: client.check_bucket(folder))
         else:
             with contextlib.suppress(FileExistsError):
-                self.run(folder, lambda fs: fs.makedirs(folder.path, exist_ok=True))
+                client.run(folder, lambda fs: fs.makedirs(folder.path, exist_ok=True))
 
-    def remove_if_empty(self, folder: Address) -> None:
+    def remove_if_empty(self) -> None:
         # Some drivers' `rmdir` removes what is inside.
         with contextlib.suppress(Exception):
-            if not self._has_buckets and not self._listing(folder):
-                with self.lock:
-                    self._fs.rmdir(folder.path)
+            if not self._client.has_buckets and not self._listing():
+                self._client.remove_folder(self.folder)
 
-    def create(self, file: Address, size: int) -> FileWriter:
-        return _InOrder(self, file, self.run(file, lambda fs: fs.open(file.path, "wb")))
+    def sync(self) -> None:
+        """What a server has acknowledged is as durable as a client can make it."""
 
-    def copy(self, source: Address, target: Address) -> None:
-        self.run(target, lambda fs: fs.cp_file(source.path, target.path))
+    def create(self, name: str, size: int, *, direct: bool = True) -> FileWriter:
+        return _InOrder(self, name)
 
-    def drop_unfinished(self, folder: Address, prefix: str) -> None:
-        if not self._puts_whole:
-            left = (name for name in self._listing(folder) if _TEMPORARY.fullmatch(name))
-            self.delete([folder.join(name) for name in left if name.startswith(prefix)])
+    def open(self, name: str) -> FileReader:
+        return RangeReader(self.size(name), functools.partial(self._read_into, self.folder.join(name)))
+
+    def link(self, source: Location, source_name: str, name: str) -> None:
+        if not isinstance(source, FsspecLocation) or source.server.client is not self._client:
+            raise OSError(errno.EXDEV, "The source is on another filesystem", self.path(name))
+        original, target = source.folder.join(source_name), self.folder.join(name)
+        self._client.run(target, lambda fs: fs.cp_file(original.path, target.path))
+
+    def _listing(self) -> list[str]:
+        folder = self.folder
+        try:
+            paths = self._client.run(folder, lambda fs: fs.ls(folder.path, detail=False))
+        except FileNotFoundError:
+            return []
+        inside = (path.rstrip("/") for path in paths if path.strip("/") != folder.path.strip("/"))
+        return sorted({posixpath.basename(path) for path in inside})
+
+    def _read_into(self, file: Address, offset: int, buffer: memoryview) -> int:
+        def once(fs: Any) -> int:
+            data = fs.cat_file(file.path, start=offset, end=offset + len(buffer))
+            if len(data) < len(buffer) and offset + len(data) < fs.info(file.path)["size"]:
+                raise ConnectionResetError(errno.ECONNRESET, "The answer broke off")
+            buffer[: len(data)] = data
+            return len(data)
+
+        return self._client.run(file, once)
 
 
 class _InOrder(FileWriter):
@@ -174,8 +211,10 @@ class _InOrder(FileWriter):
 
     alignment = _BLOCK
 
-    def __init__(self, store: FsspecStore, at: Address, file: Any) -> None:
-        self._store, self._at, self._file = store, at, file
+    def __init__(self, folder: FsspecLocation, name: str) -> None:
+        self._folder, self._name = folder, name
+        self._client, self._at = folder.server.client, folder.folder.join(name)
+        self._file: Any = self._client.run(self._at, lambda fs: fs.open(self._at.path, "wb"))
         self._lock = threading.Lock()
         self._sent = self._held = 0
         self._early: dict[int, bytes | int] = {}
@@ -215,20 +254,15 @@ class _InOrder(FileWriter):
 
     def _once(self, operation: Callable[..., object], *arguments: object) -> None:
         """A stream cannot be told to repeat a write, so retries are left to the driver."""
-        try:
-            with self._store.lock:
-                operation(*arguments)
-            return
-        except Exception as error:
-            failure = self._store.failure(error, self._at)
-        raise failure
+        with self._client.lock:
+            self._client.requests.once(self._at, lambda: operation(*arguments))
 
     def finish(self, size: int) -> None:
         try:
             if self._file is None or self._sent != size:
                 raise OSError(errno.EINVAL, f"The blocks written do not make up {size} bytes", self._at.url)
             self._once(self._file.close)
-            if (stored := self._store.size(self._at)) != size:
+            if (stored := self._folder.size(self._name)) != size:
                 raise OSError(errno.EIO, f"The server has {stored} bytes of {size}", self._at.url)
             self._file = None
         finally:
@@ -244,7 +278,7 @@ class _InOrder(FileWriter):
                     self._spill.close()
         if file is None:
             return
-        with contextlib.suppress(Exception), self._store.lock:
+        with contextlib.suppress(Exception), self._client.lock:
             if isinstance(file, AbstractBufferedFile):
                 # Closing it, as the garbage collector would, publishes what there is.
                 try:
@@ -254,4 +288,4 @@ class _InOrder(FileWriter):
             else:
                 file.close()
         with contextlib.suppress(OSError):
-            self._store.delete([self._at])
+            self._folder.delete(self._name)

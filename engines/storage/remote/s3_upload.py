@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
-import base64
 import contextlib
 import errno
-import io
 import logging
-import queue
 import threading
-import time
 import uuid
-import zlib
-from collections.abc import AsyncIterator, Awaitable
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from engines.storage.location import FileWriter
 from engines.storage.memory import address_of, allocate, copy_bytes
-from engines.storage.remote.store import Address
-from engines.workers import Workers
-
-if TYPE_CHECKING:
-    from engines.storage.remote.s3 import S3Store
+from engines.storage.remote.requests import Address
+from engines.storage.remote.s3_client import S3Client
 
 log = logging.getLogger("engines")
 
 # S3 takes at most 10,000 parts, of 5 MiB to 5 GiB but for the last. These are the powers of two within that.
 MAX_PARTS, MIN_PART, MAX_PART = 10_000, 8 << 20, 4 << 30
-_SEND_STEP = 1 << 20
 
 
 def part_size_for(size: int) -> int:
@@ -38,75 +27,17 @@ def part_size_for(size: int) -> int:
     return min(max(1 << max(least - 1, 0).bit_length(), MIN_PART), MAX_PART)
 
 
-class PartPool:
-    """The threads that send parts, and a buffer for each, which bounds the memory of all uploads together."""
-
-    def __init__(self, count: int) -> None:
-        self.workers = Workers(count, "upload")
-        self.buffers: queue.LifoQueue[memoryview] = queue.LifoQueue()
-        for _ in range(count):
-            self.buffers.put(memoryview(b""))
-
-
-class _Body:
-    """A file to botocore, which may measure and hash it, and a stream to aiohttp, which sends it uncopied."""
-
-    def __init__(self, data: memoryview) -> None:
-        self._data, self._at = data, 0
-        self.taken_at = 0.0
-
-    def __len__(self) -> int:
-        return len(self._data)
-
-    def read(self, count: int | None = -1) -> bytes:
-        chunk = self._data[self._at :][: None if count is None or count < 0 else count]
-        self._at, self.taken_at = self._at + len(chunk), time.monotonic()
-        return bytes(chunk)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, len(self._data))[whence]
-        return self._at
-
-    def tell(self) -> int:
-        return self._at
-
-    async def __aiter__(self) -> AsyncIterator[memoryview]:
-        for start in range(0, len(self._data), _SEND_STEP):
-            self.taken_at = time.monotonic()
-            yield self._data[start : start + _SEND_STEP]
-
-
-async def unless_stalled(request: Awaitable[Any], body: object, patience: float) -> Any:
-    """aiohttp's read timeout starts once the body is sent, so it misses a server that takes none."""
-    task, started = asyncio.ensure_future(request), time.monotonic()
-    while not task.done():
-        moved = max(started, body.taken_at) if isinstance(body, _Body) else started
-        if (left := moved + patience - time.monotonic()) <= 0:
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
-            raise OSError(
-                errno.ECONNABORTED, f"The server took no data and gave no answer for {patience:g} s"
-            )
-        await asyncio.wait([task], timeout=left)
-    return task.result()
-
-
-def payload(store: S3Store, data: memoryview) -> dict[str, Any]:
-    if not store.sends_checksums or not data:
-        return {"Body": _Body(data) if data else b""}
-    # botocore would do this on the event loop, for one part at a time.
-    return {"Body": _Body(data), "ChecksumCRC32": base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()}
-
-
 class Multipart:
-    def __init__(self, store: S3Store, file: Address) -> None:
-        self._store, self._file = store, file
+    def __init__(self, client: S3Client, file: Address) -> None:
+        self._client, self._file = client, file
         self._write_id = uuid.uuid4().hex
         self._tags: dict[int, str] = {}
-        self._id = store.call("create_multipart_upload", file, **store.signed_as(self._write_id))["UploadId"]
+        self._id = client.call("create_multipart_upload", file, **client.signed_as(self._write_id))[
+            "UploadId"
+        ]
 
     def send_part(self, number: int, data: memoryview) -> None:
-        self._tags[number] = self._part("upload_part", number, **payload(self._store, data))["ETag"]
+        self._tags[number] = self._part("upload_part", number, **self._client.payload(data))["ETag"]
 
     def copy_part(self, number: int, source: dict[str, str], start: int, stop: int) -> None:
         span = f"bytes={start}-{stop - 1}"
@@ -114,16 +45,16 @@ class Multipart:
         self._tags[number] = answer["CopyPartResult"]["ETag"]
 
     def _part(self, method: str, number: int, **parameters: Any) -> Any:
-        return self._store.call(method, self._file, UploadId=self._id, PartNumber=number, **parameters)
+        return self._client.call(method, self._file, UploadId=self._id, PartNumber=number, **parameters)
 
     def complete(self) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
         request = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
-        self._store.publish("complete_multipart_upload", self._file, self._write_id, **request)
+        self._client.publish("complete_multipart_upload", self._file, self._write_id, **request)
 
     def abort(self) -> None:
         try:
-            self._store.abort(self._file, self._id)
+            self._client.abort(self._file, self._id)
         except OSError as error:
             log.warning("An unfinished upload could not be aborted: %s", error)
 
@@ -131,8 +62,8 @@ class Multipart:
 class Upload(FileWriter):
     """`write` returns once it has a copy, so even an engine with one thread sends parts in parallel."""
 
-    def __init__(self, store: S3Store, file: Address, size: int) -> None:
-        self._store, self._file = store, file
+    def __init__(self, client: S3Client, file: Address, size: int) -> None:
+        self._client, self._file = client, file
         self.alignment = part_size_for(size)
         self._lock = threading.Lock()
         self._multipart: Multipart | None = None
@@ -157,7 +88,7 @@ class Upload(FileWriter):
             self._lengths[offset + start] = len(part)
 
     def _queue(self, number: int, part: memoryview) -> None:
-        pool = self._store.pool
+        pool = self._client.pool
         buffer = pool.buffers.get()
         try:
             if len(buffer) < self.alignment:
@@ -168,7 +99,7 @@ class Upload(FileWriter):
                 copy_bytes(address_of(buffer), address_of(part), len(part))
             with self._lock:
                 self._raise_error()
-                upload = self._multipart = self._multipart or Multipart(self._store, self._file)
+                upload = self._multipart = self._multipart or Multipart(self._client, self._file)
                 self._sending.append(pool.workers.submit(self._send, upload, number, buffer, len(part)))
         except BaseException:
             pool.buffers.put(buffer)
@@ -181,7 +112,7 @@ class Upload(FileWriter):
         except BaseException as error:
             self._error = self._error or error
         finally:
-            self._store.pool.buffers.put(buffer)
+            self._client.pool.buffers.put(buffer)
 
     def _raise_error(self) -> None:
         if self._error is not None:
@@ -197,8 +128,8 @@ class Upload(FileWriter):
             if self._multipart is not None:
                 self._multipart.complete()
             else:
-                body = payload(self._store, memoryview(self._whole or b""))
-                self._store.call("put_object", self._file, **body)
+                body = self._client.payload(memoryview(self._whole or b""))
+                self._client.call("put_object", self._file, **body)
             self._multipart = None
         finally:
             self.discard()

@@ -17,7 +17,7 @@ from engines.errors import ConfigError
 from engines.storage import retry
 from engines.storage.remote import any_fsspec
 from engines.storage.remote.credentials import public_url
-from engines.storage.remote.location import RemoteLocation
+from engines.storage.remote.urls import open_url
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +29,9 @@ def no_pauses(monkeypatch):
 def folder(request, tmp_path):
     if request.param == "s3":
         s3 = request.getfixturevalue("s3")
-        location = RemoteLocation(s3.url + "/a b+c%20", s3.options)
+        location = open_url(s3.url + "/a b+c%20", s3.options)
     else:
-        location = RemoteLocation(f"{request.param}://{tmp_path}/run/")
+        location = open_url(f"{request.param}://{tmp_path}/run/")
     location.make()
     yield location
     if request.param == "memory" and fsspec.filesystem("memory").exists(str(tmp_path)):
@@ -117,7 +117,7 @@ def test_a_file_with_a_gap_or_a_discarded_one_never_appears(folder):
 
 
 def test_a_location_works_after_pickling_and_after_a_fork(s3):
-    folder = RemoteLocation(s3.url, s3.options)
+    folder = open_url(s3.url, s3.options)
     pickle.loads(pickle.dumps(folder.child("a"))).write("x", b"pickled")
     if (pid := os.fork()) == 0:
         try:
@@ -130,27 +130,27 @@ def test_a_location_works_after_pickling_and_after_a_fork(s3):
 
 def test_memory_cannot_be_handed_to_another_process():
     with pytest.raises(ConfigError, match="this process only"):
-        pickle.dumps(RemoteLocation("memory://run"))
+        pickle.dumps(open_url("memory://run"))
 
 
 def test_an_exit_handler_can_reach_a_host_by_name_without_torch(s3):
     options = s3.options | {"endpoint_url": s3.options["endpoint_url"].replace("127.0.0.1", "localhost")}
     script = f"""
 import atexit, sys
-from engines.storage.remote.location import RemoteLocation
+from engines.storage.remote.urls import open_url
 atexit.register(lambda: folder.write("late", str("torch" in sys.modules).encode()))
-folder = RemoteLocation({s3.url!r}, {options!r})
+folder = open_url({s3.url!r}, {options!r})
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert RemoteLocation(s3.url, s3.options).read("late", 9) == b"False"
+    assert open_url(s3.url, s3.options).read("late", 9) == b"False"
 
 
 def test_a_missing_driver_names_the_extra(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(ConfigError, match=r"pip install 'zero-ckpt\[s3\]'"):
-        RemoteLocation("s3://bucket/run")
+        open_url("s3://bucket/run")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -165,7 +165,7 @@ def test_a_missing_driver_names_the_extra(monkeypatch, tmp_path):
 )
 def test_urls_that_cannot_work_are_refused(url, message):
     with pytest.raises(ConfigError, match=message):
-        RemoteLocation(url)
+        open_url(url)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_another_drivers_errors_are_retried_scrubbed_and_never_an_empty_folder()
 
         info = ls
 
-    folder = RemoteLocation(f"{register(Flaky)}://me:hunter2@host/run", {"token": "a-long-token"})
+    folder = open_url(f"{register(Flaky)}://me:hunter2@host/run", {"token": "a-long-token"})
     failures[:] = [RuntimeError("hiccup")] * 2
     assert folder.names() == ["file"]
     for use in (folder.names, lambda: folder.exists("file")):
@@ -220,14 +220,14 @@ def test_another_drivers_missing_bucket_is_no_empty_folder():
         def _strip_protocol(cls, path):
             return "/" + path.rpartition("://")[2].strip("/")
 
-    folder = RemoteLocation(f"{register(Buckets)}://mistyped/run")
+    folder = open_url(f"{register(Buckets)}://mistyped/run")
     for use in (folder.names, folder.make, lambda: folder.exists("a")):
         with pytest.raises(OSError, match="bucket mistyped does not exist"):
             use()
 
 
 def test_a_small_file_in_a_real_folder_is_never_seen_half_written(tmp_path, monkeypatch):
-    folder = RemoteLocation(f"local://{tmp_path}")
+    folder = open_url(f"local://{tmp_path}")
     folder.write("manifest", b"old")
 
     def killed(self, path, data):

@@ -14,7 +14,7 @@ import pytest
 from engines.errors import ConfigError
 from engines.storage import retry
 from engines.storage.remote import s3 as remote_s3
-from engines.storage.remote.location import RemoteLocation
+from engines.storage.remote.urls import open_url
 from engines.storage.remote.s3_upload import MAX_PARTS, part_size_for
 from tests.s3 import KEY, OTHER_PORT, SECRET
 
@@ -29,7 +29,7 @@ def no_pauses(monkeypatch):
 
 @pytest.fixture
 def folder(s3):
-    return RemoteLocation(s3.url, s3.options)
+    return open_url(s3.url, s3.options)
 
 
 def upload(folder, data=DATA, name="data"):
@@ -52,7 +52,7 @@ def test_a_file_that_outgrows_its_parts_fails(folder):
 
 
 def test_one_thread_sends_parts_in_parallel_and_no_more_than_the_bound(s3):
-    folder = RemoteLocation(s3.url, s3.options | {"max_concurrency": 2})
+    folder = open_url(s3.url, s3.options | {"max_concurrency": 2})
     arrived, release = threading.Semaphore(0), threading.Event()
     s3.server.watch = lambda request: "partNumber" in request and (arrived.release(), release.wait(30))
     data = DATA[:PART] * 2 + b"tail"
@@ -91,7 +91,7 @@ def test_a_failed_upload_is_aborted_after_bounded_retries(s3, folder, request_):
 def impatient(s3, port, seconds):
     config = s3.options["config_kwargs"] | {"read_timeout": seconds}
     options = s3.options | {"endpoint_url": f"http://127.0.0.1:{port}", "config_kwargs": config}
-    return RemoteLocation(s3.url, options)
+    return open_url(s3.url, options)
 
 
 @pytest.mark.timeout(60)
@@ -190,7 +190,7 @@ def test_only_the_named_unfinished_uploads_are_dropped(s3, folder, caplog):
     folder.drop_unfinished("dead")
     assert sorted(s3.uploads()) == ["run/dead/inner", "run/live-1"]
     s3.fail(r"GET .*\?uploads", 403, "AccessDenied")
-    restricted = RemoteLocation(s3.url, s3.options | {"key": "dummy-restricted-key"})
+    restricted = open_url(s3.url, s3.options | {"key": "dummy-restricted-key"})
     restricted.drop_unfinished("live")
     restricted.drop_unfinished("live")
     assert caplog.text.count("lifecycle rule") == 1
@@ -209,7 +209,7 @@ def uses(folder):
 
 
 def test_a_missing_bucket_is_no_empty_folder(s3):
-    for use in uses(RemoteLocation("s3://mis-typed/run", s3.options)):
+    for use in uses(open_url("s3://mis-typed/run", s3.options)):
         with pytest.raises(OSError, match="bucket mis-typed does not exist") as caught:
             use()
         assert not isinstance(caught.value, FileNotFoundError)
@@ -235,7 +235,7 @@ def test_credentials_reach_no_path_error_or_log(s3, caplog, in_url):
     if in_url:
         url = url.replace("://", f"://{KEY}:{in_url(SECRET)}@")
         options = {name: value for name, value in options.items() if name not in ("key", "secret")}
-    folder = RemoteLocation(url, options)
+    folder = open_url(url, options)
     folder.write("a", b"")
     assert s3.keys() == ["run/a"] and folder.path("a") == f"{s3.url}/a"
     writer = folder.create("data", 0)
@@ -245,10 +245,11 @@ def test_credentials_reach_no_path_error_or_log(s3, caplog, in_url):
     with pytest.raises(PermissionError) as refused:
         folder.names()
     with pytest.raises(ConfigError, match="secert") as unknown:
-        RemoteLocation(url, options | {"secert": SECRET})
+        open_url(url, options | {"secert": SECRET})
     shown = "".join(
         [
             repr(folder),
+            repr(folder.server),
             caplog.text,
             *traceback.format_exception(refused.value),
             *traceback.format_exception(unknown.value),
@@ -259,7 +260,7 @@ def test_credentials_reach_no_path_error_or_log(s3, caplog, in_url):
 
 def test_additional_options_reach_every_kind_of_write(s3):
     extra = {"ServerSideEncryption": "AES256", "Metadata": {"team": "a"}}
-    folder = RemoteLocation(s3.url, s3.options | {"s3_additional_kwargs": extra})
+    folder = open_url(s3.url, s3.options | {"s3_additional_kwargs": extra})
     upload(folder)
     upload(folder, b"small", "small")
     folder.write("lease", b"", exclusive=True)
@@ -272,11 +273,11 @@ def test_additional_options_reach_every_kind_of_write(s3):
     "config", [{"s3": {"payload_signing_enabled": True}}, {"request_checksum_calculation": "when_required"}]
 )
 def test_botocores_other_ways_to_guard_a_part_work(s3, config):
-    folder = RemoteLocation(s3.url, s3.options | {"config_kwargs": config})
+    folder = open_url(s3.url, s3.options | {"config_kwargs": config})
     upload(folder)
     assert folder.read("data", len(DATA)) == DATA
 
 
 def test_a_test_that_names_no_endpoint_stays_on_loopback(s3_stays_on_loopback):
-    client = RemoteLocation("s3://bucket/run")._store._fs.s3  # Making it sends nothing.
+    client = open_url("s3://bucket/run").server.client._fs.s3  # Making it sends nothing.
     assert client.meta.endpoint_url == s3_stays_on_loopback
