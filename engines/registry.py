@@ -75,6 +75,11 @@ def installed_engines() -> list[EngineInfo]:
     ]
 
 
+def engine_packages() -> dict[str, str]:
+    """The name of each registered engine, and what provides it. This imports none of them."""
+    return {name: " ".join(_package(points[0])) for name, points in sorted(_registered().items())}
+
+
 def _registered() -> dict[str, list[EntryPoint]]:
     # stevedore's own list comes from three caches, which miss a package that was installed since this
     # process started or reinstalled within two minutes, and which do not know the supplying package.

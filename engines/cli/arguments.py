@@ -30,7 +30,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="zero-ckpt",
         description="Look at, check, prune and convert checkpoints, on disk or at a URL.",
-        epilog="Exit status: 0 if all is well, 1 for damage or a difference, 2 for an error.",
+        epilog="Exit status: 0 if all is well, 1 for damage, a difference or a failed check, 2 for an error.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
@@ -66,6 +66,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _prune(command("prune", "pruning:run", "remove the checkpoints that no rule keeps"))
     _import(command("import", "converting:run_import", "bring in another library's checkpoint"))
     _export(command("export", "converting:run_export", "write a checkpoint in another library's format"))
+    _doctor(command("doctor", "doctor.command:run", "check whether this machine and this storage are fit"))
     command("engines", "settings:run_engines", "list the installed engines and their options", storage=False)
 
     sub = command("config", "settings:run_config", "validate a config and print it resolved", storage=False)
@@ -101,6 +102,18 @@ def _prune(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("-n", "--dry-run", action="store_true", help="say what would go, and change nothing")
     sub.add_argument(
         "--no-verify", action="store_true", help="do not first read the last and the best to check them"
+    )
+
+
+def _doctor(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument(
+        "path", nargs="?", metavar="DIR", help="by default the config's directory, or the current folder"
+    )
+    sub.add_argument("--config", metavar="FILE", help="take the directory and the writer's options from this")
+    sub.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU, if there is one)")
+    sub.add_argument("--time-limit", default="55s", metavar="TIME", help="end within this (default 55s)")
+    sub.add_argument(
+        "--max-size", default="1GB", metavar="SIZE", help="the largest file to write (default 1GB)"
     )
 
 

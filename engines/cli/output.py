@@ -43,6 +43,10 @@ def size(count: int) -> str:
     return f"{count} B" if unit == "B" else f"{amount:.1f} {unit}"
 
 
+def rate(bytes_per_second: float) -> str:
+    return f"{size(round(bytes_per_second))}/s"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
