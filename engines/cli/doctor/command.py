@@ -21,7 +21,7 @@ from engines.cli.output import FAILED, FOUND, OK, Output, Styled, counted
 from engines.cli.places import is_url, storage_options
 from engines.config import CheckpointConfig, Seconds, Size, load_config
 from engines.errors import ConfigError
-from engines.storage.remote_secrets import public_url
+from engines.storage.remote.credentials import public_url
 from engines.storage.resolve import resolve
 from engines.tuning import Machine, this_machine
 

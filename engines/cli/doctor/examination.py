@@ -28,6 +28,7 @@ T = TypeVar("T")
 _STORAGE_SHARE, _DEVICE_SHARE, _ENGINE_SHARE, _CLEARING_SHARE = 0.25, 0.3, 0.15, 0.15
 # The work is sized to take these shares at the measured rates.
 _RATE_WORK, _ENGINE_WORK = 0.04, 0.01
+_LEAST_PATIENCE = 5.0  # Seconds. A tight limit must not turn a healthy probe into a hung one.
 _REQUESTS_OF_A_ROUND_TRIP = 200
 _ROUND_TRIP_BYTES = range(16 << 10, 32 << 20)
 _FIRST_ENGINES = ("decoupled", "fast", "pinned", "torch")
@@ -75,7 +76,7 @@ class Examination:
             if self._scratch is None:
                 return
             # With time of its own, even if the checks have used more than theirs.
-            seconds = max(self._deadline - time.monotonic(), 0) + self._share(_CLEARING_SHARE)
+            seconds = max(self._deadline - time.monotonic(), 0) + self._patience(_CLEARING_SHARE)
             try:
                 self._ask(self._scratch.remove, seconds)
             except ProbeFailed as failure:
@@ -85,7 +86,7 @@ class Examination:
 
     def _check_storage(self) -> bool:
         def probe(check: str, function: Callable[[], T]) -> T | None:
-            return self._probe("storage", check, function, self._share(_STORAGE_SHARE))
+            return self._probe("storage", check, function, self._patience(_STORAGE_SHARE))
 
         config = self._config
         self._scratch = scratch = probe(
@@ -107,7 +108,7 @@ class Examination:
             storage.measure_rates,
             scratch,
             most=max(access.room(self._limits.nbytes), _ROUND_TRIP_BYTES.start),
-            seconds=self._share(_RATE_WORK),
+            seconds=self._limits.seconds * _RATE_WORK,
             tuning=choose(this_machine(), access.kind),
         )
         if rates := probe("write", measure):
@@ -123,7 +124,7 @@ class Examination:
         if finding is None:
             return False
         self.report.add(finding)
-        self._torch_is_started, seconds = True, self._share(_DEVICE_SHARE)
+        self._torch_is_started, seconds = True, self._patience(_DEVICE_SHARE)
         found = self._probe("devices", "GPU", partial(devices.start_device, self._wanted_device), seconds)
         if found is not None:
             self.devices, figures = found, {"count": found.gpus, "simulated": found.simulated}
@@ -143,10 +144,12 @@ class Examination:
             self._torch_is_started = True
         # Each engine's checkpoint stays until the end, and a tier holds a second copy.
         room = self.access.room(self._limits.nbytes) // (len(packages) + 1)
-        nbytes = min(room, int(self._bytes_a_second * self._share(_ENGINE_WORK)), _ROUND_TRIP_BYTES.stop)
+        nbytes = min(
+            room, int(self._bytes_a_second * self._limits.seconds * _ENGINE_WORK), _ROUND_TRIP_BYTES.stop
+        )
         nbytes = max(nbytes, _ROUND_TRIP_BYTES.start)
         trip = partial(round_trip, writer, self._scratch, tiers=self._tiers(), device=device, nbytes=nbytes)
-        seconds = self._share(_ENGINE_SHARE) + _REQUESTS_OF_A_ROUND_TRIP * self.access.request_seconds
+        seconds = self._patience(_ENGINE_SHARE) + _REQUESTS_OF_A_ROUND_TRIP * self.access.request_seconds
         answer = self._answer("engines", name, trip, seconds)
         if answer is not None:
             finding = replace(answer.value, figures=answer.value.figures | {"package": packages.get(name)})
@@ -160,8 +163,8 @@ class Examination:
             return self._temporaries.enter_context(tempfile.TemporaryDirectory(prefix="zero-ckpt-doctor-"))
         return self._scratch.address("tiers")
 
-    def _share(self, share: float) -> float:
-        return self._limits.seconds * share
+    def _patience(self, share: float) -> float:
+        return max(self._limits.seconds * share, _LEAST_PATIENCE)
 
     def _probe(self, section: str, check: str, function: Callable[[], T], seconds: float) -> T | None:
         answer = self._answer(section, check, function, seconds)

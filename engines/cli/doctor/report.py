@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from engines.config import CheckpointConfig
-from engines.storage.remote_secrets import scrub, secrets_in
+from engines.storage.remote.credentials import scrub, secrets_in
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 _SECRET_NAME = re.compile("key|secret|token|passw|credential|connection_string", re.IGNORECASE)

@@ -14,7 +14,7 @@ from typing import Any
 
 from engines.cli.places import each
 from engines.storage.location import Location
-from engines.storage.remote_secrets import public_url
+from engines.storage.remote.credentials import public_url
 from engines.storage.resolve import resolve
 
 # A URL's path ends at its query, or at the next link of a chain.
