@@ -145,6 +145,23 @@ def dcp_place(file_name: str, *, offset: int, length: int) -> object:
     return _find("torch.distributed.checkpoint.filesystem:_StorageInfo")(file_name, offset, length)
 
 
+def dcp_staging_stream(stager: Any) -> torch.Stream | None:
+    """The stream on which a `DefaultStager` copies in the background, if it does."""
+    try:
+        stream: torch.Stream | None = stager._staging_stream
+    except AttributeError as error:
+        raise _unsupported("DefaultStager._staging_stream") from error
+    return stream
+
+
+def dcp_fsspec_writer() -> Any:
+    return _find("torch.distributed.checkpoint._fsspec_filesystem:FsspecWriter")
+
+
+def dcp_fsspec_reader() -> Any:
+    return _find("torch.distributed.checkpoint._fsspec_filesystem:FsspecReader")
+
+
 def end_dcp_writer() -> None:
     """DCP has no call that ends its writer process. Dropping its reference to the process does."""
     executor = "torch.distributed.checkpoint._async_process_executor"

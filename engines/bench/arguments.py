@@ -17,6 +17,7 @@ _ASYNC_PEERS = ("dcp-process", "dcp-thread", "dcp-overlap")
 _SNAPSHOTS = ("auto", "lazy", "eager")
 _GPT2_BYTES = 1_493_277_696
 _DEFAULTS: dict[str, Any] = {
+    "device": "cpu",
     "size": _GPT2_BYTES,
     "tensors": 10_000,
     "ranks": 1,
@@ -34,7 +35,7 @@ _DEFAULTS: dict[str, Any] = {
     "worlds": [64, 512, 4096],
     "layers": 80,
 }
-_COMPETING = "ranks engines peers option memory"
+_COMPETING = "device ranks engines peers option memory"
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,12 @@ MODES = {
         allowed_peers=_ASYNC_PEERS,
         disk_factor=6,
     ),
-    "incremental": Mode("incremental:lora_run", "size ranks engines option", defaults={"rounds": 3}),
+    "incremental": Mode("incremental:lora_run", "device size ranks engines option", defaults={"rounds": 3}),
     "throttle": Mode(
-        "tiers:slow_store", "size engines option", disk_factor=7, defaults={"size": 200_000_000, "rounds": 3}
+        "tiers:slow_store",
+        "device size engines option",
+        disk_factor=7,
+        defaults={"size": 200_000_000, "rounds": 3},
     ),
     "simulate": Mode(
         "simulation:large_jobs", "worlds layers memory", [], disk_factor=0, defaults={"rounds": 3}
@@ -95,7 +99,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if unknown := [kind for kind in given.get("snapshots", ()) if kind not in _SNAPSHOTS]:
         parser.error(f"--snapshots: {unknown[0]} is not one of {', '.join(_SNAPSHOTS)}.")
     values: dict[str, Any] = (
-        _DEFAULTS | {"memory": "memory" in mode.flags} | mode.defaults | given | {"mode": name}
+        _DEFAULTS
+        | {"memory": "memory" in mode.flags}
+        | mode.defaults
+        | _device_defaults(name, given)
+        | given
+        | {"mode": name}
     )
     if "steps" not in given:
         values["steps"] = max(1, values["steps"] // values["every"]) * values["every"]
@@ -104,6 +113,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if any(world % 64 for world in values["worlds"]) or values["layers"] % 8:
         parser.error("--worlds must be multiples of 64 and --layers of 8, to fit the 3D layout.")
     return argparse.Namespace(**values | {"cache": dict(values["cache"])})
+
+
+def _device_defaults(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    from engines.bench.harness import devices, trainer
+
+    if "device" not in MODES[name].flags or given.get("device") == "cpu" or devices.default() == "cpu":
+        return {}
+    training = trainer.sized_for_gpu() | {"every": 10, "rounds": 3} if name == "train" else {}
+    return {"device": "cuda", **training}
 
 
 def positive(text: str) -> int:
@@ -176,6 +194,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--size", type=_size, help="of the state (1.49GB; --scaling: 500MB; --throttle: 200MB)")
     add("--dir", default=".", help="a folder on the disk to measure (the current one); it is left as it was")
+    add("--device", choices=("cpu", "cuda"), help="that holds the state (cuda where there is a GPU)")
     add("--ranks", type=positive, help="processes that share the state (1)")
     add("--rounds", type=positive, help="after the warm-up (7; --incremental, --throttle and --simulate: 3)")
     add("--engines", type=names, metavar="A,B", help="or none (all that are installed)")
@@ -193,7 +212,9 @@ def _parser() -> argparse.ArgumentParser:
         help="an option of an engine or a peer; {ram} and {disk} stand for temporary folders",
     )
     add_output_flags(parser)
-    add = parser.add_argument_group("--train").add_argument
+    add = parser.add_argument_group(
+        "--train", "On a GPU, --size and --tokens follow its memory, --every is 10 and --rounds 3."
+    ).add_argument
     add("--steps", type=positive, help="in a round (3, or --every if that is more)")
     add("--every", type=positive, metavar="N", help="save every N steps (1)")
     add("--tokens", type=positive, help="in a rank's batch, which sets the length of a step (512)")

@@ -33,9 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """0 if it ran, 1 if nothing could be measured or a contender that was named failed, 2 for bad input."""
     arguments = parse(argv)
     try:
-        check_outputs(arguments)
+        notes = check_outputs(arguments)
         with _scratch(arguments.dir) as disk, _scratch(_ram_disk()) as ram, ending_on_sigterm():
             report = _run(arguments, disk, ram)
+        report.notes += notes
         deliver(report, arguments)
     except (CheckpointError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -100,7 +101,8 @@ def _run(arguments: argparse.Namespace, disk: str, ram: str) -> Report:
     function = getattr(importlib.import_module(f"engines.bench.suites.{module}"), name)
     # A temporary folder is often in memory, where fsync and cold loads mean nothing.
     in_memory = _filesystem(disk) in ("tmpfs", "ramfs")
-    report: Report = launch(function, settings.ranks, settings)
+    report: Report = launch(function, settings, ranks=settings.ranks, device=settings.device)
+    report.ran_on(settings.device)
     report.notes += left_out.values()
     report.notes.append(f"Filesystem: {_filesystem(disk)}." + " It is in memory: use --dir." * in_memory)
     return report
@@ -138,7 +140,8 @@ def _choose_engines(arguments: argparse.Namespace) -> tuple[list[str], dict[str,
     return chosen, left_out
 
 
-def check_outputs(arguments: argparse.Namespace) -> None:
+def check_outputs(arguments: argparse.Namespace) -> list[str]:
+    """Returns notes for the report."""
     if sys.platform != "linux":
         raise BenchError("The benchmark needs Linux, for direct I/O and for cold loads.")
     _check_writable("--json", arguments.json)
@@ -148,9 +151,9 @@ def check_outputs(arguments: argparse.Namespace) -> None:
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
         raise BenchError('--plot needs matplotlib: pip install "zero-ckpt[bench]".')
     if arguments.memory and not memory.available():
-        raise BenchError(
-            'Measuring memory needs psutil: pip install "zero-ckpt[bench]", or pass --no-memory.'
-        )
+        arguments.memory = False
+        return ["Memory was not measured, since this kernel does not report RssAnon in /proc."]
+    return []
 
 
 def _ram_disk() -> str:

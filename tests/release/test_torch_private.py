@@ -25,6 +25,7 @@ ENGINES_USES = {
     *("_local_tensor", "_functional_collectives", "_StridedShard", "_C", "_cuda_hasPrimaryContext"),
     *("_utils", "_rebuild_tensor_v2", "_rebuild_tensor_v3"),
     *("_nested_dict", "_StorageInfo", "_async_process_executor", "_CHECKPOINT_PROCESS"),
+    *("_staging_stream", "_fsspec_filesystem"),
 }
 OF_OTHER_LIBRARIES = {
     *("_replace", "_make", "_fields", "_asdict", "_exit", "_register_atexit", "_run_exitfuncs", "_target"),

@@ -6,14 +6,15 @@ import os
 from concurrent.futures import Future
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import _async_process_executor
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, async_save, save
 
+from engines import torch_private
 from engines.bench.harness.disk import fsync
 
 
@@ -28,18 +29,24 @@ def load_into(state: dict[str, Any], folder: str) -> None:
 
 
 class AsyncSaver:
-    """`async_save` with a stager that is kept, so that its buffers are reused, and with cached plans."""
+    """`async_save` with a stager that is kept, so that its buffers are reused, and with cached plans.
 
-    def __init__(self, writer: Literal["process", "thread"], *, background_staging: bool = False) -> None:
+    On a GPU the buffers are pinned, and all copies are queued before the one wait for them.
+    """
+
+    def __init__(
+        self, writer: Literal["process", "thread"], device: str, *, background_staging: bool = False
+    ) -> None:
         self._type = AsyncCheckpointerType(writer)
         self._stager = DefaultStager(
             StagingOptions(
-                use_pinned_memory=False,
+                use_pinned_memory=device == "cuda",
                 use_shared_memory=writer == "process",
                 use_async_staging=background_staging,
-                use_non_blocking_copy=False,
+                use_non_blocking_copy=device == "cuda",
             )
         )
+        self._stream = torch_private.dcp_staging_stream(self._stager) if device == "cuda" else None
         # Its thread's collectives must not mix with the trainer's.
         self._group = dist.new_group(backend="gloo")
         self._staged: Future[Any] | None = None
@@ -55,9 +62,14 @@ class AsyncSaver:
             self._noisy, self._stderr = False, os.dup(2)
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), 2)
+        if self._stream is not None:
+            # DCP's stream waits for nothing by itself, and would read weights that are still being updated.
+            self._stream.wait_stream(torch.accelerator.current_stream())
+        # With copy-ahead, the writer would wait for the GPU, though the staged tensors are on the host.
+        writer = FileSystemWriter(folder, thread_count=threads, sync_files=True, per_thread_copy_ahead=0)
         response: Any = async_save(
             state,
-            storage_writer=FileSystemWriter(folder, thread_count=threads, sync_files=True),
+            storage_writer=writer,
             planner=DefaultSavePlanner(enable_plan_caching=True),
             process_group=self._group,
             async_checkpointer_type=self._type,
@@ -88,5 +100,4 @@ class AsyncSaver:
         finally:
             self._stager.close()
             if self._type is AsyncCheckpointerType.PROCESS:
-                # DCP has no call that ends its writer. Dropping this reference does.
-                _async_process_executor._CHECKPOINT_PROCESS = None
+                torch_private.end_dcp_writer()

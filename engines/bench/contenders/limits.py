@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
 
@@ -14,7 +14,7 @@ import torch
 from engines.bench.contenders.contender import Contender
 from engines.bench.harness.disk import fsync
 from engines.bench.harness.settings import BenchError
-from engines.bench.harness.states import Workload
+from engines.bench.harness.states import Workload, check_equal
 from engines.storage import memory
 
 T = TypeVar("T")
@@ -23,42 +23,38 @@ _THREADS = (4, 1, 2, 8, 16)
 
 
 class _Limit(Contender):
-    """Holds one warm buffer of huge pages, as large as the rank's share."""
+    """Holds one warm buffer as large as the rank's share, with a view of it for each tensor."""
 
     kind = "limit"
     tries = 2
 
     def __init__(self, work: Workload, folder: str, options: dict[str, Any]) -> None:
         super().__init__(work, folder, options)
-        size = sum(tensor.nbytes for tensor in work.tensors.values())
-        self._buffer = memory.allocate(memory.round_up(size, _SECTOR))
+        *starts, size = itertools.accumulate((tensor.nbytes for tensor in work.tensors.values()), initial=0)
+        self._buffer = self._allocate(memory.round_up(size, _SECTOR))
         self._blank()
         self._pool = ThreadPoolExecutor(256)
-        self._spans, self._target_spans = self._cut(work.tensors), self._cut(work.targets)
+        self._views = {
+            name: torch.frombuffer(self._buffer, dtype=like.dtype, count=like.numel(), offset=at).view_as(
+                like
+            )
+            for at, (name, like) in zip(starts, work.tensors.items(), strict=True)
+        }
+
+    def load(self) -> None:
+        """A copy is only checked."""
 
     def check(self) -> None:
-        for buffer, target, count in self._target_spans:
-            ctypes.memmove(target, buffer, count)
-        super().check()
+        check_equal(self.work.tensors, self._views)
 
     def close(self) -> None:
         self._pool.shutdown()
 
+    def _allocate(self, size: int) -> memoryview:
+        return memory.allocate(size)
+
     def _blank(self) -> None:
         ctypes.memset(memory.address_of(self._buffer), 0, len(self._buffer))
-
-    def _cut(self, tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, int, int]]:
-        """Runs of bytes, each as its address in the buffer, its address in a tensor and its length."""
-        sizes = (tensor.nbytes for tensor in tensors.values())
-        starts = itertools.accumulate(sizes, initial=memory.address_of(self._buffer))
-        return [
-            (start + at, tensor.data_ptr() + at, min(_COPY_STEP, tensor.nbytes - at))
-            for start, tensor in zip(starts, tensors.values(), strict=False)
-            for at in range(0, tensor.nbytes, _COPY_STEP)
-        ]
-
-    def _fill(self, threads: int) -> None:
-        self._each(lambda span: memory.copy_bytes(*span), self._spans, threads)
 
     def _each(self, call: Callable[[T], None], items: Sequence[T], threads: int) -> None:
         queue = iter(items)
@@ -75,11 +71,30 @@ class MemoryCopy(_Limit):
     save_choices: ClassVar = {"threads": _THREADS}
     stores = False
 
-    def save(self) -> None:
-        self._fill(self.options["threads"])
+    def __init__(self, work: Workload, folder: str, options: dict[str, Any]) -> None:
+        super().__init__(work, folder, options)
+        self._copies = [
+            (self._views[name].data_ptr() + at, tensor.data_ptr() + at, min(_COPY_STEP, tensor.nbytes - at))
+            for name, tensor in work.tensors.items()
+            for at in range(0, tensor.nbytes, _COPY_STEP)
+        ]
 
-    def load(self) -> None:
-        """The copy is only checked."""
+    def save(self) -> None:
+        self._each(lambda copy: memory.copy_bytes(*copy), self._copies, self.options["threads"])
+
+
+class PinnedCopy(_Limit):
+    """From the GPU into memory that torch has pinned, with one wait for all the copies."""
+
+    stores = False
+
+    def save(self) -> None:
+        for name, tensor in self.work.tensors.items():
+            self._views[name].copy_(tensor, non_blocking=True)
+        torch.cuda.current_stream().synchronize()
+
+    def _allocate(self, size: int) -> memoryview:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy().data
 
 
 class DirectIo(_Limit):
@@ -88,7 +103,8 @@ class DirectIo(_Limit):
 
     def before_save(self) -> None:
         super().before_save()
-        self._fill(2)
+        for name, tensor in self.work.tensors.items():
+            self._views[name].copy_(tensor)
 
     def save(self) -> None:
         os.makedirs(self.step_folder, exist_ok=True)

@@ -78,7 +78,7 @@ class DcpSaver(LoopSaver):
     def __init__(self, trainer: Trainer, folder: str, name: str, threads: Callable[[], int]) -> None:
         self._state, self._folder, self._threads = _flat(trainer.pieces()), folder, threads
         writer: Any = "thread" if name == "dcp-thread" else "process"
-        self._saver = dcp.AsyncSaver(writer, background_staging=name == "dcp-overlap")
+        self._saver = dcp.AsyncSaver(writer, trainer.device, background_staging=name == "dcp-overlap")
         self._stalls: list[float] = []
         self._remover = Workers(1, "remove")
         self._removals: list[Any] = []
@@ -103,7 +103,7 @@ class DcpSaver(LoopSaver):
         return self._stalls
 
     def check(self, expected: Pieces) -> None:
-        loaded = {name: torch.zeros_like(tensor) for name, tensor in self._state.items()}
+        loaded = {name: torch.zeros_like(tensor, device="cpu") for name, tensor in self._state.items()}
         dcp.load_into(loaded, self._path(len(self._stalls) - 1))
         check_equal(_flat(expected), loaded)
 

@@ -30,7 +30,9 @@ class TorchSave(Contender):
         fsync(self.rank_file, self.step_folder, self.folder)
 
     def load(self) -> None:
-        for name, tensor in torch.load(self.rank_file, mmap=True, weights_only=True).items():
+        for name, tensor in torch.load(
+            self.rank_file, map_location="cpu", mmap=True, weights_only=True
+        ).items():
             self.work.targets[name].copy_(tensor)
 
 
@@ -70,7 +72,7 @@ class DcpProcess(Dcp):
 
     def __init__(self, work: Workload, folder: str, options: dict[str, Any]) -> None:
         super().__init__(work, folder, options)
-        self._saver = dcp.AsyncSaver(self.writer)
+        self._saver = dcp.AsyncSaver(self.writer, work.device)
 
     def save(self) -> None:
         self._saver.save(self.work.whole, self.step_folder, self.options["threads"])

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 
+from engines.bench.harness import devices
 from engines.bench.harness.settings import BenchError
 from engines.testing.ranks import RankError, run_ranks
 
@@ -25,20 +25,24 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def launch(function: Callable[..., T], ranks: int, *args: Any) -> T:
+def launch(function: Callable[..., T], *args: Any, ranks: int, device: str) -> T:
     """Rank 0's result. A single rank runs in this process, where a profiler can see it."""
+    devices.check(device, ranks)
+    # With both back ends, the harness's own messages never wait for a GPU.
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     # DCP's writer process makes a group of its own, by default on the machine's public address.
-    with _environment(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo"):
+    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    with _environment(**loopback, DS_ACCELERATOR=device):
         if ranks > 1:
             try:
-                result: T = run_ranks(_rank, ranks, function, args, timeout=_DAY)[0]
+                result: T = run_ranks(_rank, ranks, function, args, device, timeout=_DAY, backend=backend)[0]
             except RankError as error:
                 raise BenchError(str(error)) from None
             return result
-        dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
         threads = torch.get_num_threads()
         try:
-            return _rank(function, args)
+            return _rank(function, args, device)
         finally:
             torch.set_num_threads(threads)
             dist.destroy_process_group()
@@ -81,7 +85,9 @@ def progress(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def _rank(function: Callable[..., T], args: tuple[Any, ...]) -> T:
+def _rank(function: Callable[..., T], args: tuple[Any, ...], device: str) -> T:
+    if device == "cuda":
+        torch.cuda.set_device(dist.get_rank())
     torch.set_num_threads(max(1, cores() // dist.get_world_size()))
     # DCP's shared-memory stager keeps a descriptor for each tensor.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -89,6 +95,10 @@ def _rank(function: Callable[..., T], args: tuple[Any, ...]) -> T:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         return function(*args)
+    except torch.OutOfMemoryError as error:
+        raise BenchError(
+            f"The run does not fit the GPU. Make it smaller, or pass --device cpu. {error}"
+        ) from None
     finally:
         progress("")
 

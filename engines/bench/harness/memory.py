@@ -6,10 +6,10 @@ and mapped files do not count.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import gc
-import importlib.util
 import os
 import re
 import select
@@ -42,7 +42,8 @@ class Meter:
 
 
 def available() -> bool:
-    return importlib.util.find_spec("psutil") is not None
+    """Some sandboxes' kernels do not tell anonymous memory from the page cache."""
+    return _field(_read(os.getpid(), "status"), "RssAnon") > 0
 
 
 @contextlib.contextmanager
@@ -93,10 +94,20 @@ def _usage(root: int, children: dict[int, float]) -> int:
     return private + shared
 
 
-def _watch_parent() -> None:
-    import psutil
+def _descendants(root: int) -> set[int]:
+    children = collections.defaultdict(list)
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        # After the program's name, which may hold anything, come its state and its parent.
+        if fields := _read(pid, "stat").rpartition(")")[2].split():
+            children[int(fields[1])].append(pid)
+    family = [root]
+    for pid in family:
+        family += children.pop(pid, [])
+    return set(family[1:])
 
-    root = psutil.Process(os.getppid())
+
+def _watch_parent() -> None:
+    root = os.getppid()
     children: dict[int, float] = {}
     peak, counted = 0, 0.0
     while True:
@@ -106,12 +117,9 @@ def _watch_parent() -> None:
             return
         if asked or time.monotonic() - counted > _CENSUS_SECONDS:
             counted = time.monotonic()
-            try:
-                pids = {child.pid for child in root.children(recursive=True)} - {os.getpid()}
-            except psutil.NoSuchProcess:
-                return
+            pids = _descendants(root) - {os.getpid()}
             children = {pid: children.get(pid, counted) for pid in pids}
-        peak = max(0 if question == "restart" else peak, _usage(root.pid, children))
+        peak = max(0 if question == "restart" else peak, _usage(root, children))
         if asked:
             print(peak, flush=True)
 

@@ -8,14 +8,18 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-_POSITIONS = 1024
+POSITIONS = 1024
 _GPT2_WIDTH, _GPT2_VOCABULARY, _GPT2_BYTES = 768, 50257, 1_493_277_696
-_LORA_RANK = 16
+_GPT2_LAYERS, _LORA_RANK = 12, 16
+
+
+def _quick(x: torch.Tensor) -> torch.Tensor:
+    """In fp32 on a CPU, where a step in bf16 takes minutes without instructions for it."""
+    return x.float() if x.is_cpu else x
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """In fp32, since on a CPU with no bf16 instructions a step in bf16 takes minutes."""
-    return functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+    return functional.linear(_quick(x), _quick(weight), None if bias is None else _quick(bias)).to(x.dtype)
 
 
 class _Linear(nn.Linear):
@@ -34,7 +38,7 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = qkv.float().permute(2, 0, 3, 1, 4)
+        query, key, value = _quick(qkv).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True).to(x.dtype)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
         result: torch.Tensor = x + self.mlp(self.mlp_norm(x))
@@ -48,15 +52,18 @@ class Gpt(nn.Module):
         super().__init__()
         self.width, self.vocabulary = width, vocabulary
         self.tokens = nn.Parameter(torch.empty(vocabulary, width).uniform_(-0.03, 0.03))
-        self.positions = nn.Parameter(torch.empty(_POSITIONS, width).uniform_(-0.03, 0.03))
+        self.positions = nn.Parameter(torch.empty(POSITIONS, width).uniform_(-0.03, 0.03))
         self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
 
     @classmethod
-    def of_size(cls, size: int) -> Gpt:
+    def of_size(cls, size: int, device: str) -> Gpt:
         """GPT-2 small, made wider or narrower so that it has about `size` bytes with Adam's moments."""
-        width = max(16, round(_GPT2_WIDTH * math.sqrt(size / _GPT2_BYTES) / 16) * 16)
-        return cls(12, width, _GPT2_VOCABULARY * width // _GPT2_WIDTH)
+        # A GPU's fast kernels need round sizes.
+        width_step, vocabulary_step = (64, 64) if device == "cuda" else (16, 1)
+        width = max(1, round(_GPT2_WIDTH * math.sqrt(size / _GPT2_BYTES) / width_step)) * width_step
+        vocabulary = _GPT2_VOCABULARY * width // _GPT2_WIDTH
+        return cls(_GPT2_LAYERS, width, vocabulary - vocabulary % vocabulary_step)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         x = functional.embedding(ids, self.tokens) + self.positions[: ids.shape[1]]
@@ -70,6 +77,11 @@ class Gpt(nn.Module):
         for block in self.modules():
             if isinstance(block, Block):
                 block.qkv = _Adapted(block.qkv, self.width, 3 * self.width)
+
+
+def batch_shape(tokens: int, longest: int) -> tuple[int, int]:
+    """Whole sequences that hold at least `tokens`."""
+    return -(-tokens // longest), min(tokens, longest)
 
 
 class _Adapted(nn.Module):

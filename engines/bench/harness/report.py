@@ -14,6 +14,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from engines.bench.harness import devices
+
 _FORMATS: dict[str, Callable[[float], str]] = {
     "s": lambda value: f"{value:.4f}" if abs(value) < 0.1 else f"{value:.3f}",
     "MB": lambda value: f"{value / 1e6:,.1f}" if abs(value) < 1e7 else f"{value / 1e6:,.0f}",
@@ -73,6 +75,15 @@ class Report:
     plotted: tuple[str, ...] = ()
     targets: list[Target] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    device: str = "cpu"
+
+    def ran_on(self, device: str) -> None:
+        self.device = device
+        if devices.simulated(device):
+            self.title = f"SIMULATED GPU: {self.title}"
+            self.notes.append(
+                "The GPU is simulated. Results are checked, but no time or verdict means anything."
+            )
 
     def get(self, name: str, key: str) -> float | None:
         return next((row.get(key) for row in self.rows if row.name == name), None)
@@ -90,7 +101,7 @@ class Report:
         return {
             "mode": self.mode,
             "title": self.title,
-            "machine": machine(),
+            "machine": machine(self.device),
             "rows": [asdict(row) | ({"values": {}, "samples": {}} if row.error else {}) for row in self.rows],
             "targets": [asdict(target) | {"met": target.met} for target in self.targets],
             "notes": self.notes,
@@ -100,7 +111,10 @@ class Report:
         # Wide enough for any table: a figure that is cut short is worse than a line that wraps.
         console = Console(width=200, markup=False, highlight=False, emoji=False, soft_wrap=True)
         console.print(self.title, style="bold")
-        console.print("{cores} cores, {memory_gb} GB, {system}, torch {torch}".format(**machine()))
+        facts = machine(self.device)
+        console.print(
+            "On the {device}; {cores} cores, {memory_gb} GB, {system}, torch {torch}".format(**facts)
+        )
         columns = [c for c in self.columns if any(row.get(c.key) is not None for row in self.rows)]
         table = _table("", *(f"{column.heading}\n{column.unit}" for column in columns))
         for row, following in zip(self.rows, [*self.rows[1:], None], strict=False):
@@ -146,10 +160,12 @@ def sized(nbytes: float) -> str:
     return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.3g} MB"
 
 
-def machine() -> dict[str, Any]:
+def machine(device: str) -> dict[str, Any]:
     return {
+        "device": devices.name(device),
+        "simulated": devices.simulated(device),
         "cores": len(os.sched_getaffinity(0)),
-        "memory_gb": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9),
+        "memory_gb": round(devices.host_memory() / 1e9),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
         "torch": version("torch"),

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from engines.bench.contenders.contender import Contender
-from engines.bench.contenders.limits import DirectIo, MemoryCopy
+from engines.bench.contenders.limits import DirectIo, MemoryCopy, PinnedCopy
 from engines.bench.contenders.ours import Ours
 from engines.bench.contenders.peers import Dcp, DcpProcess, DcpThread, Safetensors, TorchSave
-from engines.bench.harness import memory
+from engines.bench.harness import devices, memory
 from engines.bench.harness.disk import remove
 from engines.bench.harness.job import gather, progress, together
 from engines.bench.harness.report import Row
@@ -58,6 +58,8 @@ class Entry:
     def __init__(self, settings: Settings, name: str, work: Workload, label: str | None = None) -> None:
         self.work = work
         self._class = Ours if name in settings.engines else PEERS[name]
+        if self._class is MemoryCopy and work.device == "cuda":
+            self._class = PinnedCopy
         self.row = Row(label or name, self._class.kind, {"bytes": work.nbytes, "tensors": len(work.tensors)})
         self._folder = os.path.join(settings.disk, self.row.name)
         self._given = settings.options_of(name, self.row.name)
@@ -89,13 +91,16 @@ class Entry:
 
     def weigh(self, meter: memory.Meter) -> None:
         """A new instance, so that what it keeps between saves counts too."""
-        before = meter.restart()
+        gpu = devices.GpuMeter() if self.work.device == "cuda" else None
+        before, on_gpu = meter.restart(), gpu.restart() if gpu else 0
         self._start()
         contender = self._open[0]
         self._save()
         together(contender.clear)
         self._save()
         self.row.values["save_memory"] = max(gather(max(0, meter.peak() - before)))
+        if gpu:
+            self.row.values["save_gpu_memory"] = max(gather(max(0, gpu.peak() - on_gpu)))
         together(contender.before_load)
         before = meter.restart()
         together(contender.load)
@@ -115,9 +120,9 @@ class Entry:
         contender = self._open[0]
 
         def save() -> tuple[float, float]:
-            started = time.perf_counter()
+            started = devices.clock(self.work.device)
             contender.save()
-            stall = time.perf_counter() - started
+            stall = devices.clock(self.work.device) - started
             contender.wait()
             return stall, time.perf_counter() - started
 
@@ -128,13 +133,8 @@ class Entry:
     def _load(self) -> float:
         contender = self._open[0]
 
-        def load() -> float:
-            started = time.perf_counter()
-            contender.load()
-            return time.perf_counter() - started
-
         together(contender.before_load)
-        return max(together(load))
+        return max(together(lambda: devices.seconds(self.work.device, contender.load)))
 
     def _round(self) -> dict[str, float]:
         # Nobody is to pay for collecting another's garbage.

@@ -19,6 +19,8 @@ class Settings:
     """An empty folder on the disk that is measured."""
     ram: str
     """An empty folder in memory, for engines with tiers."""
+    device: str
+    """`cpu`, or `cuda` for the GPU of each rank."""
     size: int
     tensors: int
     ranks: int

@@ -47,15 +47,18 @@ def tiny_tensors(count: int) -> Shapes:
 class Workload:
     """Random fp32 tensors, and others to load them into. Ranks hold equal shares of each one's rows."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, device: str) -> None:
+        self.device = device
         ranks = dist.get_world_size()
-        self.tensors = {name: torch.empty(-(-rows // ranks), *rest) for name, (rows, *rest) in shapes.items()}
         generator = np.random.default_rng(dist.get_rank())
-        for tensor in self.tensors.values():
-            generator.random(dtype=np.float32, out=tensor.numpy())
+        self.tensors = {}
+        for name, (rows, *rest) in shapes.items():
+            share = torch.empty(-(-rows // ranks), *rest)
+            generator.random(dtype=np.float32, out=share.numpy())
+            self.tensors[name] = share.to(device)
         self.targets = {name: torch.zeros_like(tensor) for name, tensor in self.tensors.items()}
         self.nbytes = ranks * sum(tensor.nbytes for tensor in self.tensors.values())
-        self.whole, self.whole_targets = _as_whole(self.tensors), _as_whole(self.targets)
+        self.whole, self.whole_targets = _as_whole(self.tensors, device), _as_whole(self.targets, device)
 
     def advance(self) -> None:
         """Change every value, so that data left from an earlier save cannot pass the check."""
@@ -80,15 +83,15 @@ def check_equal(saved: Mapping[str, torch.Tensor], loaded: Mapping[str, torch.Te
 def _same_bits(one: torch.Tensor, other: torch.Tensor | None) -> bool:
     if other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
-    one, other = one.contiguous(), other.contiguous()
+    one, other = one.cpu().contiguous(), other.cpu().contiguous()
     return not one.nbytes or not _memcmp(one.data_ptr(), other.data_ptr(), one.nbytes)
 
 
-def _as_whole(shares: dict[str, torch.Tensor]) -> dict[str, Any]:
+def _as_whole(shares: dict[str, torch.Tensor], device: str) -> dict[str, Any]:
     if dist.get_world_size() == 1:
         return shares
-    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Shard
 
-    mesh = DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), "cpu")
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
     return {name: DTensor.from_local(share, mesh, [Shard(0)]) for name, share in shares.items()}

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 import torch
 import torch.distributed as dist
 
-from engines.bench.harness.model import Gpt
+from engines.bench.harness import devices
+from engines.bench.harness.model import POSITIONS, Gpt, batch_shape
 from engines.bench.harness.settings import Settings
 from engines.bench.harness.states import check_equal
 from engines.reader.checkpoint import open_checkpoint
@@ -15,9 +16,24 @@ from engines.state.capture import Capture
 from engines.state.sharded import Sharded
 from zero_core import ZeroPlugin
 
-_SEQUENCE = 128
+_CPU_SEQUENCE = 128
+# What a pass keeps for each token and each unit of the model's width. Most of it is the logits.
+_ACTIVATION_BYTES = 1400
 
 Pieces = Mapping[tuple[str, int], torch.Tensor]
+
+
+def sized_for_gpu() -> dict[str, int]:
+    """Defaults that make a step real work on a large GPU, and that fit a small one.
+
+    On 80 GB that is 220M parameters and 135,000 tokens. Each asynchronous contender keeps a copy of the
+    state in host memory throughout the run, so that limits the size too.
+    """
+    memory = devices.gpu_memory()
+    return {
+        "size": min(memory // 32, devices.host_memory() // 20),
+        "tokens": POSITIONS * max(1, memory // 640_000_000),
+    }
 
 
 class Trainer:
@@ -25,15 +41,22 @@ class Trainer:
 
     def __init__(self, settings: Settings, *, lora: bool = False) -> None:
         torch.manual_seed(0)
-        model = Gpt.of_size(settings.size)
-        if lora:
-            model.add_lora()
+        self.device = settings.device
+        with torch.device(self.device):
+            model = Gpt.of_size(settings.size, self.device)
+            if lora:
+                model.add_lora()
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.trained_bytes = 12 * sum(parameter.numel() for parameter in trained)
         """Of fp32 master weights and two moments."""
         self._vocabulary = model.vocabulary
-        self._batch = -(-settings.tokens // _SEQUENCE), min(settings.tokens, _SEQUENCE)
-        self._generator = torch.Generator().manual_seed(dist.get_rank())
+        self._batch = batch_shape(settings.tokens, _CPU_SEQUENCE if self.device == "cpu" else POSITIONS)
+        self._sequences_a_pass = self._batch[0]
+        if self.device == "cuda":
+            # Gradients accumulate over passes that each take about an eighth of the GPU.
+            sequence_bytes = _ACTIVATION_BYTES * model.width * self._batch[1]
+            self._sequences_a_pass = max(1, devices.gpu_memory() // 8 // sequence_bytes)
+        self._generator = torch.Generator(self.device).manual_seed(dist.get_rank())
         self._plugin = ZeroPlugin(stage=settings.stage, precision="bf16")
         optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
         self._model, self._optimizer = self._plugin.configure(model, optimizer)
@@ -41,8 +64,10 @@ class Trainer:
         self.step()
 
     def step(self, before_update: Callable[[], None] = lambda: None) -> None:
-        ids = torch.randint(self._vocabulary, self._batch, generator=self._generator)
-        self._optimizer.backward(self._model(ids.to(self._plugin.device)))
+        """Nothing here makes the host wait for a GPU."""
+        ids = torch.randint(self._vocabulary, self._batch, generator=self._generator, device=self.device)
+        for part in ids.split(self._sequences_a_pass):
+            self._optimizer.backward(self._model(part))
         before_update()
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -65,4 +90,4 @@ def check_checkpoint(folder: str, expected: Pieces) -> None:
     with open_checkpoint(folder) as checkpoint:
         for (name, start), piece in expected.items():
             stored = checkpoint.read_range(checkpoint.tensors[name], start, start + piece.numel())
-            check_equal({name: piece.reshape(-1).cpu()}, {name: stored.reshape(-1)})
+            check_equal({name: piece.reshape(-1)}, {name: stored.reshape(-1)})

@@ -21,6 +21,7 @@ _COLUMNS = [
     Column("first_durable", "First\ndurable", "s"),
     Column("save_memory", "Save\nmemory", "MB"),
     Column("load_memory", "Load\nmemory", "MB"),
+    Column("save_gpu_memory", "Save GPU\nmemory", "MB"),
     Column("stall_speedup", "Stall\nvs peer", "x"),
     Column("durable_speedup", "Durable\nvs peer", "x"),
     Column("load_speedup", "Load\nvs peer", "x"),
@@ -28,7 +29,7 @@ _COLUMNS = [
 
 
 def model_state(settings: Settings) -> Report:
-    work = Workload(gpt2_with_adam(settings.size))
+    work = Workload(gpt2_with_adam(settings.size), settings.device)
     what = f"GPT-2 with Adam: {len(work.tensors)} tensors, {sized(work.nbytes)}"
     report = _run("compare", what, _entries(settings, work), settings)
     get = report.get
@@ -41,9 +42,10 @@ def model_state(settings: Settings) -> Report:
     report.at_least(f"{loader}: cold load, best peer / ours", get(loader, "load_speedup"), 1.4)
     report.at_most("fast: extra memory", get("fast", "save_memory"), _SPARE_MEMORY, "MB")
     asynchronous = [row for row in report.rows if row.name in ("dcp-process", "dcp-thread")]
+    copy = "pinned copy" if settings.device == "cuda" else "memory copy"
     for name in ("pinned", "decoupled"):
         stall, durable = get(name, "stall"), get(name, "durable")
-        report.at_most(f"{name}: stall / memory copy", ratio(stall, get("memcpy", "stall")), 1.25)
+        report.at_most(f"{name}: stall / {copy}", ratio(stall, get("memcpy", "stall")), 1.25)
         report.at_most(f"{name}: stall / DCP async_save's", ratio(stall, least(asynchronous, "stall")), 1)
         sooner = ratio(least(asynchronous, "durable"), durable)
         report.at_least(f"{name}: durable, DCP async_save / ours", sooner, 2.5)
@@ -53,7 +55,7 @@ def model_state(settings: Settings) -> Report:
 
 
 def tiny(settings: Settings) -> Report:
-    work = Workload(tiny_tensors(settings.tensors))
+    work = Workload(tiny_tensors(settings.tensors), settings.device)
     what = f"{settings.tensors:,} tensors of {TINY_ELEMENTS} floats"
     report = _run("tiny", what, _entries(settings, work), settings)
     for key, measure in (("durable", "durable"), ("first_durable", "first save"), ("load", "cold load")):
@@ -71,7 +73,7 @@ def scaling(settings: Settings) -> Report:
         entry
         for pair in pairs.values()
         for label, shapes in pair.items()
-        for entry in _entries(settings, Workload(shapes), f" ({label})")
+        for entry in _entries(settings, Workload(shapes, settings.device), f" ({label})")
     ]
     report = _run("scaling", "Ten times the bytes, and ten times the tensors", entries, settings, one=False)
     for name in settings.engines:
@@ -103,6 +105,8 @@ def _run(mode: str, what: str, entries: list[Entry], settings: Settings, *, one:
     title = f"{what}; {counted(settings.ranks, 'rank')}; median of {counted(settings.rounds, 'round')}"
     report = Report(mode, title, _COLUMNS, rows, (*_TIMES, "save_memory"))
     report.notes.append("Durable includes fsync. Every load was compared with what was saved.")
+    if settings.device == "cuda" and "memcpy" in settings.peers:
+        report.notes.append("memcpy is a copy from the GPU into pinned memory.")
     if peers:
         report.notes.append('"vs peer" is the best peer\'s time over this one: above 1 is faster.')
     if settings.memory:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from engines.bench.contenders.ours import copies, finish_background
+from engines.bench.harness import devices
 from engines.bench.harness.disk import remove
 from engines.bench.harness.job import together
 from engines.bench.harness.report import Column, Report, Row, counted, ratio, sized
@@ -42,7 +43,7 @@ class _Entry:
         with Checkpointer(self._folder, writer=self.row.options, incremental=True) as checkpointer:
             for step, which in enumerate(("first", "second"), 1):
                 trainer.step()
-                started = time.perf_counter()
+                started = devices.clock(trainer.device)
                 handle = checkpointer.save(step, trainer.state)
                 handle.wait()
                 values[f"{which}_durable"] = time.perf_counter() - started

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from engines.bench.contenders.ours import copies, finish_background, has_tiers
+from engines.bench.harness import devices
 from engines.bench.harness.disk import evict, remove
 from engines.bench.harness.job import together
 from engines.bench.harness.report import Column, Report, Row, counted, ratio, sized
@@ -51,7 +52,7 @@ class _Entry:
             handles[0].wait()
             for step in range(1, _SAVES + 1):
                 self._work.advance()
-                started = time.perf_counter()
+                started = devices.clock(self._work.device)
                 handles.append(checkpointer.save(step, state))
                 stall = time.perf_counter() - started
                 handles[-1].wait()
@@ -77,10 +78,10 @@ class _Entry:
             treat(folder)
         evict(self._folder)
         self._work.blank_targets()
-        started = time.perf_counter()
+        started = devices.clock(self._work.device)
         with self._checkpointer() as checkpointer:
             checkpointer.resume({"state": self._work.whole_targets})
-            seconds = time.perf_counter() - started
+            seconds = devices.clock(self._work.device) - started
         self._work.check()
         return seconds
 
@@ -92,7 +93,7 @@ def slow_store(settings: Settings) -> Report:
             f"--throttle is for engines with tiers, and {', '.join(settings.engines)} have none. "
             "Install an add-on that has, such as zero-ckpt-nebula."
         )
-    work = Workload(gpt2_with_adam(settings.size))
+    work = Workload(gpt2_with_adam(settings.size), settings.device)
     entries = [_Entry(settings, name, rate, work) for name in names for rate in (settings.throttle, 0)]
     for number in range(1, settings.rounds + 1):
         each(f"round {number} of {settings.rounds}", _Entry.measure, shuffled(entries, number))

@@ -9,7 +9,7 @@ import time
 from functools import partial
 
 from engines.bench.contenders.loop_savers import DcpSaver, EngineSaver, LoopSaver
-from engines.bench.harness import memory
+from engines.bench.harness import devices, memory
 from engines.bench.harness.job import gather, together
 from engines.bench.harness.report import Column, Report, Row, counted, least, ratio, sized
 from engines.bench.harness.rounds import each, noting_failure, old_objects_frozen, shuffled
@@ -30,6 +30,7 @@ _COLUMNS = [
     Column("loop_stall", "Stall\nin the loop", "s"),
     Column("tail", "Wait at\nthe end", "s"),
     Column("memory", "Extra\nmemory", "MB"),
+    Column("gpu_memory", "Extra GPU\nmemory", "MB"),
 ]
 
 
@@ -48,7 +49,7 @@ class _Entry:
     def warm_up(self, trainer: Trainer) -> None:
         """Also checks that a save holds the values of its moment, though a step follows at once."""
         together(lambda: self._start(trainer))
-        expected = {key: piece.clone() for key, piece in trainer.pieces().items()}
+        expected = {key: piece.to("cpu", copy=True) for key, piece in trainer.pieces().items()}
 
         def save_and_step() -> None:
             self._saver.save()
@@ -72,12 +73,17 @@ class _Entry:
         """With a new model, since a deferred save may leave memory there too."""
         trainer = Trainer(self._settings)
         try:
-            meter.restart()
+            meters: dict[str, memory.Meter | devices.GpuMeter] = {"memory": meter}
+            if trainer.device == "cuda":
+                meters["gpu_memory"] = devices.GpuMeter()
+            for one in meters.values():
+                one.restart()
             trainer.step()
-            before = meter.peak()
+            before = {key: one.peak() for key, one in meters.items()}
             together(lambda: self._start(trainer))
             self._loop(trainer, min(self._settings.steps, 2 * self._settings.every))
-            self.row.values["memory"] = max(gather(max(0, meter.peak() - before)))
+            for key, one in meters.items():
+                self.row.values[key] = max(gather(max(0, one.peak() - before[key])))
         finally:
             self.close()
             trainer.close()
@@ -105,13 +111,15 @@ class _Entry:
 
         def loop() -> dict[str, float]:
             # The clock starts and stops just after a save, so it covers whole periods of a long run.
+            # The first save meets an idle device, so its stall has no wait for earlier work in it.
+            devices.clock(trainer.device)
             saver.save()
-            started = time.perf_counter()
+            started = devices.clock(trainer.device)
             for step in range(1, steps + 1):
                 trainer.step(saver.before_update)
                 if step % self._settings.every == 0:
                     saver.save()
-            ended = time.perf_counter()
+            ended = devices.clock(trainer.device)
             times, stalls = {"step": (ended - started) / steps}, saver.finish()
             if stalls:
                 # No step followed the last save, so its stall is not whole.
@@ -176,8 +184,11 @@ def _report(title: str, entries: list[_Entry], settings: Settings) -> Report:
     for entry in entries:
         row = entry.row
         if entry.name in ("pinned", "decoupled") and entry.snapshot in ("auto", "lazy"):
-            bound = 8 if entry.snapshot == "auto" else 20
-            report.at_least(f"{row.name}: stall, DCP's / ours", ratio(blocking, row.get("stall")), bound)
+            if settings.device == "cuda":
+                _gpu_targets(report, row, blocking, settings.every)
+            else:
+                bound = 8 if entry.snapshot == "auto" else 20
+                report.at_least(f"{row.name}: stall, DCP's / ours", ratio(blocking, row.get("stall")), bound)
             report.at_most(f"{row.name}: time lost / DCP's least", row.get("lost_ratio"), 1 / 3)
         if entry.cache is not None:
             report.at_most(f"{row.name}: extra memory", row.get("memory"), entry.cache + _SPARE_MEMORY, "MB")
@@ -190,4 +201,15 @@ def _report(title: str, entries: list[_Entry], settings: Settings) -> Report:
         "Stalls are compared with DCP's when it copies inside async_save, which dcp-overlap does not.",
         "Everyone keeps two checkpoints. Each one's first save was loaded and compared.",
     ]
+    if settings.device == "cuda":
+        report.notes.append("In the loop, a save that blocks also waits for the kernels queued before it.")
     return report
+
+
+def _gpu_targets(report: Report, row: Row, blocking: float | None, every: int) -> None:
+    stall, overlapped = row.get("stall"), report.get("dcp-overlap", "stall")
+    report.at_most(f"{row.name}: stall / DCP's", ratio(stall, blocking), 0.1)
+    report.at_most(f"{row.name}: stall / dcp-overlap's", ratio(stall, overlapped), 0.1)
+    report.at_most(f"{row.name}: extra GPU memory", row.get("gpu_memory"), _SPARE_MEMORY, "MB")
+    if every == 10:
+        report.at_most(f"{row.name}: time lost with a save every 10 steps", row.get("lost_share"), 0.01, "%")

@@ -17,15 +17,15 @@ import torch
 import torch.distributed as dist
 
 from engines.bench.contenders.data_parallel import CONTENDERS, Wrapped
-from engines.bench.harness import memory
+from engines.bench.harness import devices, memory
 from engines.bench.harness.job import gather, together
-from engines.bench.harness.model import Gpt
+from engines.bench.harness.model import POSITIONS, Gpt, batch_shape
 from engines.bench.harness.report import Column, Report, Row, counted, ratio
 from engines.bench.harness.rounds import each, noting_failure, old_objects_frozen, shuffled
 from engines.bench.harness.traffic import bytes_sent
 from engines.config import ZeroConfig
 
-_BATCH = (2, 64)
+_CPU_SEQUENCE = 64
 _WARM_UP_STEPS = 2
 _LOSS_TOLERANCE = 1e-4
 _COLUMNS = [
@@ -41,6 +41,8 @@ _COLUMNS = [
 @dataclass(frozen=True)
 class Settings:
     contenders: list[str]
+    device: str
+    tokens: int
     ranks: int
     rounds: int
     layers: int
@@ -49,6 +51,10 @@ class Settings:
     options: dict[str, Any]
     """Keys of the `zero` section."""
     memory: bool
+
+    @property
+    def batch(self) -> tuple[int, int]:
+        return batch_shape(self.tokens, _CPU_SEQUENCE if self.device == "cpu" else POSITIONS)
 
     def model(self) -> Gpt:
         torch.manual_seed(0)
@@ -64,31 +70,37 @@ class _Entry:
         self._open: list[Wrapped] = []
 
     def warm_up(self) -> None:
-        self._batches = torch.Generator().manual_seed(dist.get_rank())
+        self._batches = torch.Generator(self._settings.device).manual_seed(dist.get_rank())
         make = CONTENDERS[self.row.name]
-        together(lambda: self._open.append(make(self._settings.model(), self.row.options)))
+        together(
+            lambda: self._open.append(
+                make(self._settings.model().to(self._settings.device), self.row.options)
+            )
+        )
         for _ in range(_WARM_UP_STEPS):
-            together(self._step)
+            together(lambda: self._step().item())
 
     def measure(self) -> None:
         def timed() -> tuple[float, float]:
             started = time.perf_counter()
             loss = self._step()
-            return time.perf_counter() - started, loss
+            return time.perf_counter() - started, loss.item()
 
         gc.collect()
         before = bytes_sent()
         seconds, losses = zip(*together(timed), strict=True)
         sent = max(gather(bytes_sent() - before))
-        self.row.add({"step": max(seconds), "sent": sent, "loss": sum(losses) / len(losses)})
+        self.row.add({"step": max(seconds), "loss": sum(losses) / len(losses)})
+        if self._settings.device == "cpu":  # NCCL does not send over TCP.
+            self.row.add({"sent": sent})
 
-    def weigh(self, meter: memory.Meter) -> None:
+    def weigh(self, meter: memory.Meter | devices.GpuMeter) -> None:
         """By what the process really has, so that buffers which no tensor accounts for count too."""
         before = meter.restart()
         try:
             self.warm_up()
             meter.restart()
-            together(self._backward)
+            together(lambda: self._backward().item())
             peak, held = meter.peak(), meter.restart()
             together(self._open[0].update)
             self.row.values["peak_memory"] = max(gather(max(peak, meter.peak()) - before))
@@ -104,17 +116,20 @@ class _Entry:
         with noting_failure(self.row):
             together(close)
 
-    def _backward(self) -> float:
+    def _backward(self) -> torch.Tensor:
         wrapped = self._open[0]
         # Skewed, so that there is something to learn and a wrong update shows in the loss.
-        ids = (torch.rand(_BATCH, generator=self._batches) ** 8 * self._settings.vocabulary).long()
-        loss = wrapped.forward(ids)
+        uniform = torch.rand(self._settings.batch, generator=self._batches, device=self._settings.device)
+        loss = wrapped.forward((uniform**8 * self._settings.vocabulary).long())
         wrapped.backward(loss)
-        return loss.item()
+        return loss.detach()
 
-    def _step(self) -> float:
+    def _step(self) -> torch.Tensor:
         loss = self._backward()
         self._open[0].update()
+        if self._settings.device == "cuda":
+            # On every stream: what a contender leaves running is part of its step.
+            torch.cuda.synchronize()
         return loss
 
 
@@ -128,7 +143,9 @@ def compare_steps(settings: Settings) -> Report:
         finally:
             for entry in entries:
                 entry.close()
-        if settings.memory:
+        if settings.memory and settings.device == "cuda":
+            each("memory", partial(_Entry.weigh, meter=devices.GpuMeter()), entries)
+        elif settings.memory:
             with memory.metered() as meter:
                 each("memory", partial(_Entry.weigh, meter=meter), entries)
     return _report(entries, settings)
@@ -147,9 +164,11 @@ def check_losses(rows: list[Row]) -> str | None:
 def _report(entries: list[_Entry], settings: Settings) -> Report:
     with torch.device("meta"):
         parameters = sum(parameter.numel() for parameter in settings.model().parameters())
+    sequences, length = settings.batch
+    ranks = f"{counted(settings.ranks, 'gloo rank')} of {counted(torch.get_num_threads(), 'thread')}"
     title = (
-        f"GPT-2 of {parameters / 1e6:.1f}M parameters, fp32, fused AdamW, batch {_BATCH[0]} x {_BATCH[1]}; "
-        f"{counted(settings.ranks, 'gloo rank')} of {counted(torch.get_num_threads(), 'thread')}; "
+        f"GPT-2 of {parameters / 1e6:.1f}M parameters, fp32, fused AdamW, batch {sequences} x {length}; "
+        f"{ranks if settings.device == 'cpu' else counted(settings.ranks, 'NCCL rank')}; "
         f"median of {counted(settings.rounds, 'round')}"
     )
     report = Report(
@@ -171,7 +190,10 @@ def _report(entries: list[_Entry], settings: Settings) -> Report:
             formula = row.values["formula"] = parameters * (16 - shared + shared / settings.ranks)
             measure = f"{row.name}: held, within 10% and two buckets of the formula"
             report.at_most(measure, row.get("held_memory"), 1.1 * formula + 2 * bucket, "MB")
-    report.notes.append("Each figure is the worst rank's. Memory is the process's, from a separate pass.")
+    whose = "the process's" if settings.device == "cpu" else "that of the tensors on the GPU"
+    report.notes.append(f"Each figure is the worst rank's. Memory is {whose}, from a separate pass.")
+    if settings.ranks == 1:
+        report.notes.append("One rank has nothing to shard or send, so this shows only each one's overhead.")
     return report
 
 

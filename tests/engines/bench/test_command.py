@@ -21,7 +21,8 @@ def bench(tmp_path, capsys):
     def run(*arguments, status=0):
         disk = tmp_path / "disk"
         disk.mkdir(exist_ok=True)
-        assert main([*arguments, "--dir", str(disk), "--json", str(tmp_path / "out.json")]) == status
+        device = [] if "--simulate" in arguments else ["--device", "cpu"]
+        assert main([*arguments, *device, "--dir", str(disk), "--json", str(tmp_path / "out.json")]) == status
         assert not os.listdir(disk)
         report = json.loads((tmp_path / "out.json").read_text())
         report["rows"] = {row["name"]: row for row in report["rows"]}
@@ -42,6 +43,7 @@ def test_the_comparison_has_every_column(bench, tmp_path):
     best = min(report["rows"][name]["values"]["durable"] for name in ("torch.save", "safetensors"))
     assert fast["durable_speedup"] == pytest.approx(best / fast["durable"])
     assert fast["tensors"] == 444
+    assert (report["machine"]["device"], report["machine"]["simulated"]) == ("CPU", False)
     assert "fast: durable / raw direct I/O" in report["text"]
     assert "<svg" in plot.read_text()
 
@@ -210,6 +212,8 @@ def test_every_peer_and_engine_runs_on_two_ranks(bench):
         (["--peers", "orbax"], "orbax is not one of"),
         (["--engines", "fsat"], 'Did you mean "fast"'),
         (["--steps", "3"], "--steps has no effect"),
+        (["--simulate", "--device", "cpu"], "--device has no effect"),
+        (["--device", "cuda", "--ranks", "999", "--size", "2MB"], "GPU"),
         (["--train", "--steps", "3", "--every", "2"], "multiple of --every"),
         (["--option", "fast.io_thread=2"], "io_threads"),
         (["--option", "fats.io_threads=2"], "not in this run"),
@@ -239,11 +243,13 @@ def test_a_target_knows_its_side():
     assert [(target.measure, target.met) for target in report.targets] == [("slow", False), ("quick", True)]
 
 
-def test_memory_counts_a_writer_process_and_its_shared_arena_once(tmp_path):
+def test_memory_counts_a_writer_process_and_its_shared_arena_once(tmp_path, monkeypatch):
+    (tmp_path / "psutil.py").write_text("raise ImportError('the meter must need no extra')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     state, size = {"weight": torch.ones(32 << 20)}, 128 << 20
     with memory.metered() as meter:
         before = meter.restart()
-        with Checkpointer(tmp_path, writer="decoupled") as checkpointer:
+        with Checkpointer(tmp_path / "saves", writer="decoupled") as checkpointer:
             writer_alone = meter.peak() - before
             checkpointer.save(1, state).wait()
         assert writer_alone > 4 << 20

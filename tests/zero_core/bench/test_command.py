@@ -10,7 +10,7 @@ from zero_core.bench.command import main
 def test_all_train_alike_and_their_traffic_is_counted(capfd):
     names = ["zero-1", "zero-2", "zero-3", "ddp", "fsdp2"]
     small = ["--layers", "2", "--width", "64", "--vocabulary", "256", "--rounds", "2"]
-    assert main([*small, "--contenders", ",".join(names), "--json"]) == 0
+    assert main([*small, "--device", "cpu", "--contenders", ",".join(names), "--json"]) == 0
     report = json.loads(capfd.readouterr().out)
     rows = {row["name"]: row["values"] for row in report["rows"]}
     assert list(rows) == names
@@ -33,7 +33,8 @@ def test_a_contender_with_another_loss_fails():
     ("arguments", "message"),
     [
         (["--contenders", "zero-4"], "zero-3"),
-        (["--ranks", "1"], "2 or more"),
+        (["--ranks", "1", "--device", "cpu"], "2 or more"),
+        (["--device", "cuda", "--ranks", "999"], "GPU"),
         (["--option", "stage=2"], "KEY=VALUE"),
         (["--option", "reduce_bucket_size=lots"], "reduce_bucket_size"),
     ],
