@@ -16,15 +16,15 @@ import torch
 
 from engines.catalog.entries import list_entries, look_at
 from engines.config import Size
-from engines.convert import colossalai, dcp, deepspeed, huggingface, peft, torch_file
+from engines.convert.containers.files import local_path, read_json
+from engines.convert.containers.lazy import Lazy, Meter, Progress, replaced
+from engines.convert.containers.pickles import RefusedClass
 from engines.convert.errors import ConversionError
-from engines.convert.files import local_path, read_json
+from engines.convert.formats import colossalai, dcp, deepspeed, huggingface, peft, torch_file
+from engines.convert.formats.source import Source, is_optimizer, is_state_dict
+from engines.convert.formats.target import Export
 from engines.convert.importing import read_source
-from engines.convert.lazy import Lazy, Meter, Progress, replaced
-from engines.convert.pickles import RefusedClass
 from engines.convert.publish import publishing
-from engines.convert.source import Source, is_optimizer, is_state_dict
-from engines.convert.target import Export
 from engines.errors import CheckpointWarning, ConfigError, printable
 from engines.format.names import MANIFEST, parse
 from engines.reader.checkpoint import Checkpoint, open_checkpoint

@@ -16,12 +16,12 @@ import torch
 
 from engines.catalog.entries import Entry, list_entries
 from engines.checkpointer.front import Checkpointer
-from engines.convert import colossalai, dcp, deepspeed, huggingface, peft, torch_file
+from engines.convert.containers.files import local_path, parsing
+from engines.convert.containers.lazy import Lazy, Meter, Progress, leaves, replaced
+from engines.convert.containers.values import without_records
 from engines.convert.errors import ConversionError
-from engines.convert.files import local_path, parsing
-from engines.convert.lazy import Lazy, Meter, Progress, leaves, replaced
-from engines.convert.source import Imported, Source, is_optimizer, renamed_optimizer
-from engines.convert.values import without_records
+from engines.convert.formats import colossalai, dcp, deepspeed, huggingface, peft, torch_file
+from engines.convert.formats.source import Imported, Source, is_optimizer, renamed_optimizer
 from engines.errors import (
     CheckpointError,
     CheckpointNotFound,

@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from engines.catalog.liveness import Identity
-from engines.convert.shards import is_index
+from engines.convert.containers.shards import is_index
 from engines.errors import ConfigError, StorageError
 
 _SCRATCH = ".zero-ckpt-export-"

@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import engines
-from engines.convert import EXPORT_FORMATS, ConversionError, export_checkpoint, lazy
+from engines.convert import EXPORT_FORMATS, ConversionError, export_checkpoint
+from engines.convert.containers import lazy
 from engines.testing.ranks import run_ranks
 from tests.engines.convert.peers import CASES, adamw, assert_same, expected, gpt2, imported, logits, moments
 

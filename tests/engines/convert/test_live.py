@@ -14,7 +14,8 @@ from torch import nn
 
 import engines
 from engines.config import CheckpointConfig
-from engines.convert import huggingface, live, save_pretrained
+from engines.convert import live, save_pretrained
+from engines.convert.formats import huggingface
 from engines.testing.ranks import run_ranks
 from tests.engines.convert.peers import assert_same, gpt2, logits
 
@@ -117,7 +118,8 @@ def test_a_script_that_just_ends(fails, tmp_path):
     script = f"""
 import time, torch
 from engines.config import CheckpointConfig
-from engines.convert import huggingface, save_pretrained
+from engines.convert import save_pretrained
+from engines.convert.formats import huggingface
 write = huggingface.write
 huggingface.write = lambda export: time.sleep(1) or ({fails} and 1 / 0) or write(export)
 save_pretrained(CheckpointConfig(writer="decoupled"), torch.nn.Linear(2, 2), "out")

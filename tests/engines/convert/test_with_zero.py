@@ -11,6 +11,7 @@ from torch import nn
 import engines
 from engines.testing.ranks import run_ranks
 from tests.engines.convert import toy
+from tests.engines.convert.formats.test_deepspeed import deepspeed_losses
 from tests.engines.convert.peers import (
     CASES,
     GPT2_CASES,
@@ -23,7 +24,6 @@ from tests.engines.convert.peers import (
     imported,
     logits,
 )
-from tests.engines.convert.test_deepspeed import deepspeed_losses
 
 
 def with_adapter(model):

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from engines.convert.containers.lazy import Lazy, held, leaves, replaced
 from engines.convert.errors import ConversionError
-from engines.convert.lazy import Lazy, held, leaves, replaced
-from engines.convert.source import Imported
+from engines.convert.formats.source import Imported
 from engines.errors import printable
 
 _HEAD = "lm_head.weight"

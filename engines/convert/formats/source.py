@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from engines.convert.containers.lazy import Lazy
+from engines.convert.containers.pickles import Record
 from engines.convert.errors import ConversionError
-from engines.convert.lazy import Lazy
-from engines.convert.pickles import Record
 from engines.errors import ConfigError, printable
 from engines.torch_private import EXTRA_STATE_KEY, GROWTH_TRACKER_KEY
 

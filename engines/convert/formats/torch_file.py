@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from engines.convert.lazy import leaves
-from engines.convert.shards import read_weights, size_of
-from engines.convert.source import Imported, Source, from_saved_dict
-from engines.convert.target import Export
-from engines.convert.torch_archive import write_archive
-from engines.convert.values import plain_data
+from engines.convert.containers.lazy import leaves
+from engines.convert.containers.shards import read_weights, size_of
+from engines.convert.containers.torch_archive import write_archive
+from engines.convert.containers.values import plain_data
+from engines.convert.formats.source import Imported, Source, from_saved_dict
+from engines.convert.formats.target import Export
 
 
 def detect(path: Path) -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from engines.convert.files import named_by, parsing, read_json
-from engines.convert.lazy import leaves
-from engines.convert.safetensors_file import read_safetensors
-from engines.convert.torch_archive import read_archive
+from engines.convert.containers.files import named_by, parsing, read_json
+from engines.convert.containers.lazy import leaves
+from engines.convert.containers.safetensors_file import read_safetensors
+from engines.convert.containers.torch_archive import read_archive
 from engines.errors import CorruptCheckpoint, printable
 
 

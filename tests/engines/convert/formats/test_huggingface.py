@@ -6,7 +6,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import engines
-from engines.convert import export_checkpoint, huggingface_names
+from engines.convert import export_checkpoint
+from engines.convert.formats import huggingface_names
 from tests.engines.convert.peers import CASES, adamw, assert_same, expected, gpt2, imported, logits
 
 SMALL = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1}

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
+from engines.convert.containers.files import named_by, parsing, read_json, write_json
+from engines.convert.containers.lazy import Lazy, Meter, held, leaves, raw_bytes
+from engines.convert.containers.pickles import Unpickler
+from engines.convert.containers.safetensors_file import read_safetensors, write_safetensors
+from engines.convert.containers.shards import is_index, pack, read_indexed, read_weights, size_of, with_prefix
+from engines.convert.containers.torch_archive import read_archive, write_archive
+from engines.convert.containers.values import plain_data
 from engines.convert.errors import ConversionError
-from engines.convert.files import named_by, parsing, read_json, write_json
-from engines.convert.huggingface import read_configs, write_configs
-from engines.convert.lazy import Lazy, Meter, held, leaves, raw_bytes
-from engines.convert.pickles import Unpickler
-from engines.convert.safetensors_file import read_safetensors, write_safetensors
-from engines.convert.shards import is_index, pack, read_indexed, read_weights, size_of, with_prefix
-from engines.convert.source import Imported, Source, is_optimizer, is_state_dict, renamed_optimizer
-from engines.convert.target import Export
-from engines.convert.torch_archive import read_archive, write_archive
-from engines.convert.values import plain_data
+from engines.convert.formats.huggingface import read_configs, write_configs
+from engines.convert.formats.source import Imported, Source, is_optimizer, is_state_dict, renamed_optimizer
+from engines.convert.formats.target import Export
 from engines.errors import CheckpointNotFound, ConfigError, CorruptCheckpoint, printable
 
 _MIB = 1 << 20

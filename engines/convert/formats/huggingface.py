@@ -8,15 +8,15 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from engines.convert import huggingface_names as names
+from engines.convert.containers.files import missing, read_json, write_json
+from engines.convert.containers.lazy import Lazy, leaves
+from engines.convert.containers.safetensors_file import write_safetensors
+from engines.convert.containers.shards import is_index, pack, read_weights, size_of, with_prefix
+from engines.convert.containers.torch_archive import read_archive
 from engines.convert.errors import ConversionError
-from engines.convert.files import missing, read_json, write_json
-from engines.convert.lazy import Lazy, leaves
-from engines.convert.safetensors_file import write_safetensors
-from engines.convert.shards import is_index, pack, read_weights, size_of, with_prefix
-from engines.convert.source import Imported, Source, from_grad_scaler
-from engines.convert.target import Export
-from engines.convert.torch_archive import read_archive
+from engines.convert.formats import huggingface_names as names
+from engines.convert.formats.source import Imported, Source, from_grad_scaler
+from engines.convert.formats.target import Export
 from engines.errors import CheckpointWarning, ConfigError
 
 _CONFIGS = {"hf_config": "config.json", "generation_config": "generation_config.json"}

@@ -10,9 +10,9 @@ from typing import Any
 import safetensors
 import torch
 
+from engines.convert.containers.files import missing, parsing
+from engines.convert.containers.lazy import Extent, Lazy, Meter, in_file
 from engines.convert.errors import ConversionError
-from engines.convert.files import missing, parsing
-from engines.convert.lazy import Extent, Lazy, Meter, in_file
 
 _DTYPES = {
     "BOOL": torch.bool,

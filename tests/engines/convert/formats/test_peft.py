@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 import engines
 from engines.config import CheckpointConfig
 from engines.convert import ConversionError, export_checkpoint, save_pretrained
+from tests.engines.convert.formats.test_huggingface import build
 from tests.engines.convert.peers import CASES, assert_same, gpt2, imported, logits
-from tests.engines.convert.test_huggingface import build
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TARGETS = {"target_modules": ["q_proj", "up_proj"], "r": 2}
@@ -90,7 +90,7 @@ def test_biases_that_an_old_peft_did_not_save_are_reported(tmp_path, version, lo
     ],
 )
 def test_saved_modules_get_the_names_that_peft_will_give(tmp_path, monkeypatch, installed, author, wrapped):
-    monkeypatch.setattr("engines.convert.peft._installed_version", lambda: installed)
+    monkeypatch.setattr("engines.convert.formats.peft._installed_version", lambda: installed)
     keys = ["base_model.model.norm.weight", "base_model.model.input_norm.weight"]
     folder = written_by(author, tmp_path / "theirs", keys, modules_to_save=["norm"])
     assert set(engines.load(imported(folder, tmp_path / "in").path)["model"]) == {

@@ -14,15 +14,15 @@ from typing import Any
 
 import torch
 
+from engines.convert.containers.files import missing, named_by, parsing
+from engines.convert.containers.lazy import Lazy, fresh, replaced
+from engines.convert.containers.pickles import Record, Unpickler
+from engines.convert.containers.shards import pack, size_of
+from engines.convert.containers.torch_archive import read_archive
+from engines.convert.containers.values import plain_data
 from engines.convert.errors import ConversionError
-from engines.convert.files import missing, named_by, parsing
-from engines.convert.lazy import Lazy, fresh, replaced
-from engines.convert.pickles import Record, Unpickler
-from engines.convert.shards import pack, size_of
-from engines.convert.source import Imported, Source, from_saved_dict, is_optimizer
-from engines.convert.target import Export
-from engines.convert.torch_archive import read_archive
-from engines.convert.values import plain_data
+from engines.convert.formats.source import Imported, Source, from_saved_dict, is_optimizer
+from engines.convert.formats.target import Export
 from engines.errors import CheckpointWarning, CorruptCheckpoint, printable
 from engines.format.regions import Box
 from engines.torch_private import dcp_flatten, dcp_place

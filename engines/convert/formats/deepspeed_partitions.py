@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from engines.convert.containers.lazy import Lazy, joined
 from engines.convert.errors import ConversionError
-from engines.convert.lazy import Lazy, joined
 
 # Takes one parameter out of the ranks' flat vectors.
 _Cut = Callable[[Sequence[Lazy]], Lazy]

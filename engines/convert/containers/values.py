@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from engines.convert.lazy import Lazy, held
-from engines.convert.pickles import Record, Storage, numpy_array
+from engines.convert.containers.lazy import Lazy, held
+from engines.convert.containers.pickles import Record, Storage, numpy_array
 from engines.errors import CheckpointWarning, printable
 from engines.state.sharded import PerRank
 

@@ -16,8 +16,8 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from engines.convert.containers.lazy import Extent, Lazy, in_file
 from engines.convert.errors import ConversionError
-from engines.convert.lazy import Extent, Lazy, in_file
 from engines.errors import printable
 
 STORAGE_DTYPES = {

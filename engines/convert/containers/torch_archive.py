@@ -13,9 +13,9 @@ from typing import IO, Any
 
 import torch
 
-from engines.convert.files import parsing
-from engines.convert.lazy import Extent, Lazy, Meter
-from engines.convert.pickles import STORAGE_DTYPES, Unpickler
+from engines.convert.containers.files import parsing
+from engines.convert.containers.lazy import Extent, Lazy, Meter
+from engines.convert.containers.pickles import STORAGE_DTYPES, Unpickler
 from engines.format.regions import strides
 from engines.torch_private import tensor_rebuilder
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from engines.convert import deepspeed_partitions as partitions
-from engines.convert import peft
+from engines.convert.containers.files import missing, named_by, read_json
+from engines.convert.containers.lazy import Lazy, held
+from engines.convert.containers.pickles import Record
+from engines.convert.containers.torch_archive import read_archive
 from engines.convert.errors import ConversionError
-from engines.convert.files import missing, named_by, read_json
-from engines.convert.huggingface import read_configs
-from engines.convert.lazy import Lazy, held
-from engines.convert.pickles import Record
-from engines.convert.source import RESERVED_KEYS, Imported, Source
-from engines.convert.torch_archive import read_archive
+from engines.convert.formats import deepspeed_partitions as partitions
+from engines.convert.formats import peft
+from engines.convert.formats.huggingface import read_configs
+from engines.convert.formats.source import RESERVED_KEYS, Imported, Source
 from engines.errors import CorruptCheckpoint, printable
 
 _CLASSES = (

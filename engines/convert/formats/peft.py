@@ -11,14 +11,14 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from engines.convert.containers.files import missing, read_json, write_json
+from engines.convert.containers.lazy import Lazy
+from engines.convert.containers.safetensors_file import write_safetensors
+from engines.convert.containers.shards import read_weights, size_of
 from engines.convert.errors import ConversionError
-from engines.convert.files import missing, read_json, write_json
-from engines.convert.huggingface import read_trainer_files
-from engines.convert.lazy import Lazy
-from engines.convert.safetensors_file import write_safetensors
-from engines.convert.shards import read_weights, size_of
-from engines.convert.source import Imported, Source, is_optimizer
-from engines.convert.target import Export
+from engines.convert.formats.huggingface import read_trainer_files
+from engines.convert.formats.source import Imported, Source, is_optimizer
+from engines.convert.formats.target import Export
 from engines.errors import CheckpointWarning, printable
 
 CONFIG = "adapter_config.json"

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engines.convert.containers.lazy import Meter
 from engines.convert.errors import ConversionError
-from engines.convert.lazy import Meter
-from engines.convert.source import is_state_dict
+from engines.convert.formats.source import is_state_dict
 from engines.errors import printable
 from engines.state.stored import Stored
 
