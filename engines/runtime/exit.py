@@ -9,7 +9,10 @@ import multiprocessing
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable
+
+from engines.errors import CheckpointWarning
 
 _closers: dict[Callable[[bool], None], None] = {}
 _hooked = _failed = _interrupted = _over = False
@@ -28,6 +31,12 @@ def at_exit(close: Callable[[bool], None]) -> None:
         # runs in multiprocessing's forked children, where `atexit` does not.
         with contextlib.suppress(RuntimeError):
             threading._register_atexit(_finish)  # type: ignore[attr-defined]
+        if (3, 12) <= sys.version_info < (3, 12, 3):
+            message = (
+                "Python 3.12.0 to 3.12.2 cannot start a thread while exiting, so a save that is in flight "
+                "when the script ends can fail. Call close() or use a with block, or move to Python 3.12.3."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
 
 
 def not_at_exit(close: Callable[[bool], None]) -> None:

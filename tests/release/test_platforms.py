@@ -11,6 +11,7 @@ import torch
 
 import engines
 from engines.storage.memory import create_shared
+from zero_core import ZeroPlugin
 
 
 @pytest.mark.parametrize("package", ["engines", "zero_core"])
@@ -41,3 +42,23 @@ def test_shared_memory_is_not_inherited_and_its_failure_has_an_errno():
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert failure.value.errno == errno.EMFILE
+
+
+@pytest.mark.parametrize(("version", "warned"), [((3, 12, 2), True), ((3, 12, 3), False)])
+def test_a_python_that_starts_no_thread_at_exit_brings_a_warning(version, warned):
+    script = f"from engines.runtime import exit; exit.sys.version_info = {version}; exit.at_exit(bool)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert ("Call close()" in done.stderr) == warned
+
+
+class _Parents:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return os.getppid()
+
+
+def test_loader_workers_are_forked_if_they_must_outlive_a_signal(tmp_path):
+    with ZeroPlugin(checkpoint={"directory": tmp_path, "save_on_signal": True}) as zero:
+        assert [batch.item() for batch in zero.prepare_dataloader(_Parents(), num_workers=1)] == [os.getpid()]

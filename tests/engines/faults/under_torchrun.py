@@ -41,7 +41,7 @@ def killed_and_restarted(home):
 def preempted(home):
     """torchrun signals each rank's whole process group, and with it the data loader's workers."""
     with engines.Checkpointer(home / "run", writer="decoupled", save_on_signal=True) as ckpt:
-        loader = torch.utils.data.DataLoader(range(1 << 30), num_workers=1)
+        loader = torch.utils.data.DataLoader(range(1 << 30), num_workers=1, multiprocessing_context="fork")
         for step, batch in enumerate(loader, 1):
             dist.all_reduce(batch)
             if step == 3:
