@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,11 @@ from zero_core.sharding.base import Sharding
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.slot import Slot
 from zero_core.torch_private import step_pre_hooks, tree_map_only
+
+# torch's optimizers keep these as one number for each parameter, in a dtype of their own.
+_COUNTERS = {"step", "mu_product", "eta", "mu"}
+# Unless they are fused or capturable they read these on the host, and would wait for a GPU to give each.
+_HOST_COUNTERS = {"step", "mu_product"}
 
 
 class _Guard:
@@ -39,9 +45,11 @@ class Inner:
         self._rekey({p: slot.param for p in self.params() if (slot := sharding.slot_of(p))})
         for group in optimizer.param_groups:
             group["params"][:] = [self.live(param) for param in group["params"]]
-        for slot in self.slots():
-            if (state := optimizer.state.pop(slot.param, None)) and slot.is_mine:
-                optimizer.state[slot.param] = self.part_of_state(slot, state, initial=True)
+        self.slots()
+        for group in optimizer.param_groups:
+            for slot in filter(None, map(sharding.slot_of, group["params"])):
+                if (state := optimizer.state.pop(slot.param, None)) and slot.is_mine:
+                    optimizer.state[slot.param] = self._first_state(slot, state, group)
         self._guard = _Guard()
         optimizer.register_step_pre_hook(self._guard)
         optimizer.register_state_dict_pre_hook(self._guard)
@@ -51,6 +59,10 @@ class Inner:
     @staticmethod
     def is_taken(optimizer: torch.optim.Optimizer) -> bool:
         return any(isinstance(hook, _Guard) for hook in step_pre_hooks(optimizer))
+
+    @property
+    def is_from_torch(self) -> bool:
+        return type(self.optimizer).__module__.startswith("torch.")
 
     def live(self, param: torch.Tensor) -> torch.Tensor:
         slot = self.sharding.slot_of(param)
@@ -81,24 +93,29 @@ class Inner:
             )
         return slot
 
-    def part_of_state(self, slot: Slot, state: Any, initial: bool = False) -> Any:
-        """This rank's part of one parameter's whole state."""
+    def part_of_state(self, slot: Slot, state: Any) -> Any:
+        """This rank's part of one parameter's whole state, for `load_state_dict` to cast and place."""
 
         def part(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.shape != slot.whole_shape or not (tensor.ndim or slot.is_cut):
-                return tensor.to(slot.values.device) if initial and tensor.ndim else tensor.clone()
-            if tensor.is_meta:
-                # Adagrad fills in its state when it is made. The checkpoint to come has the values.
-                return slot.values.new_zeros(slot.part_shape)
-            values = slot.part_of(tensor).view(slot.part_shape)
-            follow = (
-                initial
-                and values.is_floating_point()
-                and type(self.optimizer).__module__.startswith("torch.")
-            )
-            return values.to(slot.values.device, slot.values.dtype if follow else None, copy=True)
+                return tensor.clone()
+            return _part(slot, tensor, None)
 
         return tree_map_only(torch.Tensor, part, state)
+
+    def _first_state(self, slot: Slot, state: Mapping[Any, Any], group: Mapping[str, Any]) -> dict[Any, Any]:
+        """This rank's part of state from before `configure`, as the optimizer would have made it after."""
+
+        def part(key: Any, tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.shape == slot.whole_shape and (tensor.ndim or key not in _COUNTERS):
+                follows = self.is_from_torch and tensor.is_floating_point()
+                return _part(slot, tensor, slot.values.dtype if follows else None)
+            device = slot.values.device
+            if not tensor.ndim and tensor.device != device:
+                device = scalar_device(slot, key, group)
+            return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+
+        return {key: tree_map_only(torch.Tensor, partial(part, key), value) for key, value in state.items()}
 
     @contextmanager
     def unguarded(self) -> Iterator[None]:
@@ -154,3 +171,16 @@ class Inner:
         entries = [(keys.get(key, key), value) for key, value in state.items()]
         state.clear()
         state.update(entries)
+
+
+def scalar_device(slot: Slot, key: Any, group: Mapping[str, Any]) -> torch.device:
+    """Where the state under `key` belongs, if it is a tensor with no dimensions."""
+    on_host = key in _HOST_COUNTERS and not (group.get("fused") or group.get("capturable"))
+    return torch.device("cpu") if on_host else slot.values.device
+
+
+def _part(slot: Slot, whole: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    if whole.is_meta:
+        # Adagrad fills in its state when it is made. The checkpoint to come has the values.
+        return slot.values.new_zeros(slot.part_shape)
+    return slot.part_of(whole).view(slot.part_shape).to(slot.values.device, dtype, copy=True)

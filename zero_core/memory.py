@@ -19,10 +19,12 @@ def measure(sharding: Sharding, optimizers: Sequence[torch.optim.Optimizer]) -> 
     slots = sharding.slots
     others = [p for p in sharding.module.parameters() if sharding.slot_of(p) is None]
     gradients = [part for slot in slots for part in (slot.grad, slot.local)]
+    offloaded = [] if sharding.offload is None else sharding.offload.host.tensors.values()
     return {
         "weights": _held([*(slot.weight for slot in slots), *others]),
-        "gradients": _held([*gradients, *sharding.recycler.kept.values()]),
+        "gradients": _held([*gradients, *sharding.recycler.kept.values(), *offloaded]),
         "master_weights": _held(slot.master for slot in slots),
+        "host_copies": _held(sharding.masters.copies.tensors.values()),
         "optimizer_state": _held(tree_leaves([list(optimizer.state.values()) for optimizer in optimizers])),
         "buffers": _held(sharding.module.buffers()),
     }

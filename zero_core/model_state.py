@@ -1,15 +1,12 @@
 """A sharded model's state under the plain model's keys: for checkpoints, and whole.
 
-A weight is stored once, from its master where it has one. Where the user has edited the half-precision
-weight since the last step, the edit is what is stored, but the master is left as it is: the user may be
-about to put the old weights back, as after evaluating a moving average.
+A weight is stored once, from its master where it has one, with any edits that the user has made to it.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -22,7 +19,8 @@ from engines.state.survey import changes_only_in_step
 from zero_core import collectives, precision
 from zero_core.errors import ZeroError
 from zero_core.layout import join_stages
-from zero_core.sharding.base import Sharding
+from zero_core.sharding.base import Sharding, have_nan
+from zero_core.sharding.edits import merged_on_host
 from zero_core.sharding.slot import Slot
 from zero_core.torch_private import copy_versions, set_versions
 
@@ -44,12 +42,13 @@ def sharded(slot: Slot, part: torch.Tensor, **options: Any) -> Sharded:
 class ModelState:
     def __init__(self, sharding: Sharding, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self._sharding, self._module, self._optimizers = sharding, sharding.module, optimizers
-        self._copies: dict[Slot, torch.Tensor] = {}
 
     @torch.no_grad()
     def describe(self, context: SaveContext) -> Spread:
         sharding = self._sharding
-        if sharding.unfilled and any(slot.weight.isnan().any() for slot in sharding.slots):
+        if sharding.unfilled and any(
+            have_nan([slot.weight for slot in sharding.slots], sharding.topology.device)
+        ):
             raise ZeroError("the model was made on the meta device and has no values yet. Load some first.")
         entries = self._entries()
         for slot in sharding.slots:
@@ -127,7 +126,7 @@ class ModelState:
     def gather(self) -> dict[str, Any]:
         sharding, entries = self._sharding, self._entries()
         sharding.check_filled()
-        whole = {slot: sharding.whole(slot, slot.reconciled()) for slot in sharding.slots}
+        whole = {slot: sharding.whole(slot, _best_values(slot)) for slot in sharding.slots}
         state, copies = {}, []
         for key, (_, value) in entries.items():
             if (slot := sharding.slot_of(value)) is not None:
@@ -202,33 +201,22 @@ class ModelState:
         sharding = self._sharding
         defer = context.snapshot != "eager" and all(map(changes_only_in_step, self._optimizers))
         lazy = defer and context.snapshot == "lazy" and bool(self._optimizers)
-        moved_by_forward = self._renormalised() if lazy else set()
-        if defer and self._copies:
-            # An earlier save may still be comparing against them.
-            sharding.fence.wait()
-        described, later = {}, []
+        unchanging = set(sharding.slots) - self._renormalised() if lazy else set()
+        if defer:
+            masters = sharding.masters.values_deferred(sharding.slots, context.before_copy, unchanging)
+        else:
+            masters = sharding.masters.values_now(sharding.slots)
+        described = {}
         for slot in sharding.slots:
-            frozen = trains and not slot.trained
-            untouched = lazy and slot not in moved_by_forward
-            guard = {"fence": sharding.fence, "watch": slot.param if untouched else None}
-            if slot.master is None:
-                described[slot] = sharded(slot, slot.weight, frozen=frozen, **guard if untouched else {})
-            elif not defer:
-                described[slot] = sharded(slot, slot.reconciled())
+            guard = {"fence": sharding.fence, "watch": slot.param if slot in unchanging else None}
+            if slot in masters:
+                described[slot] = sharded(slot, masters[slot], **guard if defer else {})
             else:
-                alias = slot.master.detach()
-                later.append((slot, alias, slot.weight if untouched else self._copy(slot)))
-                described[slot] = sharded(slot, alias, **guard)
-        if later:
-            context.before_copy.append(partial(_reconcile, later))
+                frozen = trains and not slot.trained
+                described[slot] = sharded(
+                    slot, slot.weight, frozen=frozen, **guard if slot in unchanging else {}
+                )
         return described
-
-    def _copy(self, slot: Slot) -> torch.Tensor:
-        if slot not in self._copies:
-            # A save may come from inside an evaluation, and the next one from outside.
-            with torch.inference_mode(False):
-                self._copies[slot] = torch.empty_like(slot.weight)
-        return self._copies[slot].copy_(slot.weight)
 
     def _renormalised(self) -> set[Slot | None]:
         return {
@@ -238,10 +226,8 @@ class ModelState:
         }
 
 
-def _reconcile(pending: Sequence[tuple[Slot, torch.Tensor, torch.Tensor]]) -> None:
-    for slot, alias, weight in pending:
-        if (values := slot.reconciled(weight)) is not slot.master:
-            alias.data = values
+def _best_values(slot: Slot) -> torch.Tensor:
+    return slot.weight if slot.master is None else merged_on_host(slot.master.cpu(), slot.weight.cpu())
 
 
 def _is_dense(value: object) -> bool:

@@ -201,8 +201,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         sharding.fence.wait()
         for slot in slots:
             sharding.begin_training(slot)
-        for slot in self._inner.slots() if self._may_move_any() else slots:
-            slot.reconcile()
+        sharding.masters.merge_edits(self._inner.slots() if self._may_move_any() else slots)
         return slots
 
     def _lend_gradients(self, slots: Sequence[Slot]) -> None:

@@ -22,7 +22,7 @@ from engines.state.survey import changes_only_in_step
 from zero_core import precision
 from zero_core.errors import ZeroError
 from zero_core.hybrid import numbering
-from zero_core.inner import Inner
+from zero_core.inner import Inner, scalar_device
 from zero_core.model_state import sharded
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.slot import Slot
@@ -61,6 +61,10 @@ class _Packed:
             [self.slots[n] for n in group["params"] if n in self.slots]
             for group in self.content["param_groups"]
         ]
+
+
+def _group_of_each(content: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    return {number: group for group in content["param_groups"] for number in group["params"]}
 
 
 def _is_part(slot: Slot, value: object) -> bool:
@@ -110,20 +114,14 @@ def restore(inner: Inner, saved: Any, context: LoadContext) -> None:
         [optimizers.Slot(slot.name, tuple(slot.whole_shape), slot.param.requires_grad) for slot in slots]
         for slots in packed.groups()
     ]
-    from_torch = type(inner.optimizer).__module__.startswith("torch.")
-    matched = optimizers.match_parameters(saved, groups, context, check_shapes=from_torch)
+    matched = optimizers.match_parameters(saved, groups, context, check_shapes=inner.is_from_torch)
     if matched is None:
         return
-    state = {}
+    state, group_of = {}, _group_of_each(packed.content)
     for number, slot in packed.slots.items():
         if slot.name in matched and slot.is_mine:
             live, where = packed.content["state"].get(number, {}), context.at("state", slot.name)
-            state[number] = {
-                key: map_leaves(
-                    value, partial(_target, slot, live.get(key) if isinstance(value, Stored) else None, where)
-                )
-                for key, value in matched[slot.name].items()
-            }
+            state[number] = _targets(slot, live, group_of[number], where, matched[slot.name])
     listed = {key for group in saved["param_groups"] for key in group["params"]}
     # Some optimizers keep entries of their own among those of the parameters.
     own = context.fetch(
@@ -154,6 +152,26 @@ def _unstepped(state: Mapping[str, Any], slot: Slot) -> bool:
     return not slot.trained and state.keys() == {"step", "sum"}
 
 
+def _targets(
+    slot: Slot,
+    live: Mapping[Any, Any],
+    group: Mapping[str, Any],
+    context: LoadContext,
+    saved: Mapping[Any, Any],
+) -> dict[Any, Any]:
+    """One parameter's state, in tensors that the load will fill."""
+    state = {}
+    for key, value in saved.items():
+        if not isinstance(value, Stored):
+            state[key] = map_leaves(value, partial(_target, slot, None, context))
+        elif not value.shape and (device := scalar_device(slot, key, group)).type != "cpu":
+            # `load_state_dict` would move each to the GPU with a wait of its own.
+            state[key] = context.fill(torch.empty((), dtype=value.dtype, device=device), value)
+        else:
+            state[key] = _target(slot, live.get(key), context, value)
+    return state
+
+
 def _target(slot: Slot, live: Any, context: LoadContext, saved: Any) -> Any:
     if not isinstance(saved, Stored) or saved.shape != slot.whole_shape or not saved.shape:
         return context.fetch(saved)
@@ -170,14 +188,21 @@ def _load(inner: Inner, packed: _Packed, content: dict[str, Any], stepped: list[
     entries = {number: dict(entry) for number, entry in content["state"].items() if number in packed.slots}
     with inner.on_parts(keep_places=True):
         inner.optimizer.load_state_dict(content)
-    # torch has cast every tensor to its parameter's dtype, counters too, and taken strings for sequences.
+    # torch has given every tensor its parameter's dtype and device, counters too, and taken strings for
+    # sequences.
+    group_of = _group_of_each(content)
     for number, entry in entries.items():
-        live = inner.optimizer.state[packed.slots[number].param]
+        slot = packed.slots[number]
+        live = inner.optimizer.state[slot.param]
         for key, value in entry.items():
             now = live.get(key)
             if isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor):
+                is_counter = inner.is_from_torch and not now.ndim
+                device = scalar_device(slot, key, group_of[number]) if is_counter else now.device
                 if now.dtype != value.dtype and (same_precision or not value.is_floating_point()):
-                    live[key] = value.to(now.device)
+                    live[key] = value.to(device)
+                elif now.device != device:
+                    live[key] = value.to(device, now.dtype)
             elif key in live and not any(
                 isinstance(item, torch.Tensor) for item in tree_leaves((now, value))
             ):

@@ -16,6 +16,9 @@ from zero_core.errors import ZeroError
 from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
 from zero_core.sharding.cuts import Cut
+from zero_core.sharding.host_tensors import Vector
+from zero_core.sharding.masters import Masters
+from zero_core.sharding.offload import OffloadedGradients
 from zero_core.sharding.recycler import Recycler
 from zero_core.sharding.slot import Slot
 from zero_core.topology import Topology
@@ -43,6 +46,9 @@ class Sharding(ABC):
         self.slots: list[Slot] = []
         self.fence = Fence()
         """Guards masters and optimizer state, and under `lazy` weights, while a save copies them."""
+        self.masters = Masters(topology.device, self.fence, offload=config.cpu_offload)
+        offloads = config.cpu_offload and topology.device.type != "cpu"
+        self.offload = OffloadedGradients(topology.device) if offloads else None
         self.recycler = Recycler(topology.device)
         self.syncing = True
         self.reductions = 0
@@ -87,7 +93,8 @@ class Sharding(ABC):
                 )
             if param.data_ptr() != view.data_ptr() or param.stride() != view.stride():
                 self.fence.wait()
-                param.data = view.copy_(param.detach().clone())
+                overlaps = param.untyped_storage().data_ptr() == view.untyped_storage().data_ptr()
+                param.data = view.copy_(param.detach().clone() if overlaps else param.detach())
 
     def backward(self, loss: torch.Tensor, **options: object) -> None:
         if self.loss_scale is None:
@@ -127,6 +134,8 @@ class Sharding(ABC):
         for slot in slots:
             if set_to_none:
                 slot.grad = slot.local = None
+            else:
+                slot.wait_for_gradient()
             for part in (slot.grad, slot.local):
                 if part is not None:
                     part.zero_()
@@ -137,6 +146,8 @@ class Sharding(ABC):
         """Inside, each slot's `grad` is its part of the true gradient, and may be changed. Collective."""
         self.settle()
         self.collect()
+        if self.offload is not None:
+            self.offload.wait()
         try:
             with torch.no_grad():
                 yield
@@ -144,35 +155,35 @@ class Sharding(ABC):
             self.show()
 
     def deliver(self, total: torch.Tensor) -> torch.Tensor:
-        """Turn a sum fresh from the wire into reduced gradients: unscaled, and where they are kept."""
-        if self.loss_scale is not None:
-            total = total.to(torch.promote_types(total.dtype, torch.float32)).div_(self.scale)
-        if self.config.cpu_offload and total.device.type != "cpu":
-            return torch.empty_like(total, device="cpu", pin_memory=True).copy_(total)
-        return total
+        """Unscale a sum that is fresh from the wire, for `Slot.add_reduced`."""
+        if self.loss_scale is None:
+            return total
+        return total.to(torch.promote_types(total.dtype, torch.float32)).div_(self.scale)
 
     @torch.no_grad()
     def publish(self, slots: Sequence[Slot]) -> None:
         """After a step or a load: masters to weights, and weights to every rank. Collective."""
         for slot in slots:
-            slot.write_weight()
+            slot.take_back_values()
+        self.masters.write_weights(slots)
         # The writes went through other views. A graph that saved the old weights must fail, as in PyTorch.
         torch.autograd.graph.increment_version([slot.param for slot in slots])
         self.spread(slots)
 
     def master_for(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
         """A master that starts from `values`, if a trained weight of `dtype` needs one."""
-        config = self.config
-        wide = config.precision != "fp32" and config.master_weights and dtype.itemsize == 2
-        if not wide and not config.cpu_offload:
+        wide, offload = self._is_widened(dtype), self.config.cpu_offload
+        if not wide and not offload:
             return None
         master = torch.empty(
             values.numel(),
             dtype=torch.promote_types(values.dtype, torch.float32) if wide else dtype,
-            device="cpu" if config.cpu_offload else self.topology.device,
-            pin_memory=config.cpu_offload and self.topology.device.type != "cpu",
+            device="cpu" if offload else self.topology.device,
         )
         return master.fill_(torch.nan) if values.is_meta else master.copy_(values)
+
+    def _is_widened(self, dtype: torch.dtype) -> bool:
+        return self.config.precision != "fp32" and self.config.master_weights and dtype.itemsize == 2
 
     def begin_training(self, slot: Slot) -> None:
         """Give a master to a parameter that was frozen until now."""
@@ -207,7 +218,7 @@ class Sharding(ABC):
             return
         self.ready()
         tensors = {slot.name: slot.weight for slot in self.slots} | dict(self.module.named_buffers())
-        flags = self.topology.highest([int(tensor.isnan().any()) for tensor in tensors.values()])
+        flags = self.topology.highest(have_nan(list(tensors.values()), self.topology.device))
         if empty := [name for name, flag in zip(tensors, flags, strict=True) if flag]:
             raise ZeroError(
                 f"the model was made on the meta device, and {len(empty)} of its tensors have no values yet, "
@@ -239,8 +250,26 @@ class Sharding(ABC):
             slot.visible = False
             first_stage = self.layout.ties.get(slot.param, [topology.pp_rank])[0] == topology.pp_rank
             slot.counted &= first_stage and (slot.share is not None or topology.tp_rank == 0)
+        if self.offload is not None:
+            slot.offload, dtype = self.offload, slot.weight.dtype
+            wide = self._is_widened(dtype) or self.loss_scale is not None
+            summed = torch.float32 if wide else self.wire.carrier(dtype)
+            vector = Vector(len(slot.span), torch.promote_types(slot.values.dtype, summed))
+            self.offload.expect(slot.name, vector, trained=slot.trained)
         self.slots.append(slot)
         self._by_id[id(slot.param)] = slot
+
+
+def have_nan(tensors: Sequence[torch.Tensor], device: torch.device) -> list[int]:
+    """A flag for each tensor, for one wait in all and with no mask as large as a weight."""
+
+    def flag(tensor: torch.Tensor) -> torch.Tensor:
+        has_max = (
+            tensor.dtype in precision.DTYPES.values() and tensor.layout == torch.strided and tensor.numel()
+        )
+        return (tensor.max() if has_max else tensor).isnan().any().to(device)
+
+    return torch.stack([flag(tensor) for tensor in tensors]).int().tolist() if tensors else []
 
 
 def move_into(param: nn.Parameter, view: torch.Tensor) -> None:

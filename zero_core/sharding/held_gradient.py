@@ -62,6 +62,8 @@ class HeldGradient(torch.Tensor):
             if slot is None or (name in _ELEMENTWISE and slot.local is not None):
                 raise tensor.refusal(f"{name}()")
         for _, slot in slots:
+            if slot:
+                slot.wait_for_gradient()
             if name in _ELEMENTWISE and slot and slot.scaled and slot.grad is not None:
                 # Clamping would hide an overflow, but leaves a NaN as it is.
                 slot.grad.nan_to_num_(torch.nan, torch.nan, torch.nan)

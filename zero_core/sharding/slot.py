@@ -9,7 +9,6 @@ reduced one plus the mean of the ranks' local ones.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -17,8 +16,7 @@ from torch import nn
 
 from zero_core.layout import Share
 from zero_core.sharding.held_gradient import HeldGradient
-
-_CHUNK = 2**18
+from zero_core.sharding.offload import OffloadedGradients
 
 
 @dataclass(eq=False)
@@ -41,6 +39,8 @@ class Slot:
     """Whether an infinite gradient means an overflow, which must still be there for the step to see."""
     share: Share | None = None
     """Under tensor parallelism, where the parameter lies in the plain model's."""
+    offload: OffloadedGradients | None = None
+    """What takes the reduced gradient from a GPU to the host, where that is kept."""
     grad: torch.Tensor | None = None
     local: torch.Tensor | None = None
     _local_scale: float = 1.0
@@ -50,7 +50,7 @@ class Slot:
 
     @property
     def values(self) -> torch.Tensor:
-        """This rank's part at its best precision, once `reconcile` has run."""
+        """This rank's part at its best precision, but for any edits of the weight."""
         return self.weight if self.master is None else self.master
 
     @property
@@ -89,37 +89,15 @@ class Slot:
             self._handle.grad = None
         self.param.grad = None
 
-    def write_weight(self) -> None:
-        """Bring the weight up to date with what the optimizer or a load has done."""
+    def take_back_values(self) -> None:
+        """Some optimizers point a parameter at new memory, and leave the old as it was."""
         handle = self._handle
         if handle is not None and handle.numel() and handle.data_ptr() != self.values.data_ptr():
             self.values.copy_(handle.detach().reshape(-1))
             handle.data = self.values.view(self.part_shape)
-        if self.master is not None:
-            self.weight.copy_(self.master)
 
     def set_master(self, master: torch.Tensor) -> None:
         self.master, self._handle = master, None
-
-    def reconcile(self) -> None:
-        """Carry into the master whatever the user has done to the weight."""
-        if self.master is not None:
-            for master, weight, edited in _edits(self.master, self.weight):
-                torch.where(edited, weight.to(master.dtype), master, out=master)
-
-    def reconciled(self, weight: torch.Tensor | None = None) -> torch.Tensor:
-        """The values that `reconcile` would leave, given this `weight`, with the master left alone."""
-        weight = self.weight if weight is None else weight
-        if self.master is None:
-            return weight
-        weight = weight.to(self.master.device)
-        # Worth a wait for the device, which would otherwise hold a second copy of every master.
-        if not any(edited.any() for _, _, edited in _edits(self.master, weight)):
-            return self.master
-        merged = self.master.clone()
-        for master, part, edited in _edits(merged, weight):
-            torch.where(edited, part.to(master.dtype), master, out=master)
-        return merged
 
     def add_local(self, grad: torch.Tensor, scale: float) -> None:
         grad = grad.detach().to_dense() if grad.layout != torch.strided else grad.detach()
@@ -133,12 +111,19 @@ class Slot:
         return local
 
     def add_reduced(self, part: torch.Tensor) -> None:
-        if self.visible:
+        if self.offload is not None:
+            self.grad = self.offload.receive(self.name, part, add=self.grad is not None)
+        elif self.visible:
             self.grad = part.to(self.weight.dtype) if self.grad is None else self.grad.add_(part)
         elif self.grad is None:
             self.grad = part
         else:
             self.grad = self.grad.to(torch.promote_types(self.grad.dtype, self.values.dtype)).add_(part)
+
+    def wait_for_gradient(self) -> None:
+        """Before `grad` is read or written, since it may still be on its way to the host."""
+        if self.offload is not None:
+            self.offload.wait()
 
     def collect(self, scale: float) -> None:
         """Take note of what the user has done to `param.grad`, and leave that empty for autograd."""
@@ -165,21 +150,3 @@ class Slot:
                 self._held = HeldGradient.of(self)
             self._shown = self._held
         self.param.grad = self._shown
-
-
-def _edits(master: torch.Tensor, weight: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """The runs in which the weight is not the rounded master, each with a mask of those elements.
-
-    Only contents can tell: a write through `.data` moves no version counter.
-    """
-    weight = weight.to(master.device)
-    if master.device.type != "cpu":
-        # To ask whether there is any edit would make the host wait for the device.
-        yield master, weight, master.to(weight.dtype) != weight
-        return
-    for start in range(0, master.numel(), _CHUNK):
-        wide, narrow = master[start : start + _CHUNK], weight[start : start + _CHUNK]
-        rounded = wide.to(narrow.dtype)
-        # NumPy compares bytes several times faster than torch.equal does.
-        if (rounded.view(torch.uint8).numpy() != narrow.view(torch.uint8).numpy()).any():
-            yield wide, narrow, rounded != narrow
