@@ -231,8 +231,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
                 sharding.show()
                 with torch.enable_grad():
                     loss = closure()
-                sharding.settle()
-                sharding.collect()
+                sharding.complete_gradients()
                 with torch.no_grad():
                     self._judge()
                     self._lend_gradients(slots)

@@ -98,8 +98,28 @@ def _loops_that_touch_gradients():
             assert_close(pairs[0][0], pairs[1][0])
 
 
+def _closures():
+    def lbfgs(model):
+        return torch.optim.LBFGS(model.parameters(), lr=0.5, max_iter=3)
+
+    _, model, optimizer = wrap(make_optimizer=lbfgs, stage=0, cpu_offload=True)
+    reference, reference_optimizer = plain(make_optimizer=lbfgs)
+
+    def evaluate(net):
+        net.zero_grad()
+        keep_busy()
+        # Every rank takes rank 0's rows.
+        (loss := mse(net, 0, 0)).backward()
+        return loss.detach()
+
+    optimizer.step(lambda: evaluate(model))
+    reference_optimizer.step(lambda: evaluate(reference))
+    assert_close(model, reference, 1e-4)
+
+
 def _values():
     with torch.cuda.stream(torch.cuda.Stream()):
+        _closures()
         _against_the_device()
         _loops_that_touch_gradients()
         _against_plain_pytorch()

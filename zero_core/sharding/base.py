@@ -141,13 +141,17 @@ class Sharding(ABC):
                     part.zero_()
         self.show()
 
-    @contextmanager
-    def gradients(self) -> Iterator[None]:
-        """Inside, each slot's `grad` is its part of the true gradient, and may be changed. Collective."""
+    def complete_gradients(self) -> None:
+        """Make each slot's `grad` its part of the true gradient, ready for use. Collective."""
         self.settle()
         self.collect()
         if self.offload is not None:
             self.offload.wait()
+
+    @contextmanager
+    def gradients(self) -> Iterator[None]:
+        """Inside, the gradients are complete, and may be changed. Collective."""
+        self.complete_gradients()
         try:
             with torch.no_grad():
                 yield
