@@ -4,6 +4,9 @@ A save's files are debris only if a marker says that the save is unfinished and 
 it. The marker is durable before the first file is written or the manifest is removed, and it goes last.
 So files without a manifest or a marker are damage. They are left for a person to look at, until a save to
 their folder has committed.
+
+Each temporary starts with the id of the save that writes it, the manifest's too. So removing a save's
+temporaries disturbs no other save, and stops that one from renaming its manifest into place.
 """
 
 from __future__ import annotations
@@ -14,39 +17,32 @@ from collections.abc import Iterable
 
 from engines.catalog.entries import committed_id, finished_saves, is_linked, saves_in, step_folders
 from engines.catalog.liveness import Pulse, polls
-from engines.errors import CheckpointError, CorruptCheckpoint
+from engines.errors import CheckpointError
 from engines.format import names
 from engines.storage.location import Location
 
 log = logging.getLogger("engines")
 
 
-def write_despite_sweeps(folder: Location, name: str, data: bytes, *, durable: bool = False) -> None:
-    """Without a lease, another save that has just found the folder idle may take our temporary for debris."""
-    try:
-        folder.write(name, data, durable=durable)
-    except FileNotFoundError:
-        folder.write(name, data, durable=durable)
-
-
-def mark_unfinished(folder: Location, *saves: str) -> None:
+def mark_unfinished(folder: Location, *saves: str, owner: str = "") -> None:
+    """`owner` is the save that replaces these."""
     for save in saves:
-        write_despite_sweeps(folder, names.marker(save, "pending"), b"")
+        folder.write(names.marker(save, "pending"), b"", owner=owner)
     folder.sync()
 
 
-def discard(folder: Location, save: str, *, lost: bool = False, keep_marked: bool = False) -> None:
+def discard(folder: Location, save: str, *, lost: bool = False) -> None:
     """End a save that nobody is writing: remove its markers and, unless it committed, its files.
 
     What was last done to its files and to the manifest must be synced. With `lost` it is known not to have
-    committed, so the manifest need not be readable. With `keep_marked` the next sweep comes back to it.
+    committed, so the manifest need not be readable.
     """
     committed = not lost and committed_id(folder) == save
     listing = folder.names()
     ours = {name: parsed[1] for name in listing if (parsed := names.parse(name)) and parsed[0] == save}
     # The heartbeat tells a save that has just committed from an old one that was marked to be replaced.
     if committed and _heartbeats(listing, save) and (damaged := finished_saves(listing)):
-        mark_unfinished(folder, *damaged)
+        mark_unfinished(folder, *damaged, owner=save)
         for other in damaged:
             discard(folder, other)
     if not committed and (files := [name for name, marker in ours.items() if not marker]):
@@ -57,37 +53,9 @@ def discard(folder: Location, save: str, *, lost: bool = False, keep_marked: boo
     folder.drop_unfinished(save)
     pending = names.marker(save, "pending")
     folder.delete(*(name for name, marker in ours.items() if marker and name != pending))
-    if not keep_marked:
-        folder.delete(pending)
+    folder.delete(pending)
     if not committed:
         folder.remove_if_empty()
-
-
-def discard_in_doubt(folder: Location, save: str) -> None:
-    """End a save that has just failed, and may have got as far as its manifest."""
-    try:
-        committed = committed_id(folder)
-    except CorruptCheckpoint:  # The one that it was to replace: its own would be sound.
-        committed = None
-    if committed == save:
-        discard(folder, save)
-        return
-    others = {other: writers for other, writers in unfinished_saves(folder).items() if other != save}
-    tidy = False
-    # Beside a live save, the manifest's temporary and the mark on the checkpoint may be that one's.
-    if not any(_beating(pulse) for writers in others.values() for pulse in writers):
-        with contextlib.suppress(OSError):
-            _drop_publishing_temporaries(folder)
-            if committed in others:
-                discard(folder, committed)
-            tidy = True
-    discard(folder, save, lost=True, keep_marked=not tidy)
-
-
-def _drop_publishing_temporaries(folder: Location) -> None:
-    """Those that do not bear their writer's id: of the manifest, and of the mark on what it replaces."""
-    for prefix in (names.MANIFEST, *finished_saves(folder.names())):
-        folder.drop_unfinished(prefix)
 
 
 def remove_checkpoint(folder: Location) -> None:
@@ -95,7 +63,10 @@ def remove_checkpoint(folder: Location) -> None:
     saves = finished_saves(folder.names())
     with contextlib.suppress(CheckpointError):
         saves.update(filter(None, [committed_id(folder)]))
-    mark_unfinished(folder, *saves)
+    try:
+        mark_unfinished(folder, *saves)
+    except FileNotFoundError:  # With no heartbeat beside it, a sweep took the mark's temporary for debris.
+        mark_unfinished(folder, *saves)
     folder.delete(names.MANIFEST)
     for save in saves:
         discard(folder, save)
@@ -139,30 +110,31 @@ def await_writers(folders: Iterable[Location], timeout: float) -> None:
             return
 
 
-def sweep_directory(directory: Location, *, after_crash: bool) -> None:
+def sweep_directory(directory: Location) -> None:
     """Clear the debris of a directory whose lease we hold."""
     for name, _ in step_folders(directory):
         if not is_linked(folder := directory.child(name)):
-            sweep_folder(folder, owned=True, thorough=after_crash)
+            sweep_folder(folder, owned=True)
 
 
-def sweep_folder(folder: Location, *, owned: bool, thorough: bool = True) -> None:
+def sweep_folder(folder: Location, *, owned: bool) -> None:
     """Clear a folder's debris. Where we do not own it by a lease, another save may be in flight."""
     try:
+        # Listed first, so that none belongs to a save that starts once the folder has been found idle.
+        temporaries = list(filter(names.is_our_temporary, folder.temporaries()))
         saves = unfinished_saves(folder)
         dead = [save for save, writers in saves.items() if owned or not any(map(_beating, writers))]
-        idle, empty = len(dead) == len(saves), owned and not saves and not folder.names()
-        if saves and idle:
-            _drop_publishing_temporaries(folder)
-        if empty or (idle and not folder.remote):
-            # What a writer left that never got to its first marker. Nearly every id starts with 0.
-            for digit in "0123456789" if empty or thorough else "0":
-                folder.drop_unfinished(digit)
+        if len(dead) == len(saves):
+            # Among them is what a writer left that never got to its first marker.
+            folder.delete(*temporaries)
+        # Before the manifest is read: a writer that was taken for dead may be about to rename its own.
+        for save in dead:
+            folder.drop_unfinished(save)
         if dead:
             folder.sync()
         for save in dead:
             discard(folder, save)
-        if empty:
+        if owned and not saves and not folder.names():
             folder.remove_if_empty()
     except NotADirectoryError:
         pass

@@ -54,7 +54,7 @@ class Lease:
             check_lease(directory, job)
             if earlier:  # A writer that started only just now may have seen the old lease still in force.
                 settle(directory, timeout)
-            sweep_directory(directory, after_crash=bool(earlier))
+            sweep_directory(directory)
             elections = [name for name in directory.names() if name.startswith(SITE_PREFIX)]
             directory.delete(*map(_name, earlier), *elections)
             directory.drop_unfinished(SITE_PREFIX)

@@ -49,7 +49,7 @@ class Peers:
     def _tick(self) -> None:
         with contextlib.suppress(OSError):
             self._beat()
-        if failure := self.trouble():
+        if failure := self.trouble(beating=True):
             self._ticket.control.abandon(failure)
 
     def reported(self) -> Failure | None:
@@ -58,7 +58,8 @@ class Peers:
         except FileNotFoundError:
             return None
 
-    def trouble(self) -> Failure | None:
+    def trouble(self, *, beating: bool = False) -> Failure | None:
+        """`beating` is for the heartbeat's own thread, which must not fall silent while it looks."""
         if not self._pulses:
             return None
         for rank in self._pulses:
@@ -67,8 +68,8 @@ class Peers:
                 if self._ticket.coordinates and self._folder.exists(self._marker("receipt", rank)):
                     continue
                 return self.reported() or Failure(rank, cause, self._folder.path(), inferred=True)
-            # Looking at thousands of ranks on slow storage must not silence our own heartbeat.
-            if rank % 64 == 63 and threading.current_thread().name == "zero-ckpt-heartbeat":
+            # Looking at thousands of ranks on slow storage takes longer than a beat may be late.
+            if beating and rank % 64 == 63:
                 self._beat()
         return self.reported()
 

@@ -142,8 +142,7 @@ class Transaction:
         if part is None:
             return None
         if ticket.coordinates:
-            unfinished = debris.unfinished_saves(self._folder)
-            self._replaced = {save for save, writers in unfinished.items() if not writers} - {ticket.id}
+            self._replaced = self._marked_as_replaced()
             self._conclude()
         else:
             self._follow()
@@ -167,12 +166,12 @@ class Transaction:
             return failure
         try:
             self._peers.await_departures(excused=[failure.rank])
+            # Should a temporary resist, the files still go. The markers then stay, for the next sweep.
+            with contextlib.suppress(OSError):
+                self._folder.drop_unfinished(ticket.id)
             self._folder.sync()
-            if self._posted:
-                debris.discard_in_doubt(self._folder, ticket.id)
-            else:
-                debris.discard(self._folder, ticket.id, lost=True)
-            self._clear(self._replaced)
+            debris.discard(self._folder, ticket.id, lost=not (self._posted and self._is_published()))
+            self._clear(self._marked_as_replaced() if self._posted else self._replaced)
         except (OSError, CheckpointError) as error:
             log.debug("The next job will clear what is left in %s: %s", self._folder.path(), error)
         finally:
@@ -180,15 +179,17 @@ class Transaction:
                 self._folder.delete(names.marker(ticket.id, "beat", ticket.rank))
         return failure
 
-    def _write_document(self, name: str, data: bytes) -> None:
+    def _marked_as_replaced(self) -> set[str]:
+        """Read from the folder, since the process that set the marks may have died."""
+        unfinished = debris.unfinished_saves(self._folder)
+        return {save for save, writers in unfinished.items() if not writers} - {self._ticket.id}
+
+    def _write_document(self, name: str, data: bytes, owner: str = "") -> None:
         if reason := documents.excess(len(data), data):
             raise SaveFailed(
                 f"{name} could never be loaded: {reason}. Keep large values in tensors or numpy arrays"
             )
-        if name == names.MANIFEST:  # Its temporary is swept only to stop a save that counts as dead.
-            self._folder.write(name, data, durable=True)
-        else:
-            debris.write_despite_sweeps(self._folder, name, data, durable=True)
+        self._folder.write(name, data, durable=True, owner=owner)
 
     def _post(self, part: Part) -> None:
         self._folder.sync()
@@ -263,10 +264,10 @@ class Transaction:
             self._replaced = saves_in(listing).keys() & {committed_id(folder)}
         data = manifest.encode(ticket.summary, parts, ticket.body)
         # Also makes the names of the new files durable, before the manifest that needs them.
-        debris.mark_unfinished(folder, *self._replaced)
+        debris.mark_unfinished(folder, *self._replaced, owner=ticket.id)
         self._control.advance()
         self._posted = True
-        self._write_document(names.MANIFEST, data)
+        self._write_document(names.MANIFEST, data, owner=ticket.id)
         self._conclude()
         return len(data)
 

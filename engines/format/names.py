@@ -53,6 +53,11 @@ def marker(save: str, kind: str, rank: int | None = None) -> str:
     return f"{save}.{kind}" if rank is None else f"{save}.{kind}-{rank}"
 
 
+def is_our_temporary(name: str) -> bool:
+    """For the name of a temporary. Version 0.1 did not put a save's id before that of the manifest."""
+    return re.match(rf"{SAVE_ID}[.-]|{re.escape(MANIFEST)}\.", name) is not None
+
+
 def parse(name: str) -> tuple[str, bool] | None:
     """For a file of ours: its save's id, and whether it marks that save as unfinished."""
     match = _OURS.fullmatch(name)

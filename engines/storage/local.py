@@ -41,8 +41,10 @@ class LocalLocation(Location):
         with naming(self.path(name)):
             return retry(attempt)
 
-    def write(self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False) -> None:
-        path, temporary = self.path(name), self.path(temporary_for(name))
+    def write(
+        self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False, owner: str = ""
+    ) -> None:
+        path, temporary = self.path(name), self.path(temporary_for(name, owner))
         try:
             _write_new(temporary, data, durable)
             if exclusive:

@@ -82,10 +82,13 @@ class Location(ABC):
         """The first `limit` bytes of a file, or all of a shorter one."""
 
     @abstractmethod
-    def write(self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False) -> None:
+    def write(
+        self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False, owner: str = ""
+    ) -> None:
         """Put a small file in place atomically. With `exclusive`, `FileExistsError` if it is there.
 
-        With `durable` the contents survive a power cut, and after `sync()` the name does too.
+        With `durable` the contents survive a power cut, and after `sync()` the name does too. Where the
+        file passes through a temporary, `drop_unfinished(owner)` removes that, and so makes this write fail.
         """
 
     @abstractmethod
@@ -123,8 +126,8 @@ class Location(ABC):
         self.delete(*(name for name in self.temporaries() if name.startswith(prefix)))
 
 
-def temporary_for(name: str) -> str:
-    return f"{name}.{secrets.token_hex(4)}.tmp"
+def temporary_for(name: str, owner: str) -> str:
+    return ".".join(filter(None, [owner, name, secrets.token_hex(4), "tmp"]))
 
 
 def is_temporary(name: str) -> bool:

@@ -122,7 +122,9 @@ class FsspecLocation(Location):
         span = {} if self.size(name) <= end else {"start": 0, "end": end}
         return self._client.run(file, lambda fs: bytes(fs.cat_file(file.path, **span)))[:limit]
 
-    def write(self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False) -> None:
+    def write(
+        self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False, owner: str = ""
+    ) -> None:
         file, data = self.folder.join(name), bytes(data)
 
         def once(fs: Any) -> None:
@@ -133,7 +135,7 @@ class FsspecLocation(Location):
             if self._client.puts_whole:
                 fs.pipe_file(file.path, data, **({"mode": "create"} if exclusive else {}))
                 return
-            temporary = self.folder.join(temporary_for(name)).path
+            temporary = self.folder.join(temporary_for(name, owner)).path
             try:
                 fs.pipe_file(temporary, data)
                 fs.mv(temporary, file.path)

@@ -69,7 +69,9 @@ class S3Location(Location):
         self._unless_past_end(file, whole)
         return b"".join(chunks)[:limit]
 
-    def write(self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False) -> None:
+    def write(
+        self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False, owner: str = ""
+    ) -> None:
         client, file = self._client, self.folder.join(name)
         body = client.payload(memoryview(bytes(data)))
         if not exclusive:

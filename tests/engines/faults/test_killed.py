@@ -142,18 +142,3 @@ def test_a_live_save_is_not_taken_for_debris(disk, writer):
         handle.wait()
     assert version_of(engines.load(disk.root)) == 1
     assert len(os.listdir(disk.root)) == 3
-
-
-@pytest.mark.parametrize("name", [".pending", "-rank00000.json"])
-def test_a_temporary_that_another_save_sweeps_away_is_written_again(tmp_path, monkeypatch, name):
-    replace = os.replace
-
-    def swept_first(source, target):
-        if target.endswith(name):
-            monkeypatch.undo()
-            resolve(tmp_path).drop_unfinished("0")
-        replace(source, target)
-
-    monkeypatch.setattr(os, "replace", swept_first)
-    engines.save(make(1), tmp_path)
-    assert os.replace is replace and version_of(engines.load(tmp_path)) == 1

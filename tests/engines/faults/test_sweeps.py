@@ -1,0 +1,142 @@
+"""Without a lease, one writer may clear up a folder while another is saving to it."""
+
+import errno
+import os
+import threading
+
+import pytest
+
+import engines
+from engines.catalog import debris
+from engines.storage.local import LocalLocation
+from engines.storage.resolve import resolve
+from tests.engines.faults.disk import MANIFEST
+from tests.engines.faults.states import make, version_of
+
+RENAMED = [".beat-0", ".pending", "-rank00000.json", "manifest.json"]
+DEAD = "000009-0123abcd"
+
+
+def sweep(folder):
+    debris.sweep_folder(resolve(folder), owned=False)
+
+
+def before_rename(monkeypatch, name, action, skip=0):
+    """Returns the temporaries that were about to become such a file."""
+    replace, seen = os.replace, []
+
+    def interrupted(source, target):
+        if str(target).endswith(name):
+            seen.append(os.path.basename(source))
+            if len(seen) == skip + 1:
+                action()
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    return seen
+
+
+def holds_only(folder, version):
+    return version_of(engines.load(folder)) == version and len(os.listdir(folder)) == 3
+
+
+@pytest.mark.parametrize(("name", "skip"), [*((name, 0) for name in RENAMED), (".pending", 1)])
+def test_a_save_survives_the_sweep_of_a_dead_one_before_each_rename(tmp_path, monkeypatch, name, skip):
+    def bury():
+        for left in (".pending", "-rank00000.safetensors", ".manifest.json.0123abcd.tmp"):
+            (tmp_path / f"{DEAD}{left}").touch()
+        sweep(tmp_path)
+
+    engines.save(make(1), tmp_path)
+    seen = before_rename(monkeypatch, name, bury, skip)
+    engines.save(make(2), tmp_path)
+    assert len(seen) > skip and holds_only(tmp_path, 2)
+    with engines.open_checkpoint(tmp_path) as checkpoint:
+        assert all(temporary.startswith(checkpoint.summary.id) for temporary in seen)
+
+
+@pytest.mark.parametrize("name", RENAMED)
+def test_a_save_survives_a_sweep_that_found_the_folder_idle_before_it_began(tmp_path, monkeypatch, name):
+    engines.save(make(1), tmp_path)
+    (tmp_path / f"{DEAD}.pending").touch()
+    looked, go_on, look = threading.Event(), threading.Event(), debris.unfinished_saves
+    sweeper = threading.Thread(target=sweep, args=(tmp_path,), daemon=True)
+
+    def slowly(folder):
+        found = look(folder)
+        if threading.current_thread() is sweeper:
+            looked.set()
+            go_on.wait(60)
+        return found
+
+    monkeypatch.setattr(debris, "unfinished_saves", slowly)
+    sweeper.start()
+    assert looked.wait(60)
+    seen = before_rename(monkeypatch, name, lambda: (go_on.set(), sweeper.join()))
+    engines.save(make(2), tmp_path)
+    assert seen and holds_only(tmp_path, 2)
+
+
+@pytest.mark.parametrize("beside_a_live_save", [False, True])
+def test_a_writer_taken_for_dead_cannot_commit_once_the_sweep_has_read_the_manifest(
+    disk, monkeypatch, beside_a_live_save
+):
+    engines.save(make(1), disk.root)
+    with engines.FolderWriter(writer="pinned") as folders:
+        gate = disk.hold("replace", MANIFEST)
+        handle = folders.save(make(2), disk.root)
+        disk.reached(gate)
+        if beside_a_live_save:
+            (disk.root / f"{DEAD}.beat-0").touch()
+        read = debris.committed_id
+
+        def then_the_writer_wakes(folder):
+            found = read(folder)
+            monkeypatch.setattr(debris, "committed_id", read)
+            disk.mend()
+            with pytest.raises(engines.SaveFailed, match="No such file"):
+                handle.wait()
+            return found
+
+        monkeypatch.setattr(debris, "_beating", lambda pulse: DEAD in pulse._name)
+        monkeypatch.setattr(debris, "committed_id", then_the_writer_wakes)
+        sweep(disk.root)
+        assert debris.committed_id is read
+    (disk.root / f"{DEAD}.beat-0").unlink(missing_ok=True)
+    assert holds_only(disk.root, 1)
+
+
+def test_a_save_that_fails_at_its_manifest_leaves_that_of_another_alone(disk):
+    engines.save(make(1), disk.root)
+    with engines.FolderWriter(writer="pinned") as folders:
+        gate = disk.hold("replace", MANIFEST, times=1)
+        handle = folders.save(make(2), disk.root)
+        disk.reached(gate)
+        disk.fail("replace", MANIFEST, errno.EROFS, times=1)
+        with pytest.raises(engines.SaveFailed, match="Read-only"):
+            engines.save(make(3), disk.root)
+        assert version_of(engines.load(disk.root)) == 1
+        disk.mend()
+        handle.wait()
+    assert holds_only(disk.root, 2)
+
+
+def test_a_removal_survives_a_sweep(tmp_path, monkeypatch):
+    engines.save(make(1), tmp_path / "old")
+    seen = before_rename(monkeypatch, ".pending", lambda: sweep(tmp_path / "old"))
+    debris.remove_checkpoint(LocalLocation(str(tmp_path / "old")))
+    assert len(seen) == 2 and os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("protocol", ["", "local://"])
+def test_what_version_0_1_left_is_cleared_and_foreign_temporaries_stay(tmp_path, protocol):
+    engines.save(make(1), tmp_path)
+    with engines.open_checkpoint(tmp_path) as checkpoint:
+        old = checkpoint.summary.id
+    foreign = ["0001.csv.0123abcd.tmp", "notes.0123abcd.tmp"]
+    kept = sorted([*os.listdir(tmp_path), *foreign])
+    dead = [f"{DEAD}.pending", f"{DEAD}-rank00000.json", f"{old}.pending.0123abcd.tmp"]
+    for name in (*foreign, *dead, "manifest.json.0123abcd.tmp", "1000000-0123abcd.beat-0.0123abcd.tmp"):
+        (tmp_path / name).touch()
+    sweep(f"{protocol}{tmp_path}")
+    assert sorted(os.listdir(tmp_path)) == kept
