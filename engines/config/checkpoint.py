@@ -69,6 +69,9 @@ class WriterConfig(Section):
         """The file that this was read from, for messages."""
         return self._origin
 
+    def read_from(self, origin: str) -> None:
+        self._origin = origin
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, WriterConfig) and (self.type, self.options) == (other.type, other.options)
 

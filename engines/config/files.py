@@ -5,7 +5,6 @@ Errors give the line but never quote it, since it may hold credentials.
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -22,12 +21,7 @@ from engines.storage.remote.credentials import public_url
 
 _LIMIT = 16 << 20
 _TAG = "tag:yaml.org,2002:"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_LAYOUT_BLANKS = re.compile(r"(?:^|(?<=[:=]))[ \xa0]+|(?<![ \xa0])[ \xa0]++(?=[=#]|$)", re.MULTILINE)
 
 
 class Tagged:
@@ -59,9 +53,8 @@ def read_file(path: str | os.PathLike[str]) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise _Malformed(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
@@ -71,7 +64,7 @@ def _decode(data: bytes) -> str:
     if text.lstrip().startswith("```"):
         raise _Malformed("the file starts with a Markdown fence; remove the ``` lines")
     # Text from a web page has no-break spaces, and YAML would take an indent of them for part of the key.
-    return re.sub(r"(?m)(?:^|(?<=[:=]))[ \xa0]+|[ \xa0]+(?=[=#]|$)", lambda run: " " * len(run[0]), text)
+    return _LAYOUT_BLANKS.sub(lambda run: " " * len(run[0]), text)
 
 
 def _guess(text: str) -> Any:
@@ -155,7 +148,7 @@ def _yaml(text: str) -> Any:
         mark = error.problem_mark
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         problem = re.sub(r"(alias|handle) '.*'", r"\1", str(error.problem))
-        hint = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
+        hint = "; indent with spaces, not tabs" if mark and text.startswith("\t", mark.index) else ""
         raise _Malformed(f"not valid YAML{where}: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

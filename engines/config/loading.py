@@ -58,7 +58,7 @@ def load_config(
         raise ConfigError("\n".join(problems))
     config = Config(**models)
     if origin and "writer" not in keywords["checkpoint"]:
-        config.checkpoint.writer._origin = origin
+        config.checkpoint.writer.read_from(origin)
     return config
 
 
