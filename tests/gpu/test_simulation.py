@@ -1,5 +1,6 @@
 """The simulation notices what it should, and only that."""
 
+import copy
 import re
 import signal
 import subprocess
@@ -94,6 +95,22 @@ def test_training_gives_the_cpus_values(kind):
             optimizer.step()
         weights.append(model.cpu().state_dict())
     torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax])
+def test_softmax_may_turn_fp16_into_fp32(function):
+    results = []
+    for device in ("cpu", "cuda"):
+        x = torch.arange(6.0, dtype=torch.float16, device=device).requires_grad_()
+        y = function(x, 0, dtype=torch.float32)
+        results.append((y.cpu(), torch.autograd.grad(y[2], x)[0].cpu()))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_device_tensor_can_be_copied_and_saved(tmp_path):
+    x = torch.arange(6.0, device="cuda")
+    torch.save(x, tmp_path / "x.pt")
+    torch.testing.assert_close([copy.deepcopy(x), torch.load(tmp_path / "x.pt")], [x, x], atol=0, rtol=0)
 
 
 def test_the_generator_of_a_device_can_be_restored():

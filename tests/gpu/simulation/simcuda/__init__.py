@@ -7,8 +7,9 @@ __all__ = ["counts", "faults", "install", "reset_peaks", "set_capacity"]
 
 def install():
     """Call once, after torch has been imported."""
-    from simcuda import library, nccl, runtime
+    from simcuda import library, nccl, operators, runtime
 
+    operators.install()  # First, since the library leaves an operator alone if it has a CUDA kernel.
     library.register_kernels()
     runtime.install()
     nccl.install()

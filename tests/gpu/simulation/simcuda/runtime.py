@@ -95,6 +95,12 @@ def _install_streams():
     cuda.is_current_stream_capturing = cuda.graphs.is_current_stream_capturing = lambda: False
 
 
+def _new_storage(cls, *args, device=None, **kwargs):
+    if device is None or torch.device(device).type != "cuda":
+        return _C.StorageBase.__new__(cls, *args, device=device, **kwargs)
+    return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
+
+
 def _resize(storage, size, original=torch.UntypedStorage.resize_):
     if storage.device.type != "cuda":
         return original(storage, size)
@@ -126,6 +132,7 @@ def _install_memory():
     cuda._cudart = SimpleNamespace(
         cudaHostRegister=_register, cudaHostUnregister=native.sim_unregister, cudaMemGetInfo=_free_and_total
     )
+    torch.UntypedStorage.__new__ = _new_storage
     torch.UntypedStorage.resize_ = _resize
 
 
