@@ -1,5 +1,6 @@
 """What the GPU tests share."""
 
+import contextlib
 import importlib.util
 
 import pytest
@@ -7,11 +8,45 @@ import torch
 from torch import nn
 
 from engines.testing.ranks import run_ranks
+from tests.gpu.races import watching
 
 ADD_ONS = ["nebula", "datastates"]
 INSTALLED = ["torch", "fast", "pinned", "decoupled"] + [
     name for name in ADD_ONS if importlib.util.find_spec(f"zero_ckpt_{name}")
 ]
+BACKGROUND = [name for name in INSTALLED if name not in ("torch", "fast")]
+
+
+def writer(name, folder):
+    """The `writer` setting for an engine, with everything that it writes under `folder`."""
+    options = {
+        "nebula": {"local_path": folder / "local", "persistent_time_interval": 0},
+        # Smaller than the tests' large states, so that its blocks are reused within a save.
+        "datastates": {"host_cache_size": "4MiB"},
+    }
+    return {"type": name, **options.get(name, {})}
+
+
+@contextlib.contextmanager
+def case(*labels):
+    """One of the many configurations in a spawn of ranks. Its errors and races say which one it was."""
+    try:
+        with watching() as races:
+            yield
+        assert not races, "The simulated GPU reported races."
+    except BaseException as error:
+        error.add_note("\n".join([f"in the case {labels}", *races]))
+        raise
+
+
+@contextlib.contextmanager
+def own_stream():
+    """Runs the block on a stream that, unlike the default one, nothing waits for unless it is told to."""
+    outer, stream = torch.cuda.current_stream(), torch.cuda.Stream()
+    stream.wait_stream(outer)
+    with torch.cuda.stream(stream):
+        yield
+    stream.synchronize()
 
 
 def run_on_gpus(function, ranks, *args, **kwargs):

@@ -135,13 +135,3 @@ def test_memory_stays_within_the_cache(tmp_path):
 def test_bad_options_are_refused(tmp_path, option):
     with pytest.raises(engines.ConfigError, match=next(iter(option))):
         engines.Checkpointer(tmp_path, writer={"type": "datastates", **option})
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_a_gpu_state_streams_through_the_pinned_cache(tmp_path):
-    state = Deferred(weights(0, 40 * MIB).cuda())
-    with datastates(tmp_path, "4MiB") as ckpt:
-        handle = ckpt.save(1, {"w": state})
-        state.step()
-    assert torch.equal(engines.load(handle.path)["w"], weights(0, 40 * MIB))
