@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import os
+import socket
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,11 @@ from zero_core.rendezvous import fresh_store
 
 # Tensor-parallel ranks talk the most, so they are neighbours.
 _AXES = ("pp", "replicate", "shard", "tp")
+
+
+class _Gpu(NamedTuple):
+    machine: str
+    name: str
 
 
 class Topology:
@@ -32,14 +39,11 @@ class Topology:
         shards = world // (replicas * tp_size * pp_size)
         self.rank: int = dist.get_rank()
         self.device = _device()
-        # Naming a backend makes a new group even for all ranks, so that collectives which the user runs in
-        # backward cannot fall between ours. On the CPU, ours are tagged messages.
-        own = None if self.device.type == "cpu" else dict.fromkeys(_AXES, _backends()[self.device.type])
         self.mesh = init_device_mesh(
             self.device.type,
             (pp_size, replicas, shards, tp_size),
             mesh_dim_names=_AXES,
-            backend_override=own,  # type: ignore[arg-type]
+            backend_override=_mesh_backends(self.device),  # type: ignore[arg-type]
         )
         self.replica_group, self.shard_group = self.mesh.get_group("replicate"), self.mesh.get_group("shard")
         self.replica_size, self.replica_rank = replicas, self.replica_group.rank()
@@ -50,16 +54,16 @@ class Topology:
         self.model_groups = [group for group in (self.tp_group, self.pp_group) if group.size() > 1]
         """A reduction over each of these in turn covers one replica. Empty if a rank has all the model."""
         # New groups get PyTorch's default timeout, whatever the user gave to init_process_group.
-        timeout = torch_private.default_timeout(self.device)
+        self._timeout = timeout = torch_private.default_timeout(self.device)
         for group in self.mesh.get_all_groups():
             group.set_timeout(timeout)
         # Decisions go over gloo, where reading an answer does not make the host wait for the device.
-        data_ranks = self.mesh.mesh.permute(0, 3, 1, 2).reshape(pp_size * tp_size, -1).tolist()
-        self.host_group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(data_ranks, timeout, "gloo")[0]
+        self._data_ranks = self.mesh.mesh.permute(0, 3, 1, 2).reshape(pp_size * tp_size, -1).tolist()
+        self.host_group = self.new_host_group()
         self.data_group: dist.ProcessGroup = (
             self.host_group
             if self.device.type == "cpu"
-            else dist.new_subgroups_by_enumeration(data_ranks, timeout)[0]
+            else dist.new_subgroups_by_enumeration(self._data_ranks, timeout)[0]
         )
         self.world_group: dist.ProcessGroup = (
             dist.new_group(backend="gloo", timeout=timeout) if self.model_groups else self.host_group
@@ -71,6 +75,13 @@ class Topology:
         """For whole states, which NCCL would carry through the memory of one GPU."""
         self.data_size: int = self.data_group.size()
         self.data_rank: int = self.data_group.rank()
+        if _backends().get(self.device.type) == "nccl" and world > 1:
+            _check_own_gpus(self.device, self.world_group)
+
+    def new_host_group(self) -> dist.ProcessGroup:
+        """A gloo group of the data ranks. Every rank of the world calls this."""
+        group, _ = dist.new_subgroups_by_enumeration(self._data_ranks, self._timeout, "gloo")
+        return cast(dist.ProcessGroup, group)
 
     def group_for(self, tensor: torch.Tensor) -> dist.ProcessGroup:
         """The group of the data ranks that can carry `tensor`."""
@@ -83,6 +94,39 @@ class Topology:
         tensor = torch.tensor(values, dtype=dtype, device="cpu")
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.host_group)
         return tensor.tolist()
+
+
+def _mesh_backends(device: torch.device) -> dict[str, str] | None:
+    # On the CPU, our collectives are tagged messages, which need no group of their own.
+    if device.type == "cpu":
+        return None
+    # Naming a backend makes a new group even for all ranks, so that collectives which the user runs in
+    # backward cannot fall between ours.
+    backend = _backends()[device.type]
+    # DTensors live on these two axes, and a copy of one on the CPU still communicates over its mesh.
+    return dict.fromkeys(_AXES, backend) | dict.fromkeys(("shard", "tp"), f"cpu:gloo,{device.type}:{backend}")
+
+
+def _check_own_gpus(device: torch.device, world_group: dist.ProcessGroup) -> None:
+    """NCCL would refuse at its first collective, as "invalid usage". Collective."""
+    # An index says nothing where each rank is shown other GPUs, so it is the last resort.
+    properties = torch.cuda.get_device_properties(device)
+    names = [str(getattr(properties, key)) for key in ("uuid", "pci_bus_id") if hasattr(properties, key)]
+    # NCCL takes ranks with different values of NCCL_HOSTID to be on different machines.
+    machine = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    own = _Gpu(machine, " ".join(names) or f"{os.environ.get('CUDA_VISIBLE_DEVICES')} {device}")
+    gpus = [own] * world_group.size()
+    dist.all_gather_object(gpus, own, world_group)
+    first_user: dict[_Gpu, int] = {}
+    for rank, gpu in enumerate(gpus):
+        if (first := first_user.setdefault(gpu, rank)) != rank:
+            there = [each for each in gpus if each.machine == gpu.machine]
+            raise ZeroError(
+                f"ranks {first} and {rank} are on the same GPU, which NCCL does not allow: {gpu.machine} "
+                f"runs {len(there)} ranks on {len(set(there))} of its GPUs. Start no more ranks on a machine "
+                "than it has GPUs (torchrun --nproc-per-node=gpu), and give each its own, by LOCAL_RANK or "
+                "torch.cuda.set_device()."
+            )
 
 
 def _check_sizes(world: int, **sizes: int) -> None:

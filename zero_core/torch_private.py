@@ -48,7 +48,7 @@ STAGE_3_NAMES = {
     "torch.distributed.tensor:DTensor": "_local_tensor",
     "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
     f"{_FSDP}._fsdp_common:TrainingState": "IDLE POST_BACKWARD PRE_BACKWARD",
-    f"{_FSDP}._fsdp_param:FSDPParam": "_unsharded_param",
+    f"{_FSDP}._fsdp_param:FSDPParam": "_sharded_param_data _unsharded_param",
     f"{_FSDP}._fsdp_param_group:FSDPCommContext": "all_gather_copy_in_stream all_gather_state "
     "all_gather_stream post_forward_order reduce_scatter_stream reduce_scatter_states|reduce_scatter_state",
     f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "_all_gather_result _post_forward_indices _to_sharded "
@@ -272,6 +272,10 @@ class FsdpBlock:
     @property
     def is_idle(self) -> bool:
         return all(part._training_state.name == "IDLE" for part in (self._state, *self._groups))
+
+    def gather_input(self) -> torch.Tensor:
+        """What this rank gives to a gather of the block: its padded shards, end to end."""
+        return torch.cat([param._sharded_param_data for group in self._groups for param in group.fsdp_params])
 
     def enter_backward(self, grad: torch.Tensor) -> None:
         """What FSDP2 does when a gradient reaches the block's output."""

@@ -27,10 +27,11 @@ from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
 from zero_core.sharding.backward import after_backward, watch_gradient
 from zero_core.sharding.base import Sharding, move_into
+from zero_core.sharding.block_collectives import Average, Gather
 from zero_core.sharding.blocks import find_units
 from zero_core.sharding.buckets import Item, plan_buckets
 from zero_core.sharding.cuts import Cut
-from zero_core.sharding.lockstep import Average, Gather, Lockstep
+from zero_core.sharding.lockstep import Lockstep
 from zero_core.sharding.outside import Origin, Replaced, ShardedWeight
 from zero_core.sharding.slot import Slot
 from zero_core.sharding.transfer import Transfer
@@ -62,11 +63,12 @@ class FullSharding(Sharding):
         self._nodes: list[Node] = []
         self._gathered: dict[int, nn.Parameter] = {}
         self._mirrored: dict[int, torch.Tensor] = {}
-        self._in_backward = False
+        self._in_forward = self._in_backward = False
+        self._settled = False
+        """Inside `gradients()`, with no backward since it began."""
         self._used: set[Slot] = set()
         self._had_none: set[Slot] = set()
-        self._at_end = Lockstep(topology, "the end of backward")
-        self._at_step = Lockstep(topology, "the optimizer's step")
+        self._lockstep = lockstep = Lockstep.of(topology)
         module_names = {unit: name or "the model" for name, unit in module.named_modules()}
         # The root's weights are the first that backward needs, so they stay gathered until then.
         for unit in [*blocks, *roots]:
@@ -74,6 +76,10 @@ class FullSharding(Sharding):
         for param in list(self._dtypes):
             self._replicate(param)
         del self._dtypes, self._names
+        self._after_forward = lockstep.add_point("the end of forward")
+        self._after_no_sync = lockstep.add_point("the end of backward under no_sync()")
+        self._after_backward = lockstep.add_point("the end of backward", flags=2 * len(self.slots))
+        self._at_step = lockstep.add_point("the optimizer's step", flags=2 * len(self.slots))
         self.roots = [torch_private.FsdpRoot(root) for root in roots]
         for root in roots:
             root.register_forward_pre_hook(partial(_before_root, weakref.ref(self)), prepend=True)
@@ -91,7 +97,7 @@ class FullSharding(Sharding):
                 slot.param.requires_grad_(slot.trained)
         for each in self._units:
             for slot in each.slots:
-                check = Lockstep(topology, f"a read of {slot.name}").check
+                check = partial(lockstep.check, lockstep.add_point(f"a read of {slot.name}"))
                 ShardedWeight.mark(slot.param, Origin(slot.name, check, each.before_write))
 
     def cut_of(self, slot: Slot) -> Cut:
@@ -114,10 +120,21 @@ class FullSharding(Sharding):
 
     def settle(self) -> None:
         self.recover()
-        self._at_step.check()
         self.collect()
-        self._conclude()
+        if not self._settled:
+            self._conclude(self._at_step)
+            self._lockstep.end_step()
         self.show()
+
+    @contextmanager
+    def gradients(self) -> Iterator[None]:
+        # A step enters this twice, and the ranks need meet only once.
+        with super().gradients():
+            before, self._settled = self._settled, True
+            try:
+                yield
+            finally:
+                self._settled = before and self._settled
 
     def collect(self) -> None:
         while self._mirrored:
@@ -132,7 +149,7 @@ class FullSharding(Sharding):
         if not self._in_backward and all(root.is_idle for root in self.roots):
             return
         self.collect()
-        self._in_backward = False
+        self._in_forward = self._in_backward = False
         self._used, self._had_none = set(), set()
         for root in self.roots:
             root.reset()
@@ -174,8 +191,10 @@ class FullSharding(Sharding):
         ignored = {param for param in unit.parameters() if param not in places}
         fully_shard(unit, mesh=topology.mesh["shard"], reshard_after_forward=reshard, ignored_params=ignored)
         sharded: Any = unit
-        sharded.set_custom_all_gather(Gather(topology, label))
-        sharded.set_custom_reduce_scatter(Average(topology, label, self.wire, self.begin_backward))
+        sharded.set_custom_all_gather(Gather(topology, label, self._in_pass, torch_private.FsdpBlock(unit)))
+        sharded.set_custom_reduce_scatter(
+            Average(topology, label, self._in_pass, wire=self.wire, announce=self.begin_backward)
+        )
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
         members = []
@@ -222,13 +241,19 @@ class FullSharding(Sharding):
         self._views[slot] = view
         self._add(slot)
 
+    def _in_pass(self) -> bool:
+        return self._in_forward or torch_private.in_backward()
+
     def before_forward(self) -> None:
         if self._in_backward and not torch_private.in_backward():
             self.recover()
+        self._in_forward = not self._in_backward
 
     def after_forward(self, output: Any) -> None:
         if self._in_backward:
             return
+        self._in_forward = False
+        self._lockstep.meet(self._after_forward)
         if not torch.is_grad_enabled():
             # No backward will come to do it, and an edit of a gathered copy would be lost.
             self.wait_for_weights()
@@ -254,7 +279,7 @@ class FullSharding(Sharding):
         self.collect()
         for unit in self._units:
             unit.keep_edits()
-        self._in_backward = True
+        self._in_backward, self._settled = True, False
         self._had_none = {slot for slot in self.slots if slot.grad is None}
         after_backward(self._end)
 
@@ -263,8 +288,9 @@ class FullSharding(Sharding):
             # FSDP2 misses a pass that begins at no output that it can see, as inside a Distribution.
             root.finish_backward()
         if self.syncing:
-            self._at_end.check()
-            self._conclude()
+            self._conclude(self._after_backward)
+        else:
+            self._lockstep.meet(self._after_no_sync)
         self._in_backward = False
         self.show()
 
@@ -291,10 +317,10 @@ class FullSharding(Sharding):
             slot.param.grad = None
             slot.add_local(grad, self.scale)
 
-    def _conclude(self) -> None:
+    def _conclude(self, point: int) -> None:
         """Drop the zeros that stood in for gradients that no rank had, and average what is still local."""
         flags = [slot in self._used for slot in self.slots] + [slot.local is not None for slot in self.slots]
-        flags_anywhere = self.topology.highest(flags)
+        flags_anywhere = self._lockstep.meet(point, flags)
         used, local = flags_anywhere[: len(self.slots)], flags_anywhere[len(self.slots) :]
         self.reductions += any(flags_anywhere)
         for slot, is_used in zip(self.slots, used, strict=True):

@@ -25,7 +25,7 @@ class Origin(NamedTuple):
     """The parameter that a tensor comes from."""
 
     name: str
-    before_gather: Callable[[], None]
+    before_gather: Callable[[], object]
     before_write: Callable[[], None]
     severed: bool = False
     """The tensor would be a view of the parameter, but had to be gathered, and so is a copy."""
@@ -143,7 +143,9 @@ def _assign(target: ShardedWeight, source: torch.Tensor) -> None:
 
 def _shard_like(whole: torch.Tensor, target: DTensor) -> DTensor:
     whole = whole.detach().to(target.device).expand(target.shape)
-    return distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    sharded = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    # That is on the mesh's device, and the target may be a copy on the CPU.
+    return cast(DTensor, sharded.to(target.device))
 
 
 def _mixed(func: Any, name: str, args: Any, kwargs: Any, origin: Origin) -> Any:
