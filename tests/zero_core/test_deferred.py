@@ -174,3 +174,16 @@ def _limits(root):
 
 def test_what_no_fence_guards(tmp_path):
     run_ranks(_limits, 2, tmp_path)
+
+
+def _copies(root):
+    for snapshot in ("eager", "auto", "lazy"):
+        zero, model, _ = _start(root / snapshot, 2, "bf16", snapshot)
+        with zero, case(snapshot):
+            zero.save(1).wait()
+            cast = sum(param.nbytes for param in model.parameters() if param.dtype == torch.bfloat16)
+            assert model.memory()["host_copies"] == (cast if snapshot == "auto" else 0)
+
+
+def test_memory_shows_the_copy_of_the_weights_that_a_save_keeps(tmp_path):
+    run_ranks(_copies, 1, tmp_path)
