@@ -5,20 +5,17 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import invalidate_caches
-from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from pydantic_core import to_jsonable_python
-from stevedore import DriverManager
 
 from engines.config import WriterConfig
 from engines.config.fields import as_written
 from engines.config.problems import located, nearest, suggestion, validate
 from engines.engine import API_VERSION, Engine, EngineOptions
-from engines.errors import ConfigError, EngineNotFound, printable
+from engines.entry_points import ENGINES_GROUP, Package, Registry, registered
+from engines.errors import CheckpointError, ConfigError, EngineNotFound, printable
 
-GROUP = "zero_ckpt.engines"
 _ADD_ONS = {"nebula": "zero-ckpt-nebula", "datastates": "zero-ckpt-datastates"}
 
 
@@ -44,10 +41,10 @@ class EngineInfo:
 def load_engine(name: str, *, key: str = "checkpoint.writer") -> type[Engine]:
     """The engine class registered as `name`, or `EngineNotFound`. `key` is the setting that chose it."""
     name = name.strip().lower()
-    registered = _registered()
-    if name not in registered:
-        raise EngineNotFound(_not_installed(name, key, sorted(registered)))
-    return _load(name, registered[name])
+    found = registered(ENGINES_GROUP)
+    if name not in found:
+        raise EngineNotFound(_not_installed(name, key, list(found)))
+    return _ENGINES.load(found[name])
 
 
 def engine_options(cls: type[Engine], writer: WriterConfig) -> EngineOptions:
@@ -71,52 +68,20 @@ def engine_options(cls: type[Engine], writer: WriterConfig) -> EngineOptions:
 def installed_engines() -> list[EngineInfo]:
     """Every registered engine by name, with those that fail to load. This imports them all."""
     return [
-        _describe(name, point, points) for name, points in sorted(_registered().items()) for point in points
+        _describe(registration.name, package, loaded)
+        for registration, loaded in _ENGINES.load_all()
+        for package in registration.packages
     ]
 
 
 def engine_packages() -> dict[str, str]:
     """The name of each registered engine, and what provides it. This imports none of them."""
-    return {name: " ".join(_package(points[0])) for name, points in sorted(_registered().items())}
+    return {name: str(found.packages[0]) for name, found in registered(ENGINES_GROUP).items()}
 
 
-def _registered() -> dict[str, list[EntryPoint]]:
-    # stevedore's own list comes from three caches, which miss a package that was installed since this
-    # process started or reinstalled within two minutes, and which do not know the supplying package.
-    invalidate_caches()
-    found: dict[str, dict[str, EntryPoint]] = {}
-    for point in entry_points(group=GROUP):
-        # One class that is registered twice, as by a package and its fork, is no conflict.
-        found.setdefault(point.name.lower(), {}).setdefault(point.value, point)
-    return {name: list(points.values()) for name, points in found.items()}
-
-
-def _load(name: str, points: list[EntryPoint]) -> type[Engine]:
-    # Checked before any import: stevedore does not count a duplicate that fails to load.
-    if len(points) > 1:
-        packages = " and ".join(sorted(" ".join(_package(point)) for point in points))
-        raise EngineNotFound(f'The engine "{name}" is provided by {packages}. Uninstall all but one.')
-
-    class Driver(DriverManager[Engine]):
-        def list_entry_points(self) -> list[EntryPoint]:
-            return points
-
-    which = f'The engine "{name}" from {" ".join(_package(points[0]))}'
-    try:
-        cls: object = Driver(GROUP, points[0].name).extensions[0].plugin
-    except (Exception, SystemExit) as error:
-        raise EngineNotFound(
-            f"{which} cannot be imported: {type(error).__name__}: {printable(error)}. "
-            "Reinstall that package, or choose another engine."
-        ) from error
+def _fault(cls: object) -> str | None:
     if not (isinstance(cls, type) and issubclass(cls, Engine)):
-        raise EngineNotFound(f"{which} is {points[0].value}, which is not a subclass of engines.Engine.")
-    if fault := _fault(cls):
-        raise EngineNotFound(f"{which} {fault}.")
-    return cls
-
-
-def _fault(cls: type[Engine]) -> str | None:
+        return "is not a subclass of engines.Engine"
     version = getattr(cls, "api_version", None)
     if not isinstance(version, int):
         return f"declares no api_version. Its class needs `api_version = {API_VERSION}`"
@@ -131,8 +96,7 @@ def _fault(cls: type[Engine]) -> str | None:
     return None
 
 
-def _package(point: EntryPoint) -> tuple[str, str]:
-    return (point.dist.name, point.dist.version) if point.dist else (point.module, "")
+_ENGINES = Registry[type[Engine]](group=ENGINES_GROUP, noun="engine", error=EngineNotFound, fault=_fault)
 
 
 def _not_installed(name: str, key: str, installed: list[str]) -> str:
@@ -151,11 +115,9 @@ def _not_installed(name: str, key: str, installed: list[str]) -> str:
     )
 
 
-def _describe(name: str, point: EntryPoint, points: list[EntryPoint]) -> EngineInfo:
-    try:
-        cls = _load(name, points)
-    except EngineNotFound as error:
-        return EngineInfo(name, *_package(point), error=str(error))
+def _describe(name: str, package: Package, cls: type[Engine] | CheckpointError) -> EngineInfo:
+    if isinstance(cls, CheckpointError):
+        return EngineInfo(name, *package, error=str(cls))
     options = {
         key: OptionInfo(
             None if option.is_required() else to_jsonable_python(_default(option), fallback=str),
@@ -165,7 +127,7 @@ def _describe(name: str, point: EntryPoint, points: list[EntryPoint]) -> EngineI
         for key, option in cls.Options.model_fields.items()
     }
     summary = " ".join(inspect.cleandoc(cls.__doc__ or "").partition("\n\n")[0].split())
-    return EngineInfo(name, *_package(point), summary, options)
+    return EngineInfo(name, *package, summary, options)
 
 
 def _default(option: Any) -> Any:

@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from engines import registry
+from engines import entry_points, registry
 from engines.config import Size, WriterConfig, load_config
 from engines.engine import EngineOptions
 from engines.errors import ConfigError, EngineNotFound
@@ -123,8 +123,12 @@ def test_a_duplicate_is_an_error_even_if_it_is_broken_or_not_adjacent(install, s
     ],
 )
 def test_a_missing_engine_says_what_to_do(monkeypatch, name, hint):
-    own = [point for point in registry.entry_points(group=registry.GROUP) if point.dist.name == "zero-ckpt"]
-    monkeypatch.setattr(registry, "entry_points", lambda group: own)
+    own = [
+        point
+        for point in entry_points.entry_points(group=entry_points.ENGINES_GROUP)
+        if point.dist.name == "zero-ckpt"
+    ]
+    monkeypatch.setattr(entry_points, "entry_points", lambda group: own)
     with pytest.raises(EngineNotFound, match=f"Installed: decoupled, fast, pinned, torch. {hint}"):
         load_engine(name)
 

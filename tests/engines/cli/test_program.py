@@ -13,7 +13,7 @@ import torch
 import yaml
 
 import engines
-from engines import registry
+from engines import entry_points
 from engines.cli import main
 from engines.config import json_schema
 from engines.convert import EXPORT_FORMATS
@@ -111,8 +111,11 @@ def test_an_error_is_json_too(cli, tmp_path):
 
 
 def test_engines_lists_options_and_says_why_one_is_unusable(cli, monkeypatch):
-    points = [*registry.entry_points(group=registry.GROUP), EntryPoint("broken", "no_such:E", registry.GROUP)]
-    monkeypatch.setattr(registry, "entry_points", lambda group: points)
+    points = [
+        *entry_points.entry_points(group=entry_points.ENGINES_GROUP),
+        EntryPoint("broken", "no_such:E", entry_points.ENGINES_GROUP),
+    ]
+    monkeypatch.setattr(entry_points, "entry_points", lambda group: points)
     found = {engine["name"]: engine for engine in cli("engines", "--json").json["engines"]}
     assert found["fast"]["package"] == "zero-ckpt" and found["fast"]["error"] is None
     text = cli("engines")
