@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections import deque
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +11,7 @@ from engines.cli.output import Output
 from engines.errors import CheckpointError, CorruptCheckpoint, StorageError
 from engines.reader.checkpoint import Checkpoint
 from engines.state.paths import child_name
+from engines.trees import is_container, walk
 
 
 def leaves(checkpoint: Checkpoint, out: Output) -> dict[str, Any] | None:
@@ -23,7 +24,12 @@ def leaves(checkpoint: Checkpoint, out: Output) -> dict[str, Any] | None:
         out.warn(f"Leaving out plain values and PerRank state. {error}")
         return None
     found: dict[str, Any] = {}
-    _flatten(tree, "", found)
+    # An empty container is a value, or `diff` could not tell it from an absent one.
+    for path, value in walk(tree, lambda node: is_container(node) and len(node) > 0):
+        name = functools.reduce(child_name, path, "") or "%value"
+        while name in found:  # Keys such as nan are unequal, yet print alike.
+            name += "%"
+        found[name] = value
     return found | dict(checkpoint.omitted)
 
 
@@ -33,20 +39,6 @@ def tensors_only(checkpoint: Checkpoint) -> dict[str, Any]:
         for first, stored in (*checkpoint.tensors.items(), *checkpoint.omitted.items())
         for name in (first, *checkpoint.aliases.get(first, ()))
     }
-
-
-def _flatten(value: Any, name: str, found: dict[str, Any]) -> None:
-    if isinstance(value, dict) and value:
-        for key, item in value.items():
-            _flatten(item, child_name(name, key), found)
-    elif type(value) in (list, tuple, deque) and value:
-        for index, item in enumerate(value):
-            _flatten(item, child_name(name, str(index)), found)
-    else:
-        name = name or "%value"
-        while name in found:  # Keys such as nan are unequal, yet print alike.
-            name += "%"
-        found[name] = value
 
 
 def matcher(pattern: str | None) -> Callable[[str], bool]:

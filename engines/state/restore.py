@@ -20,8 +20,9 @@ from engines.state.capture import is_stateful
 from engines.state.codecs import codec_for
 from engines.state.paths import child_name
 from engines.state.sharded import PerRank, Piece, Sharded, is_dtensor, memory_identity
-from engines.state.stored import Stored, map_leaves
+from engines.state.stored import Stored
 from engines.state.tensors import NO_MEMORY, lacks_memory
+from engines.trees import map_leaves
 
 ELSEWHERE: Any = object()
 """The value of a saved `PerRank` that this rank has no share in, as at another world size."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +13,7 @@ from torch import nn
 from engines.errors import CheckpointError, printable
 from engines.format.documents import MAX_DEPTH, damaged
 from engines.state.codecs import codec_named, is_built_in
+from engines.trees import map_leaves as map_leaves
 
 _AS_IS = (str, int, float, bool, type(None))
 _TENSOR_TAGS = ("tensor", "parameter", "frozen_parameter", "variable")
@@ -45,23 +44,6 @@ class Stored:
         if self.kind == "variable":
             return tensor.detach().requires_grad_()
         return nn.Parameter(tensor, requires_grad=self.kind == "parameter")
-
-
-def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
-    """A tree of the same container types, with `function` applied to all that is no container."""
-    kind = type(tree)
-    if kind is dict:
-        return {key: map_leaves(value, function) for key, value in tree.items()}
-    if kind is list or kind is tuple:
-        return kind([map_leaves(item, function) for item in tree])
-    if kind is deque:
-        return deque([map_leaves(item, function) for item in tree], tree.maxlen)
-    if isinstance(tree, dict):
-        mapped = copy.copy(tree)
-        for key, value in tree.items():
-            mapped[key] = map_leaves(value, function)
-        return mapped
-    return function(tree)
 
 
 class _Waiting:

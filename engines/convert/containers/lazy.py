@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +14,7 @@ import torch
 
 from engines.errors import CorruptCheckpoint
 from engines.format.regions import strides
+from engines.trees import map_leaves, walk
 
 Progress = Callable[[int, int], object]
 _PART_BYTES = 16 << 20
@@ -139,33 +138,19 @@ def held(tensor: torch.Tensor) -> Lazy:
 
 def replaced(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """A copy of `tree` with `replace(leaf)` for each leaf of type `kind`. Ties stay ties."""
-    return _replaced(tree, kind, replace, {})
+    done: dict[int, Any] = {}
 
+    def once(leaf: Any) -> Any:
+        if isinstance(leaf, kind) and id(leaf) not in done:
+            done[id(leaf)] = replace(leaf)
+        return done.get(id(leaf), leaf)
 
-def _replaced(node: Any, kind: type, replace: Callable[[Any], Any], done: dict[int, Any]) -> Any:
-    # Not a closure, which would be a cycle and keep every tensor until the next collection.
-    if isinstance(node, kind):
-        if id(node) not in done:
-            done[id(node)] = replace(node)
-        return done[id(node)]
-    if isinstance(node, dict):
-        # A copy keeps the dict's type, which schedulers rely on.
-        mapping = copy.copy(node)
-        for key, value in node.items():
-            mapping[key] = _replaced(value, kind, replace, done)
-        return mapping
-    if type(node) in (list, tuple, deque):
-        return type(node)(_replaced(item, kind, replace, done) for item in node)
-    return node
+    return map_leaves(tree, once)
 
 
 def leaves(tree: Any) -> Iterator[Lazy]:
     """Each tensor in order, once for each place that it has."""
-    if isinstance(tree, Lazy):
-        yield tree
-    elif isinstance(tree, dict | list | tuple):
-        for child in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(child)
+    return (leaf for _, leaf in walk(tree) if isinstance(leaf, Lazy))
 
 
 class Meter:

@@ -6,7 +6,6 @@ import collections
 import enum
 import os
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,56 +15,60 @@ from engines.convert.containers.lazy import Lazy, held
 from engines.convert.containers.pickles import Record, Storage, numpy_array
 from engines.errors import CheckpointWarning, printable
 from engines.state.sharded import PerRank
+from engines.trees import DROP, KeyPath, map_paths
 
 _SCALARS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size, Lazy)
-_DROP = object()
+_PLAIN_CONTAINERS = (dict, collections.OrderedDict, collections.Counter, list, tuple)
 
 
 def without_records(state: dict[Any, Any], dropped: list[str]) -> dict[Any, Any]:
     """Turn what a pickle gave into what a checkpoint holds, and list the places of ignored objects."""
 
-    def convert(value: Any, place: str) -> Any:
+    def convert(path: KeyPath, value: Any) -> Any:
         if isinstance(value, Record) and value.origin == "numpy.ndarray":
             array = numpy_array(value)
             value = value if array is None else array
         if isinstance(value, Record | Storage) or callable(value):
-            dropped.append(place)
-            return _DROP
+            dropped.append(_place(path))
+            return DROP
         return value
 
-    return dict(_walk(state, "", convert))
+    return dict(map_paths(state, convert))
 
 
 def plain_data(state: dict[Any, Any]) -> dict[Any, Any]:
     """Reduce a state to what `torch.load(weights_only=True)` accepts, and warn of what has no such form."""
     dropped = []
 
-    def convert(value: Any, place: str) -> Any:
+    def reduced(tree: Any, path: KeyPath) -> Any:
+        return map_paths(tree, convert, lambda node: type(node) in _PLAIN_CONTAINERS, path)
+
+    def convert(path: KeyPath, value: Any) -> Any:
         if type(value) in _SCALARS:
             return value
         if isinstance(value, np.generic):
-            return convert(value.item(), place)
+            return convert(path, value.item())
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return held(torch.from_numpy(value.copy()))
         if isinstance(value, torch.Tensor):
             return held(value)
         if isinstance(value, PerRank | enum.Enum):
-            return _walk(value.value, place, convert)
+            return reduced(value.value, path)
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if isinstance(value, set | frozenset):
-            return set(_walk(list(value), place, convert))
+            return set(reduced(list(value), path))
         if isinstance(value, bytes | bytearray):
             # torch's safe loader takes empty bytes for a call of a refused class.
             return value or bytearray()
         if isinstance(value, dict):
-            return _walk(dict(value), place, convert)
+            return reduced(dict(value), path)
         if isinstance(value, tuple | list | collections.deque):
-            return _walk(tuple(value) if isinstance(value, tuple) else list(value), place, convert)
-        dropped.append(f"{place} ({type(value).__name__})")
-        return _DROP
+            return reduced(tuple(value) if isinstance(value, tuple) else list(value), path)
+        dropped.append(f"{_place(path)} ({type(value).__name__})")
+        return DROP
 
-    plain = _walk(state, "", convert)
+    plain = reduced(state, ())
     if dropped:
         message = (
             f"The export leaves out values that only pickle could hold: {printable(', '.join(dropped))}."
@@ -74,14 +77,5 @@ def plain_data(state: dict[Any, Any]) -> dict[Any, Any]:
     return dict(plain)
 
 
-def _walk(node: Any, place: str, convert: Callable[[Any, str], Any]) -> Any:
-    if type(node) in (dict, collections.OrderedDict, collections.Counter):
-        mapping = type(node)()
-        for key, value in node.items():
-            if (kept := _walk(value, f"{place}/{key}".lstrip("/"), convert)) is not _DROP:
-                mapping[key] = kept
-        return mapping
-    if type(node) in (list, tuple):
-        items = (_walk(value, f"{place}/{index}", convert) for index, value in enumerate(node))
-        return type(node)(None if item is _DROP else item for item in items)
-    return convert(node, place)
+def _place(path: KeyPath) -> str:
+    return "/".join(map(str, path))

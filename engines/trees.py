@@ -1,0 +1,57 @@
+"""Walks nested dicts, lists, tuples and deques. All else is a leaf, named tuples and `torch.Size` included.
+
+A leaf's path holds the dicts' keys as they are, and the sequences' positions as text.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+KeyPath = tuple[Any, ...]
+_Enter = Callable[[Any], bool]
+DROP = object()
+"""Returned for a leaf, this removes it from a dict. In a sequence `None` takes its place."""
+
+
+def is_container(node: object) -> bool:
+    return isinstance(node, dict) or type(node) in (list, tuple, deque)
+
+
+def walk(tree: Any, enter: _Enter = is_container, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """The path and the value of each leaf, in order. A container that `enter` refuses is a leaf."""
+    if not enter(tree):
+        yield path, tree
+    elif isinstance(tree, dict):
+        for key, child in tree.items():
+            yield from walk(child, enter, (*path, key))
+    else:
+        for index, child in enumerate(tree):
+            yield from walk(child, enter, (*path, str(index)))
+
+
+def map_leaves(tree: Any, function: Callable[[Any], Any], enter: _Enter = is_container) -> Any:
+    """A tree of the same container types, with `function(leaf)` in the place of each leaf."""
+    if not enter(tree):
+        return function(tree)
+    if isinstance(tree, dict):
+        # A copy keeps the dict's type and attributes, which schedulers and modules rely on.
+        mapping = copy.copy(tree)
+        for key, child in tree.items():
+            if (mapped := map_leaves(child, function, enter)) is DROP:
+                del mapping[key]
+            else:
+                mapping[key] = mapped
+        return mapping
+    items = [None if (mapped := map_leaves(child, function, enter)) is DROP else mapped for child in tree]
+    return deque(items, tree.maxlen) if type(tree) is deque else type(tree)(items)
+
+
+def map_paths(
+    tree: Any, function: Callable[[KeyPath, Any], Any], enter: _Enter = is_container, path: KeyPath = ()
+) -> Any:
+    """As `map_leaves`, but `function` is also given each leaf's path."""
+    leaves = walk(tree, enter, path)
+    return map_leaves(tree, lambda _: function(*next(leaves)), enter)
