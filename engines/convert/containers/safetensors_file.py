@@ -13,29 +13,10 @@ import torch
 from engines.convert.containers.files import missing, parsing
 from engines.convert.containers.lazy import Extent, Lazy, Meter, in_file
 from engines.convert.errors import ConversionError
+from engines.format.header import ALL_CODES, safetensors_header
 
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "U16": torch.uint16,
-    "I16": torch.int16,
-    "U32": torch.uint32,
-    "I32": torch.int32,
-    "U64": torch.uint64,
-    "I64": torch.int64,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-    "F8_E8M0": torch.float8_e8m0fnu,
-}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPES = {code: getattr(torch, name) for name, code in ALL_CODES.items()}
+_NAMES = {getattr(torch, name): name for name in ALL_CODES}
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Lazy], dict[str, str]]:
@@ -64,14 +45,8 @@ def write_safetensors(path: Path, tensors: Mapping[str, Any], meter: Meter, **me
             raise ConversionError(f"safetensors cannot hold {name!r}, which is a {kind}. Export to torch.")
     # Falling element size keeps every tensor aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
-    at = 0
-    for name, tensor in ordered:
-        offsets = [at, at := at + tensor.nbytes]
-        header[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
+    entries = [(name, _NAMES[tensor.dtype], tensor.shape, tensor.nbytes) for name, tensor in ordered]
     with open(path, "wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.write(safetensors_header(entries, codes=ALL_CODES, metadata=metadata))
         for _, tensor in ordered:
             meter.copy(tensor, file)
