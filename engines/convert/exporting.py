@@ -17,7 +17,7 @@ import torch
 from engines.catalog.entries import list_entries, look_at
 from engines.config import Size
 from engines.convert.containers.files import local_path, read_json
-from engines.convert.containers.lazy import Lazy, Meter, Progress, replaced
+from engines.convert.containers.lazy import Lazy, Meter, Progress, from_ranges, replaced
 from engines.convert.containers.pickles import RefusedClass
 from engines.convert.errors import ConversionError
 from engines.convert.formats import colossalai, dcp, deepspeed, huggingface, peft, torch_file
@@ -315,10 +315,4 @@ def _as(dtype: Any, key: str, tensor: Lazy) -> Lazy:
             message = f"{printable(key)} has values beyond the range of fp16, which become infinite."
             warnings.warn(f"{message} bf16 would hold them.", CheckpointWarning, stacklevel=1)
 
-    def read() -> torch.Tensor:
-        result = torch.empty(tensor.shape, dtype=dtype)
-        read_range(0, result.view(-1))
-        return result
-
-    # A source that has no ranges would be read whole for each one.
-    return Lazy(tensor.shape, dtype, read, read_range if tensor.read_range else None)
+    return from_ranges(tensor.shape, dtype, read_range, in_parts=tensor.read_range is not None)

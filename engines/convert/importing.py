@@ -256,5 +256,5 @@ def _optimizer_step(optimizer: Any) -> int | None:
         return None
     holders = [*optimizer["state"].values(), *optimizer["param_groups"]]
     steps = [holder["step"] for holder in holders if isinstance(holder, dict) and "step" in holder]
-    counts = [step.read().max() if isinstance(step, Lazy) else step for step in steps if step is not None]
+    counts = [step.compute().max() if isinstance(step, Lazy) else step for step in steps if step is not None]
     return max(map(int, counts), default=None)

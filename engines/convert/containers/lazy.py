@@ -7,13 +7,15 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from types import UnionType
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from engines.errors import CorruptCheckpoint
 from engines.format.regions import strides
+from engines.state.sharded import Computed
 from engines.trees import map_leaves, walk
 
 Progress = Callable[[int, int], object]
@@ -21,12 +23,9 @@ _PART_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
-class Lazy:
-    """A tensor's description. One object under two keys is a tie."""
+class Lazy(Computed):
+    """A `Computed` tensor that may also be read in parts. One object under two keys is a tie."""
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    read: Callable[[], torch.Tensor]
     read_range: Callable[[int, torch.Tensor], None] | None = None
     """Fills a flat tensor with the elements from an index on, without reading the rest."""
 
@@ -42,7 +41,7 @@ class Lazy:
         if self.read_range is not None and out.dtype == self.dtype:
             self.read_range(start, out)
         else:
-            out.copy_(self.read().reshape(-1)[start : start + len(out)])
+            out.copy_(self.compute().reshape(-1)[start : start + len(out)])
 
     def __setstate__(self, state: object) -> None:
         # Unpicklers hand these out, and a pickle may set attributes of whatever it is given.
@@ -108,35 +107,57 @@ def in_file(
     return Lazy(shape, dtype, read, read_range if contiguous else None)
 
 
-def joined(shape: Sequence[int], parts: Sequence[tuple[Lazy, int, int]]) -> Lazy:
-    """A tensor made of flat ranges, each given as (tensor, start, count), laid end to end."""
-    shape, dtype = tuple(shape), parts[0][0].dtype
-    if sum(count for *_, count in parts) != math.prod(shape) or any(
-        count and start + count > part.numel for part, start, count in parts
+class Run(NamedTuple):
+    """Consecutive elements of a tensor."""
+
+    tensor: Lazy
+    start: int
+    length: int
+
+
+def joined(shape: Sequence[int], runs: Sequence[Run]) -> Lazy:
+    """A tensor made of runs that are laid end to end."""
+    shape, dtype = tuple(shape), runs[0].tensor.dtype
+    if sum(run.length for run in runs) != math.prod(shape) or any(
+        run.length and run.start + run.length > run.tensor.numel for run in runs
     ):
         raise ValueError(f"the ranks' partitions are too short for a tensor of shape {shape}")
 
     def read_range(first: int, out: torch.Tensor) -> None:
         at = -first
-        for part, start, count in parts:
-            low, high = max(at, 0), min(at + count, len(out))
+        for run in runs:
+            low, high = max(at, 0), min(at + run.length, len(out))
             if low < high:
-                part.fill(start + low - at, out[low:high])
-            at += count
+                run.tensor.fill(run.start + low - at, out[low:high])
+            at += run.length
+
+    return from_ranges(shape, dtype, read_range, in_parts=all(run.tensor.read_range for run in runs))
+
+
+def from_ranges(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    read_range: Callable[[int, torch.Tensor], None],
+    *,
+    in_parts: bool,
+) -> Lazy:
+    """`in_parts` is false where `read_range` reads its source whole each time."""
 
     def read() -> torch.Tensor:
         flat = fresh(math.prod(shape), dtype)
         read_range(0, flat)
         return flat.view(shape)
 
-    return Lazy(shape, dtype, read, read_range if all(part.read_range for part, *_ in parts) else None)
+    return Lazy(shape, dtype, read, read_range if in_parts else None)
 
 
-def held(tensor: torch.Tensor) -> Lazy:
-    return Lazy(tuple(tensor.shape), tensor.dtype, lambda: tensor)
+def held(tensor: torch.Tensor | Computed) -> Lazy:
+    if isinstance(tensor, Computed):
+        return tensor if isinstance(tensor, Lazy) else Lazy(tuple(tensor.shape), tensor.dtype, tensor.compute)
+    return Lazy(tuple(tensor.shape), tensor.dtype, tensor.detach)
 
 
-def replaced(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+def replaced(tree: Any, kind: type | UnionType, replace: Callable[[Any], Any]) -> Any:
     """A copy of `tree` with `replace(leaf)` for each leaf of type `kind`. Ties stay ties."""
     done: dict[int, Any] = {}
 
@@ -166,7 +187,7 @@ class Meter:
         self._add(0)
 
     def read(self, tensor: Lazy) -> torch.Tensor:
-        value = tensor.read()
+        value = tensor.compute()
         self._add(tensor.nbytes)
         return value
 

@@ -79,7 +79,7 @@ class Storage:
         if flags:
 
             def read() -> torch.Tensor:
-                value = plain.read().conj_physical() if flags.get("conj") else plain.read()
+                value = plain.compute().conj_physical() if flags.get("conj") else plain.compute()
                 return value.neg() if flags.get("neg") else value
 
             return Lazy(plain.shape, dtype, read)

@@ -145,7 +145,9 @@ def _unflatten(path: Path) -> dict[str, Any]:
         pickled = json.loads(metadata.get("non_tensor_keys", "[]"))
         optimizer: dict[str, Any] = {"state": {}}
         for key, tensor in tensors.items():
-            value = Unpickler(io.BytesIO(raw_bytes(tensor.read())), path).load() if key in pickled else tensor
+            value = (
+                Unpickler(io.BytesIO(raw_bytes(tensor.compute())), path).load() if key in pickled else tensor
+            )
             if key == "param_groups":
                 optimizer[key] = value
             else:

@@ -148,7 +148,7 @@ def _tensor(name: str, entry: dict[str, Any], chunks: dict[Any, _Place], folder:
                 if part.is_contiguous():
                     chunk.fill(0, part.view(-1))
                 else:
-                    part.copy_(chunk.read())
+                    part.copy_(chunk.compute())
         return whole
 
     return Lazy(shape, dtype, read_whole)
@@ -196,7 +196,7 @@ def _unflattened_optimizer(flat: dict[str, Any]) -> dict[str, Any]:
         parts[part].setdefault(name, {})[field] = value
     groups: dict[str, dict[str, Any]] = {}
     for name, settings in parts["param_groups"].items():
-        values = replaced(settings, Lazy, lambda tensor: tensor.read().tolist())
+        values = replaced(settings, Lazy, lambda tensor: tensor.compute().tolist())
         groups.setdefault(repr(sorted(values.items())), {**settings, "params": []})["params"].append(name)
     return {"state": parts["state"], "param_groups": list(groups.values()), "regrouped": True}
 

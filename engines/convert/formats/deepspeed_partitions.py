@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from engines.convert.containers.lazy import Lazy, joined
+from engines.convert.containers.lazy import Lazy, Run, joined
 from engines.convert.errors import ConversionError
 
 # Takes one parameter out of the ranks' flat vectors.
@@ -75,7 +75,7 @@ class _UnnamedMasters:
             for name, (weight, head) in self._free.items()
             if (weight.shape == flat.shape if alone else weight.numel <= flat.numel - at)
             and torch.equal(head, start[: len(head)].to(weight.dtype))
-            and torch.equal(weight.read().view(-1), _range(flat, at, weight.numel).to(weight.dtype))
+            and torch.equal(weight.compute().view(-1), _range(flat, at, weight.numel).to(weight.dtype))
         ]
         if not matches:
             raise ConversionError(
@@ -91,7 +91,7 @@ class _UnnamedMasters:
 
 
 def _range(tensor: Lazy, start: int, count: int) -> torch.Tensor:
-    return joined((count,), [(tensor, start, count)]).read()
+    return joined((count,), [Run(tensor, start, count)]).compute()
 
 
 def stage1_or_2(first: dict[str, Any], ranks: list[Any], with_state: bool, remarks: list[str]) -> Merged:
@@ -153,14 +153,16 @@ def interleaved(shape: Sequence[int], flats: Sequence[Lazy], at: int) -> Lazy:
     """A stage 3 parameter, whose equal parts start at `at` on every rank."""
     numel = math.prod(shape)
     share = -(-numel // len(flats))
-    return joined(shape, [(flat, at, max(min(share, numel - r * share), 0)) for r, flat in enumerate(flats)])
+    return joined(
+        shape, [Run(flat, at, max(min(share, numel - r * share), 0)) for r, flat in enumerate(flats)]
+    )
 
 
 def _stretch(shape: Sequence[int], at: int) -> _Cut:
     def cut(flats: Sequence[Lazy]) -> Lazy:
         parts, start, stop = [], at, at + math.prod(shape)
         for flat in flats:
-            parts.append((flat, max(start, 0), max(min(stop, flat.numel) - max(start, 0), 0)))
+            parts.append(Run(flat, max(start, 0), max(min(stop, flat.numel) - max(start, 0), 0)))
             start, stop = start - flat.numel, stop - flat.numel
         return joined(shape, parts)
 
@@ -174,7 +176,7 @@ def _cut_state(states: list[Any], masters: list[Lazy], cut: _Cut) -> dict[str, A
         if not isinstance(value, Lazy):
             result[key] = value
         elif value.shape == () and (key == "step" or masters[0].shape != ()):
-            result[key] = Lazy((), value.dtype, value.read)
+            result[key] = Lazy((), value.dtype, value.compute)
         # Masters are saved without the padding at their tail, and moments with it.
         elif value.dtype.is_floating_point and value.numel >= masters[0].numel:
             result[key] = cut([state[key] for state in states])
@@ -202,4 +204,4 @@ def _inner_optimizer(saved: dict[str, Any]) -> Any:
 def step_counts(saved: dict[str, Any]) -> list[float]:
     """Equal on all ranks of one save, and so a way to tell files that were mixed up."""
     steps = [state.get("step", 0) for state in _inner_optimizer(saved)["state"].values()]
-    return [float(step.read() if isinstance(step, Lazy) else step) for step in steps]
+    return [float(step.compute() if isinstance(step, Lazy) else step) for step in steps]

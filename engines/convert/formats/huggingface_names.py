@@ -101,7 +101,7 @@ def _inert(config: dict[str, Any]) -> dict[str, Any]:
 
 def _as_loaded(skeleton: Any, weights: dict[str, Any], imported: Imported) -> dict[str, Any]:
     """Let transformers rename and fuse, which takes memory for the whole model."""
-    tensors = replaced(weights, Lazy, lambda tensor: tensor.read())
+    tensors = replaced(weights, Lazy, lambda tensor: tensor.compute())
     # It casts every weight to one dtype, which must lose nothing.
     floats = {tensor.dtype for tensor in leaves(weights) if tensor.dtype.is_floating_point}
     widest = functools.reduce(torch.promote_types, floats) if floats else torch.float32
@@ -117,4 +117,4 @@ def _as_loaded(skeleton: Any, weights: dict[str, Any], imported: Imported) -> di
     if unused := sorted(report["unexpected_keys"]):
         imported.remarks.append(f"{type(skeleton).__name__} has no use for {printable(', '.join(unused))}.")
     loaded = {k: v for k, v in model.state_dict(keep_vars=True).items() if k not in report["missing_keys"]}
-    return dict(replaced(loaded, torch.Tensor, lambda tensor: held(tensor.detach())))
+    return dict(replaced(loaded, torch.Tensor, held))

@@ -98,7 +98,9 @@ def _saved_modules(weights: dict[str, Lazy], adapter: str, config: dict[str, Any
             for key, tensor in weights.items()
             if live[key] == key
             and not re.search(r"\.(original_module|base_layer)\.", key)
-            and any(tensor.shape == other.shape and tensor.read().equal(other.read()) for other in saved)
+            and any(
+                tensor.shape == other.shape and tensor.compute().equal(other.compute()) for other in saved
+            )
         ]
     return names
 

@@ -100,7 +100,7 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
     if len(scalers) == 1:
         state["loss_scale"] = from_grad_scaler(scalers[0])
     state |= {key: value for key, value in rest.items() if key not in state}
-    return Imported(state, int(step.read()) if isinstance(step, Lazy) else step)
+    return Imported(state, int(step.compute()) if isinstance(step, Lazy) else step)
 
 
 def from_grad_scaler(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _only(value: Any) -> Any:
 
 def _is_count(value: Any) -> bool:
     if isinstance(value, Lazy):
-        return value.numel == 1 and bool(value.read() >= 0)
+        return value.numel == 1 and bool(value.compute() >= 0)
     return type(value) is int and value >= 0
 
 
