@@ -21,8 +21,8 @@ from engines.convert.containers.lazy import Lazy, Meter, Progress, from_ranges, 
 from engines.convert.containers.pickles import RefusedClass
 from engines.convert.errors import ConversionError
 from engines.convert.formats import colossalai, dcp, deepspeed, huggingface, peft, torch_file
-from engines.convert.formats.source import Source, is_optimizer, is_state_dict
-from engines.convert.formats.target import Export
+from engines.convert.formats.interface import Export
+from engines.convert.formats.saved_dicts import Source, is_optimizer, is_state_dict
 from engines.convert.importing import read_source
 from engines.convert.publish import publishing
 from engines.errors import CheckpointWarning, ConfigError, printable

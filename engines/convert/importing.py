@@ -21,7 +21,7 @@ from engines.convert.containers.lazy import Lazy, Meter, Progress, leaves, repla
 from engines.convert.containers.values import without_records
 from engines.convert.errors import ConversionError
 from engines.convert.formats import colossalai, dcp, deepspeed, huggingface, peft, torch_file
-from engines.convert.formats.source import Imported, Source, is_optimizer, renamed_optimizer
+from engines.convert.formats.saved_dicts import Imported, Source, is_optimizer, renamed_optimizer
 from engines.errors import (
     CheckpointError,
     CheckpointNotFound,

@@ -21,8 +21,14 @@ from engines.convert.containers.torch_archive import read_archive, write_archive
 from engines.convert.containers.values import plain_data
 from engines.convert.errors import ConversionError
 from engines.convert.formats.huggingface import read_configs, write_configs
-from engines.convert.formats.source import Imported, Source, is_optimizer, is_state_dict, renamed_optimizer
-from engines.convert.formats.target import Export
+from engines.convert.formats.interface import Export
+from engines.convert.formats.saved_dicts import (
+    Imported,
+    Source,
+    is_optimizer,
+    is_state_dict,
+    renamed_optimizer,
+)
 from engines.errors import CheckpointNotFound, ConfigError, CorruptCheckpoint, printable
 
 _MIB = 1 << 20

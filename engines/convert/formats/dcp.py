@@ -21,8 +21,8 @@ from engines.convert.containers.shards import pack, size_of
 from engines.convert.containers.torch_archive import read_archive
 from engines.convert.containers.values import plain_data
 from engines.convert.errors import ConversionError
-from engines.convert.formats.source import Imported, Source, from_saved_dict, is_optimizer
-from engines.convert.formats.target import Export
+from engines.convert.formats.interface import Export
+from engines.convert.formats.saved_dicts import Imported, Source, from_saved_dict, is_optimizer
 from engines.errors import CheckpointWarning, CorruptCheckpoint, printable
 from engines.format.regions import Box
 from engines.torch_private import dcp_flatten, dcp_place

@@ -16,7 +16,7 @@ from engines.convert.errors import ConversionError
 from engines.convert.formats import deepspeed_partitions as partitions
 from engines.convert.formats import peft
 from engines.convert.formats.huggingface import read_configs
-from engines.convert.formats.source import RESERVED_KEYS, Imported, Source
+from engines.convert.formats.saved_dicts import RESERVED_KEYS, Imported, Source
 from engines.errors import CorruptCheckpoint, printable
 
 _CLASSES = (

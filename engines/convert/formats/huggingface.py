@@ -15,8 +15,8 @@ from engines.convert.containers.shards import is_index, pack, read_weights, size
 from engines.convert.containers.torch_archive import read_archive
 from engines.convert.errors import ConversionError
 from engines.convert.formats import huggingface_names as names
-from engines.convert.formats.source import Imported, Source, from_grad_scaler
-from engines.convert.formats.target import Export
+from engines.convert.formats.interface import Export
+from engines.convert.formats.saved_dicts import Imported, Source, from_grad_scaler
 from engines.errors import CheckpointWarning, ConfigError
 
 _CONFIGS = {"hf_config": "config.json", "generation_config": "generation_config.json"}

@@ -17,8 +17,8 @@ from engines.convert.containers.safetensors_file import write_safetensors
 from engines.convert.containers.shards import read_weights, size_of
 from engines.convert.errors import ConversionError
 from engines.convert.formats.huggingface import read_trainer_files
-from engines.convert.formats.source import Imported, Source, is_optimizer
-from engines.convert.formats.target import Export
+from engines.convert.formats.interface import Export
+from engines.convert.formats.saved_dicts import Imported, Source, is_optimizer
 from engines.errors import CheckpointWarning, printable
 
 CONFIG = "adapter_config.json"

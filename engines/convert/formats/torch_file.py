@@ -8,8 +8,8 @@ from engines.convert.containers.lazy import leaves
 from engines.convert.containers.shards import read_weights, size_of
 from engines.convert.containers.torch_archive import write_archive
 from engines.convert.containers.values import plain_data
-from engines.convert.formats.source import Imported, Source, from_saved_dict
-from engines.convert.formats.target import Export
+from engines.convert.formats.interface import Export
+from engines.convert.formats.saved_dicts import Imported, Source, from_saved_dict
 
 
 def detect(path: Path) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from engines.convert.containers.lazy import Meter
 from engines.convert.errors import ConversionError
-from engines.convert.formats.source import is_state_dict
+from engines.convert.formats.saved_dicts import is_state_dict
 from engines.errors import printable
 from engines.state.stored import Stored
 
