@@ -8,6 +8,8 @@ import secrets
 from dataclasses import replace
 from typing import Any
 
+from pydantic import ValidationError
+
 from engines.catalog.debris import remove_checkpoint
 from engines.catalog.entries import Entry, list_entries
 from engines.catalog.lease import Lease, check_lease
@@ -15,7 +17,7 @@ from engines.catalog.retention import Retention, marked_damaged
 from engines.cli.listing import describe
 from engines.cli.output import FOUND, OK, Output, Styled, counted, size
 from engines.cli.places import find_all, is_url, require_folder, storage_options
-from engines.config import CheckpointConfig, load_config
+from engines.config import CheckpointConfig, KeepBest, load_config
 from engines.errors import CheckpointError, ConfigError, CorruptCheckpoint, DirectoryInUse
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
@@ -65,13 +67,15 @@ def _config(args: argparse.Namespace) -> CheckpointConfig:
         if args.keep_best is None and config.keep_best is None:
             raise ConfigError("--best-mode and --best-count need --keep-best METRIC.")
         same_metric = config.keep_best and args.keep_best in (None, config.keep_best.metric)
-        keys["keep_best"] = (dict(config.keep_best or ()) if same_metric else {}) | best
-    try:
-        return load_config(config, checkpoint=keys).checkpoint
-    except ConfigError as error:
-        if "lowest or the highest" not in str(error):
-            raise
-        raise ConfigError(f"Say which {args.keep_best} is best, with --best-mode min or max.") from None
+        keys["keep_best"] = best = (dict(config.keep_best or ()) if same_metric else {}) | best
+        if "mode" not in best:
+            try:
+                KeepBest.model_validate(args.keep_best)
+            except ValidationError:
+                raise ConfigError(
+                    f"Say which {args.keep_best} is best, with --best-mode min or max."
+                ) from None
+    return load_config(config, checkpoint=keys).checkpoint
 
 
 def _given(**values: Any) -> dict[str, Any]:
