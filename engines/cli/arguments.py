@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from engines.cli.output import FAILED, plain
@@ -24,6 +24,20 @@ class _Version(argparse.Action):
 
         print("zero-ckpt", version("zero-ckpt"))
         parser.exit()
+
+
+class _ExportFormats:
+    """Listing the formats imports torch, so a name is only looked up here. The export judges it."""
+
+    def __contains__(self, name: object) -> bool:
+        from engines.entry_points import FORMATS_GROUP, registered
+
+        return name in registered(FORMATS_GROUP)
+
+    def __iter__(self) -> Iterator[str]:
+        from engines.convert import EXPORT_FORMATS
+
+        return iter(EXPORT_FORMATS)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -137,7 +151,8 @@ def _import(sub: argparse.ArgumentParser) -> None:
 def _export(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("path", metavar="CKPT", help=f"{_CHECKPOINT}, or a DeepSpeed or DCP folder")
     sub.add_argument("out", metavar="OUT", help="a local folder, or for torch a file")
-    sub.add_argument("--to", required=True, choices=["hf", "peft", "torch", "colossalai", "dcp"])
+    # Set afterwards, since argparse would go through the choices for every command.
+    sub.add_argument("--to", required=True).choices = _ExportFormats()
     sub.add_argument("--dtype", help="cast the model's floating-point tensors, such as to bf16")
     sub.add_argument("--max-shard-size", metavar="SIZE", help="such as 2GB")
     sub.add_argument("--prefix", help="ColossalAI's file prefix, or Hugging Face's variant")

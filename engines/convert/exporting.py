@@ -16,23 +16,27 @@ import torch
 
 from engines.catalog.entries import list_entries, look_at
 from engines.config import Size
-from engines.convert.containers.files import local_path, read_json
+from engines.convert.containers.files import local_path
 from engines.convert.containers.lazy import Lazy, Meter, Progress, from_ranges, replaced
 from engines.convert.containers.pickles import RefusedClass
 from engines.convert.errors import ConversionError
-from engines.convert.formats import colossalai, dcp, deepspeed, huggingface, peft, torch_file
-from engines.convert.formats.interface import Export
-from engines.convert.formats.saved_dicts import Source, is_optimizer, is_state_dict
+from engines.convert.formats.interface import (
+    Export,
+    Exporter,
+    ExportOptions,
+    GivenConfig,
+    Source,
+    is_state_dict,
+)
 from engines.convert.importing import read_source
 from engines.convert.publish import publishing
+from engines.convert.registry import exporters, importers, load_exporter
 from engines.errors import CheckpointWarning, ConfigError, printable
 from engines.format.names import MANIFEST, parse
 from engines.reader.checkpoint import Checkpoint, open_checkpoint
 from engines.state.stored import Stored
 from engines.storage.resolve import resolve
 
-_WRITERS = {"hf": huggingface, "peft": peft, "torch": torch_file, "colossalai": colossalai, "dcp": dcp}
-EXPORT_FORMATS = tuple(_WRITERS)
 _DTYPES = {
     name: dtype
     for dtype, names in {
@@ -55,17 +59,6 @@ class ExportResult:
     """The files that were written, relative to `path`, or its own name where it is one file."""
 
 
-@dataclass(frozen=True)
-class Options:
-    to: str
-    dtype: torch.dtype | None
-    max_shard_size: int | None
-    prefix: str | None
-    notes: dict[str, Any]
-    safetensors: bool
-    sharded: bool
-
-
 def export_checkpoint(
     checkpoint: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -74,7 +67,7 @@ def export_checkpoint(
     dtype: torch.dtype | str | None = None,
     max_shard_size: int | str | None = None,
     prefix: str | None = None,
-    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    config: GivenConfig | None = None,
     model: str | None = None,
     safetensors: bool | None = None,
     sharded: bool = True,
@@ -87,7 +80,7 @@ def export_checkpoint(
 
     Args:
         to: `hf` or `peft` for the weights, `colossalai` for weights and optimizer, `torch` (one file) or
-            `dcp` for the whole state.
+            `dcp` for the whole state, or a format that an add-on has installed.
         dtype: Cast the model's floating-point tensors, such as to `"bf16"`. By default they are as stored.
         max_shard_size: Such as `"2GB"`. By default the reading library's own.
         prefix: ColossalAI's file prefix, or Hugging Face's variant.
@@ -97,25 +90,33 @@ def export_checkpoint(
         storage_options: For a `checkpoint` that is a URL.
         progress: Called with the bytes done and the bytes in all.
     """
-    options = checked_options(to, dtype, max_shard_size, prefix, config, safetensors, sharded)
-    return export(checkpoint, local_path(out, "The output"), options, model, storage_options, progress)
+    options = checked_options(
+        to,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        prefix=prefix,
+        config=config,
+        safetensors=safetensors,
+        sharded=sharded,
+    )
+    path = local_path(out, "The output")
+    return export(checkpoint, path, options, model=model, storage_options=storage_options, progress=progress)
 
 
 def export(
     checkpoint: str | os.PathLike[str],
     out: Path,
-    options: Options,
+    options: ExportOptions,
+    *,
     model: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> ExportResult:
-    writer, meter = _WRITERS[options.to], Meter(progress)
-    whole_state = options.to in ("torch", "dcp")
+    exporter, meter = load_exporter(options.to), Meter(progress)
+    whole_state = exporter.holds == "whole state"
     _refuse_to_damage(out)
-    with _opened(checkpoint, storage_options, options.to, model) as (state, all_notes, omitted, step):
+    with _opened(checkpoint, storage_options, exporter, model) as (state, all_notes, omitted, step):
         key = _model_key(state, model)
-        if options.to in ("colossalai", "peft"):
-            _find_optimizer(state, options.to)
         notes = {**all_notes.get(key, {}), **options.notes}
         if key is not None:
             state[key if whole_state else "model"] = _cast(state[key], options.dtype)
@@ -130,10 +131,18 @@ def export(
                 f"The checkpoint was saved with trainable_only, and lacks {printable(', '.join(lacking))}."
             )
             warnings.warn(message, CheckpointWarning, stacklevel=3)
-        owned = colossalai.owned_unsharded if writer is colossalai and not options.sharded else writer.owned
-        with publishing(out, owned(options.prefix)) as staged:
-            shape = (options.max_shard_size, options.prefix, options.safetensors, options.sharded)
-            writer.write(Export(state, notes, omitted.get(key, {}), staged, meter, *shape))
+        owned = exporter.owned(options) if exporter.owned else ""
+        with publishing(out, None if exporter.one_file else owned) as staged:
+            exporter.write(
+                Export(
+                    state=state,
+                    notes=notes,
+                    omitted=omitted.get(key, {}),
+                    out=staged,
+                    options=options,
+                    meter=meter,
+                )
+            )
             files = sorted(file for file in [staged, *staged.rglob("*")] if file.is_file())
             names = tuple(out.name if file == staged else str(file.relative_to(staged)) for file in files)
             nbytes = sum(file.stat().st_size for file in files)
@@ -146,20 +155,6 @@ def _refuse_to_damage(out: Path) -> None:
         raise ConfigError(f"{out} is the name of a checkpoint's own file. Choose another path.")
 
 
-def _find_optimizer(state: dict[Any, Any], to: str) -> None:
-    """Put a lone optimizer under the usual key."""
-    found = [key for key, value in state.items() if is_optimizer(value)]
-    if "optimizer" in found:
-        return
-    if len(found) == 1:
-        state["optimizer"] = state[found[0]]
-    elif found and to == "colossalai":
-        message = (
-            f"The export has no optimizer: there are several, {printable(found)}, and none is 'optimizer'."
-        )
-        warnings.warn(message, CheckpointWarning, stacklevel=4)
-
-
 class _Opened(NamedTuple):
     state: dict[Any, Any]
     notes: Mapping[str, Mapping[str, Any]]
@@ -170,38 +165,47 @@ class _Opened(NamedTuple):
 
 @contextmanager
 def _opened(
-    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None, to: str, model: str | None
+    path: str | os.PathLike[str],
+    storage_options: Mapping[str, Any] | None,
+    exporter: Exporter,
+    model: str | None,
 ) -> Iterator[_Opened]:
     location = resolve(path, storage_options)
     if not location.remote and os.path.isfile(location.path()):
         raise ConversionError(f"{location.path()} is a file. Import it, and export the result.")
-    entries = [] if look_at(location) else list_entries(location)
+    entries = [] if (own := look_at(location)) else list_entries(location)
     # Damage is an error here: an export of an older checkpoint would pass for the newest.
     if entries and entries[-1].problem is not None:
         raise entries[-1].problem
     folder = Path(location.path())
-    if entries or location.remote or not (deepspeed.detect(folder) or dcp.detect(folder)):
-        if not (entries or location.remote or look_at(location)):
-            _refuse_named_folders(folder)
-        with Checkpoint(entries[-1].folder) if entries else open_checkpoint(path, storage_options) as opened:
-            yield _as_lazy(opened)
-        return
-    moved = model if dcp.detect(folder) and model != "model" else None
+    if not (entries or own or location.remote):
+        for importer in importers().values():
+            if importer.exportable and importer.detect(Source(path=folder)):
+                yield _foreign(
+                    folder, exporter, model if "model" in importer.options and model != "model" else None
+                )
+                return
+        _refuse_named_folders(folder)
+    with Checkpoint(entries[-1].folder) if entries else open_checkpoint(path, storage_options) as opened:
+        yield _as_lazy(opened)
+
+
+def _foreign(folder: Path, exporter: Exporter, moved: str | None) -> _Opened:
     try:
-        _, imported = read_source(Source(folder, moved, None, None, to == "hf", ()))
+        _, imported = read_source(Source(path=folder, model=moved, weights_only=exporter.holds == "weights"))
     except RefusedClass as error:
         raise ConversionError(
             f"{error} That is an option of import: import first, and export the result."
         ) from None
-    if to != "peft" and (lost := [part for part in imported.lacks if "weights" in part]):
-        warnings.warn(f"{folder} lacks {'; '.join(lost)}.", CheckpointWarning, stacklevel=5)
+    if exporter.holds != "adapters" and (lost := [part for part in imported.lacks if "weights" in part]):
+        warnings.warn(f"{folder} lacks {'; '.join(lost)}.", CheckpointWarning, stacklevel=6)
     state = imported.state
     if moved is not None:
         # The reader has put the chosen model under the usual key.
         state[moved] = state.pop("model")
         if "source_model" in state:
             state["model"] = state.pop("source_model")
-    yield _Opened(state, {"model": imported.notes}, {}, imported.step)
+    return _Opened(state, {"model": imported.notes}, {}, imported.step)
 
 
 def _refuse_named_folders(directory: Path) -> None:
@@ -232,15 +236,15 @@ def _as_lazy(opened: Checkpoint) -> _Opened:
 
 def checked_options(
     to: str,
+    *,
     dtype: torch.dtype | str | None = None,
     max_shard_size: int | str | None = None,
     prefix: str | None = None,
-    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    config: GivenConfig | None = None,
     safetensors: bool | None = None,
     sharded: bool = True,
-) -> Options:
-    if to not in _WRITERS:
-        raise ConfigError(f"Cannot export to {to!r}. The formats are {', '.join(_WRITERS)}.")
+) -> ExportOptions:
+    exporter = load_exporter(to)
     cast = None if dtype is None else _DTYPES.get(str(dtype).lower().removeprefix("torch."))
     if dtype is not None and cast is None:
         raise ConfigError(f"dtype is {dtype!r}, but must be one of fp32, bf16, fp16 and fp64.")
@@ -252,38 +256,34 @@ def checked_options(
         ) from None
     if prefix is not None and not re.fullmatch(r"[\w-]+(\.[\w-]+)*", prefix):
         raise ConfigError(f"prefix is {prefix!r}, but must be part of a file name, such as ema.")
-    for name, given, formats in (
-        ("prefix", prefix is not None, ("hf", "colossalai")),
-        ("config", config is not None, ("hf", "peft", "colossalai")),
-        ("safetensors", safetensors is True, ("hf", "peft", "colossalai")),
-        ("safetensors=False", safetensors is False, ("torch", "colossalai", "dcp")),
-        ("sharded=False", not sharded, ("torch", "peft", "colossalai")),
-    ):
-        if given and to not in formats:
-            raise ConfigError(f"{name} applies to {', '.join(formats)}, and not to {to}.")
-    if limit is not None and (to in ("torch", "peft") or not sharded):
+    given = {
+        "prefix": prefix is not None,
+        "config": config is not None,
+        "safetensors": safetensors is True,
+        "safetensors=False": safetensors is False,
+        "sharded=False": not sharded,
+    }
+    for option in given:
+        if given[option] and not _heeds(exporter, option):
+            others = [name for name, other in exporters().items() if _heeds(other, option)]
+            raise ConfigError(f"{option} applies to {', '.join(others)}, and not to {to}.")
+    if limit is not None and not (sharded and _heeds(exporter, "max_shard_size")):
         message = f"max_shard_size has no effect: this export to {to} is not sharded."
         warnings.warn(message, CheckpointWarning, stacklevel=3)
-    return Options(to, cast, limit, prefix, _given_notes(config, to), bool(safetensors), sharded)
-
-
-def _given_notes(config: str | os.PathLike[str] | Mapping[str, Any] | None, to: str) -> dict[str, Any]:
-    if config is None:
-        return {}
-    name, field = (peft.CONFIG, "peft_type") if to == "peft" else ("config.json", "model_type")
-    beside = {}
-    if not isinstance(config, Mapping):
-        path = local_path(config, "config")
-        if path.is_dir():
-            path, beside = path / name, huggingface.read_configs(path)
-        if not path.is_file():
-            raise ConfigError(f"config is {path}, which does not exist.")
-        config = read_json(path)
-    if field not in config:
-        raise ConfigError(f"config has no {field}, so it is not the {name} of a model.")
-    return (
-        {"peft_config": {"default": dict(config)}} if to == "peft" else {**beside, "hf_config": dict(config)}
+    notes = exporter.read_config(config) if config is not None and exporter.read_config else {}
+    return ExportOptions(
+        to=to,
+        dtype=cast,
+        max_shard_size=limit,
+        prefix=prefix,
+        notes=notes,
+        safetensors=bool(safetensors),
+        sharded=sharded,
     )
+
+
+def _heeds(exporter: Exporter, option: str) -> bool:
+    return exporter.read_config is not None if option == "config" else option in exporter.options
 
 
 def _model_key(state: dict[Any, Any], chosen: str | None) -> Any:
@@ -300,7 +300,7 @@ def _cast(model: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
     for key, tensor in model.items():
         # bitsandbytes keeps its fp32 scales under the quantized weight's key, or as SCB.
         scale = key.rpartition(".")[0] in model or key.endswith(".SCB")
-        if isinstance(tensor, Lazy) and huggingface.is_plain_float(tensor) and not scale:
+        if isinstance(tensor, Lazy) and tensor.is_plain_float and not scale:
             casts.setdefault(id(tensor), tensor if dtype in (None, tensor.dtype) else _as(dtype, key, tensor))
     return {key: casts.get(id(value), value) for key, value in model.items()}
 

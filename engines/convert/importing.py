@@ -17,11 +17,17 @@ import torch
 from engines.catalog.entries import Entry, list_entries
 from engines.checkpointer.front import Checkpointer
 from engines.convert.containers.files import local_path, parsing
-from engines.convert.containers.lazy import Lazy, Meter, Progress, leaves, replaced
+from engines.convert.containers.lazy import Lazy, Meter, Progress, held, leaves, replaced
 from engines.convert.containers.values import without_records
 from engines.convert.errors import ConversionError
-from engines.convert.formats import colossalai, dcp, deepspeed, huggingface, peft, torch_file
-from engines.convert.formats.saved_dicts import Imported, Source, is_optimizer, renamed_optimizer
+from engines.convert.formats.interface import (
+    Imported,
+    Importer,
+    Source,
+    is_optimizer,
+)
+from engines.convert.formats.saved_dicts import renamed_optimizer
+from engines.convert.registry import importers
 from engines.errors import (
     CheckpointError,
     CheckpointNotFound,
@@ -30,21 +36,13 @@ from engines.errors import (
     SaveFailed,
     printable,
 )
+from engines.format.names import MANIFEST, parse
 from engines.reader.checkpoint import Checkpoint
 from engines.state.sharded import Computed
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
 from engines.torch_private import WRAPPER_KEY_PARTS
 
-# In order of detection. Trainer puts DeepSpeed's files beside Hugging Face's, which have no masters.
-_READERS = {
-    "torch": torch_file,
-    "deepspeed": deepspeed,
-    "dcp": dcp,
-    "peft": peft,
-    "hf": huggingface,
-    "colossalai": colossalai,
-}
 _LARGE_TENSOR = 160 << 20
 
 
@@ -91,8 +89,14 @@ def import_checkpoint(
     if weights_only and optimizer is not None:
         raise ConfigError("weights_only leaves the optimizer out, so it cannot go with optimizer=.")
     classes = [ignore_classes] if isinstance(ignore_classes, str) else list(ignore_classes)
-    names = [None if name is None else os.fspath(name) for name in (model, optimizer)]
-    options = Source(local_path(source, "The source"), names[0], names[1], prefix, weights_only, classes)
+    options = Source(
+        path=local_path(source, "The source"),
+        model=None if model is None else os.fspath(model),
+        optimizer=None if optimizer is None else os.fspath(optimizer),
+        prefix=prefix,
+        weights_only=weights_only,
+        ignore_classes=classes,
+    )
     kind, imported = read_source(options)
     step = (imported.step or 0) if step is None else step
     sizes = [tensor.nbytes for tensor in set(leaves(imported.state))]
@@ -178,9 +182,19 @@ def read_source(source: Source) -> tuple[str, Imported]:
         if any(place.exists() for place in places):
             source = dataclasses.replace(source, path=source.path.parent, model=source.path.name)
     with parsing(source.path, "a checkpoint"):
-        kind = _detect(source)
+        kind, importer = _detect(source)
+    for option in ("model", "optimizer", "prefix"):
+        if getattr(source, option) is not None and option not in importer.options:
+            raise ConfigError(
+                f"{source.path} is {importer.what}, to which the option {option} does not apply."
+            )
     with parsing(source.path, f"a {kind} checkpoint"):
-        imported: Imported = _READERS[kind].read(source)
+        imported = importer.read(source)
+        if not isinstance(imported.state.get("model"), dict):
+            raise ConversionError(
+                f'The format "{kind}" gave no dict of weights under "model" for {source.path}.'
+            )
+        imported.state = replaced(imported.state, torch.Tensor | Computed, held)
         _name_plainly(imported.state)
         if imported.step is None:
             imported.step = _optimizer_step(imported.state.get("optimizer"))
@@ -199,26 +213,24 @@ def read_source(source: Source) -> tuple[str, Imported]:
     return kind, imported
 
 
-def _detect(source: Source) -> str:
+def _detect(source: Source) -> tuple[str, Importer]:
     path = source.path
     if not path.exists():
         raise CheckpointNotFound(f"{path} does not exist.")
-    if any(path.glob("step-*/manifest.json")) or any(path.glob("*-rank00000*")):
+    if any(path.glob(f"step-*/{MANIFEST}")) or any(parse(file.name) for file in path.glob("*")):
         raise ConversionError(f"{path} is in this library's format already. Resume from it, or export it.")
-    named = source.model is not None or source.optimizer is not None
-    if path.is_dir() and named and not dcp.detect(path) and not deepspeed.detect(path):
-        return "colossalai"
-    kind = next((name for name, reader in _READERS.items() if reader.detect(path)), None)
-    if kind in (None, "colossalai") and (runs := sorted(path.glob("checkpoint-*/"))):
+    known = importers()
+    for name, importer in known.items():
+        if importer.detect(source):
+            return name, importer
+    if runs := sorted(path.glob("checkpoint-*/")):
         raise ConversionError(
             f"{path} is a folder of checkpoints. Give one as the source, such as {runs[-1]}."
         )
-    if kind is None:
-        raise CheckpointNotFound(
-            f"{path} holds no checkpoint of DeepSpeed, ColossalAI, DCP, torch.save, Hugging Face or PEFT. "
-            f"It holds: {printable(', '.join(sorted(os.listdir(path)))) or 'nothing'}."
-        )
-    return kind
+    raise CheckpointNotFound(
+        f"{path} holds no checkpoint of a known format ({', '.join(sorted(known))}). "
+        f"It holds: {printable(', '.join(sorted(os.listdir(path)))) or 'nothing'}."
+    )
 
 
 def _name_plainly(state: dict[Any, Any]) -> None:

@@ -23,8 +23,9 @@ from engines.catalog.liveness import Identity, polls
 from engines.config import CheckpointConfig
 from engines.convert.containers.files import local_path
 from engines.convert.errors import ConversionError
-from engines.convert.exporting import Options, checked_options, export
+from engines.convert.exporting import checked_options, export
 from engines.convert.formats import peft
+from engines.convert.formats.interface import ExportOptions as Options
 from engines.convert.publish import check_kind, claimed, scratch_beside
 from engines.errors import ConfigError, SaveFailed
 from engines.ranks.team import Team, team_of

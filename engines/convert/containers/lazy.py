@@ -37,6 +37,11 @@ class Lazy(Computed):
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
+    @property
+    def is_plain_float(self) -> bool:
+        """One-byte floats are quantized, and mean nothing without their scales."""
+        return self.dtype.is_floating_point and self.dtype.itemsize > 1
+
     def fill(self, start: int, out: torch.Tensor) -> None:
         if self.read_range is not None and out.dtype == self.dtype:
             self.read_range(start, out)

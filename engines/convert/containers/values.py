@@ -15,7 +15,7 @@ from engines.convert.containers.lazy import Lazy, held
 from engines.convert.containers.pickles import Record, Storage, numpy_array
 from engines.errors import CheckpointWarning, printable
 from engines.state.sharded import PerRank
-from engines.trees import DROP, KeyPath, map_paths
+from engines.trees import DROP, KeyPath, is_container, map_paths
 
 _SCALARS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size, Lazy)
 _PLAIN_CONTAINERS = (dict, collections.OrderedDict, collections.Counter, list, tuple)
@@ -33,7 +33,12 @@ def without_records(state: dict[Any, Any], dropped: list[str]) -> dict[Any, Any]
             return DROP
         return value
 
-    return dict(map_paths(state, convert))
+    def enter(node: Any) -> bool:
+        if isinstance(node, collections.OrderedDict | collections.Counter):
+            vars(node).clear()  # A pickle may have set attributes on it, which could hold anything.
+        return is_container(node)
+
+    return dict(map_paths(state, convert, enter))
 
 
 def plain_data(state: dict[Any, Any]) -> dict[Any, Any]:

@@ -6,6 +6,7 @@ import io
 import json
 import pickle
 import re
+import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -20,16 +21,20 @@ from engines.convert.containers.shards import is_index, pack, read_indexed, read
 from engines.convert.containers.torch_archive import read_archive, write_archive
 from engines.convert.containers.values import plain_data
 from engines.convert.errors import ConversionError
-from engines.convert.formats.huggingface import read_configs, write_configs
-from engines.convert.formats.interface import Export
-from engines.convert.formats.saved_dicts import (
+from engines.convert.formats.huggingface import read_config, read_configs, write_configs
+from engines.convert.formats.interface import (
+    Export,
+    Exporter,
+    ExportOptions,
+    Format,
     Imported,
+    Importer,
     Source,
     is_optimizer,
     is_state_dict,
-    renamed_optimizer,
 )
-from engines.errors import CheckpointNotFound, ConfigError, CorruptCheckpoint, printable
+from engines.convert.formats.saved_dicts import renamed_optimizer
+from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, CorruptCheckpoint, printable
 
 _MIB = 1 << 20
 _SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".safetensors", "")
@@ -37,10 +42,14 @@ _SHARD = r".*-\d{5}(-of-\d{5})?\.\w+"
 _GROUPS = "pytorch_optim_group.bin"
 
 
-def detect(path: Path) -> bool:
-    return any(
-        is_index(file) or file.suffix in _SUFFIXES[:-1] or file.name in ("model", "optimizer")
-        for file in _files(path)
+def detect(source: Source) -> bool:
+    """Its files may have any names, so this takes what no other format has, but for a Trainer's output."""
+    return source.names_parts or (
+        not any(source.path.glob("checkpoint-*/"))
+        and any(
+            is_index(file) or file.suffix in _SUFFIXES[:-1] or file.name in ("model", "optimizer")
+            for file in _files(source.path)
+        )
     )
 
 
@@ -162,28 +171,31 @@ def _unflatten(path: Path) -> dict[str, Any]:
         return optimizer
 
 
-def owned(prefix: str | None) -> str:
+def owned(options: ExportOptions) -> str:
     # Both kinds of file go stale, since ColossalAI refuses a folder with two indexes.
-    tag = re.escape(f".{prefix}") if prefix else ""
+    tag = re.escape(f".{options.prefix}") if options.prefix else ""
     stems = "(model/(pytorch_model|model)|optimizer/(pytorch_optim|optimizer))"
-    return (
+    shards = (
         rf"{stems}({tag}-\d{{5}}\.(bin|safetensors)|\.(bin|safetensors)\.index{tag}\.json)"
         rf"|optimizer/pytorch_optim_group{tag}\.bin"
     )
-
-
-def owned_unsharded(prefix: str | None) -> str:
-    """An earlier export's optimizer must not stay beside a new model."""
-    return f"{owned(prefix)}|{re.escape(with_prefix('optimizer.', prefix))}(bin|safetensors)"
+    # An earlier export's optimizer must not stay beside a new model.
+    return shards if options.sharded else rf"{shards}|optimizer{tag}\.(bin|safetensors)"
 
 
 def write(export: Export) -> None:
-    model, optimizer = export.model(), export.state.get("optimizer")
-    optimizer = _numbered(plain_data(optimizer)) if is_optimizer(optimizer) else None
+    model, optimizer = export.model(), export.optimizer()
+    if optimizer is not None:
+        optimizer = _numbered(plain_data(optimizer))
+    elif found := [key for key, value in export.state.items() if is_optimizer(value)]:
+        message = (
+            f"The export has no optimizer: there are several, {printable(found)}, and none is 'optimizer'."
+        )
+        warnings.warn(message, CheckpointWarning, stacklevel=4)
     export.meter.expect(size_of([model, optimizer]))
-    write_model = write_safetensors if export.safetensors else write_archive
-    if export.sharded:
-        stem = "model.safetensors" if export.safetensors else "pytorch_model.bin"
+    write_model = write_safetensors if export.options.safetensors else write_archive
+    if export.options.sharded:
+        stem = "model.safetensors" if export.options.safetensors else "pytorch_model.bin"
         _write_shards(export, "model", stem, model, write_model, size_of)
         write_configs(export.out / "model", export.notes, model)
     else:
@@ -193,7 +205,9 @@ def write(export: Export) -> None:
 
 
 def _whole_name(role: str, export: Export) -> str:
-    return with_prefix(f"{role}.{'safetensors' if export.safetensors else 'bin'}", export.prefix)
+    return with_prefix(
+        f"{role}.{'safetensors' if export.options.safetensors else 'bin'}", export.options.prefix
+    )
 
 
 def _numbered(optimizer: dict[str, Any]) -> dict[str, Any]:
@@ -203,13 +217,13 @@ def _numbered(optimizer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write_optimizer(export: Export, optimizer: dict[str, Any]) -> None:
-    if not export.sharded:
-        write_whole = _write_flattened if export.safetensors else write_archive
+    if not export.options.sharded:
+        write_whole = _write_flattened if export.options.safetensors else write_archive
         write_whole(export.out / _whole_name("optimizer", export), optimizer, export.meter)
         return
 
     def write_shard(path: Path, state: dict[Any, Any], meter: Meter) -> None:
-        if export.safetensors:
+        if export.options.safetensors:
             _write_flattened(path, {"state": state}, meter)
         else:
             write_archive(path, state, meter)
@@ -217,8 +231,8 @@ def _write_optimizer(export: Export, optimizer: dict[str, Any]) -> None:
     def size(state: dict[str, Any]) -> int:
         return size_of([value for name, value in state.items() if name != "step"])
 
-    stem = "optimizer.safetensors" if export.safetensors else "pytorch_optim.bin"
-    groups = with_prefix(_GROUPS, export.prefix)
+    stem = "optimizer.safetensors" if export.options.safetensors else "pytorch_optim.bin"
+    groups = with_prefix(_GROUPS, export.options.prefix)
     _write_shards(export, "optimizer", stem, optimizer["state"], write_shard, size, param_groups=groups)
     write_archive(export.out / "optimizer" / groups, optimizer["param_groups"], export.meter)
 
@@ -234,14 +248,14 @@ def _write_shards(
 ) -> None:
     folder = export.out / role
     folder.mkdir()
-    base, _, extension = with_prefix(stem, export.prefix).rpartition(".")
+    base, _, extension = with_prefix(stem, export.options.prefix).rpartition(".")
     places: dict[str, str] = {}
-    for number, shard in enumerate(pack(entries, export.max_shard_size or 1024 * _MIB, size), 1):
+    for number, shard in enumerate(pack(entries, export.options.max_shard_size or 1024 * _MIB, size), 1):
         name = f"{base}-{number:05d}.{extension}"
         write_shard(folder / name, shard, export.meter)
         places |= {str(key): name for key in shard}
     metadata["total_size"] = sum(map(size, entries.values())) / _MIB
-    index = with_prefix(f"{stem}.index.json", export.prefix)
+    index = with_prefix(f"{stem}.index.json", export.options.prefix)
     write_json(folder / index, {"metadata": metadata, "weight_map": places})
 
 
@@ -260,3 +274,21 @@ def _write_flattened(path: Path, optimizer: dict[str, Any], meter: Meter) -> Non
             raise ConversionError(f"The optimizer's {key} has tensors inside it. Export without safetensors.")
         flat[key] = held(torch.frombuffer(bytearray(pickle.dumps(flat[key], 4)), dtype=torch.uint8))
     write_safetensors(path, flat, meter, **({"non_tensor_keys": json.dumps(pickled)} if pickled else {}))
+
+
+FORMAT = Format(
+    importer=Importer(
+        what="a ColossalAI checkpoint",
+        detect=detect,
+        read=read,
+        options=("model", "optimizer", "prefix"),
+        order=60,
+    ),
+    exporter=Exporter(
+        write=write,
+        holds="weights and optimizer",
+        options=("prefix", "max_shard_size", "safetensors", "safetensors=False", "sharded=False"),
+        read_config=read_config,
+        owned=owned,
+    ),
+)

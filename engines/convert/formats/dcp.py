@@ -21,8 +21,16 @@ from engines.convert.containers.shards import pack, size_of
 from engines.convert.containers.torch_archive import read_archive
 from engines.convert.containers.values import plain_data
 from engines.convert.errors import ConversionError
-from engines.convert.formats.interface import Export
-from engines.convert.formats.saved_dicts import Imported, Source, from_saved_dict, is_optimizer
+from engines.convert.formats.interface import (
+    Export,
+    Exporter,
+    Format,
+    Imported,
+    Importer,
+    Source,
+    is_optimizer,
+)
+from engines.convert.formats.saved_dicts import from_saved_dict
 from engines.errors import CheckpointWarning, CorruptCheckpoint, printable
 from engines.format.regions import Box
 from engines.torch_private import dcp_flatten, dcp_place
@@ -51,12 +59,11 @@ _CLASSES = (
 _Place = tuple[Path, tuple[int, int]]
 
 
-def detect(path: Path) -> bool:
-    return (path / ".metadata").is_file() or any(path.glob("*.distcp"))
+def detect(source: Source) -> bool:
+    return (source.path / ".metadata").is_file() or any(source.path.glob("*.distcp"))
 
 
 def read(source: Source) -> Imported:
-    source.refuse("a DCP folder", "prefix")
     entries: dict[str, Record] = {}
     places: dict[str, dict[Box | None, _Place]] = {}
     paths: dict[str, tuple[Any, ...]] = {}
@@ -201,10 +208,6 @@ def _unflattened_optimizer(flat: dict[str, Any]) -> dict[str, Any]:
     return {"state": parts["state"], "param_groups": list(groups.values()), "regrouped": True}
 
 
-def owned(prefix: str | None) -> str:
-    return r"__\d+_\d+\.distcp|(__\d+)?\.metadata"
-
-
 def write(export: Export) -> None:
     # dcp.save wants every tensor in memory, so only its classes are used.
     from torch.distributed.checkpoint import metadata as dcp
@@ -230,7 +233,7 @@ def write(export: Export) -> None:
     export.meter.expect(size_of(flat))
     entries: dict[str, Any] = {}
     places = {}
-    for number, shard in enumerate(pack(flat, export.max_shard_size or 1 << 62)):
+    for number, shard in enumerate(pack(flat, export.options.max_shard_size or 1 << 62)):
         file_name = f"__0_{number}.distcp"
         with open(export.out / file_name, "wb") as file:
             for name, value in shard.items():
@@ -248,3 +251,21 @@ def write(export: Export) -> None:
     (export.out / ".metadata").write_bytes(
         pickle.dumps(dcp.Metadata(entries, paths, places, about, CURRENT_DCP_VERSION))
     )
+
+
+FORMAT = Format(
+    importer=Importer(
+        what="a DCP folder",
+        detect=detect,
+        read=read,
+        options=("model", "optimizer"),
+        order=30,
+        exportable=True,
+    ),
+    exporter=Exporter(
+        write=write,
+        holds="whole state",
+        options=("max_shard_size", "safetensors=False"),
+        owned=lambda options: r"__\d+_\d+\.distcp|(__\d+)?\.metadata",
+    ),
+)

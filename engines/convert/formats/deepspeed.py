@@ -16,7 +16,13 @@ from engines.convert.errors import ConversionError
 from engines.convert.formats import deepspeed_partitions as partitions
 from engines.convert.formats import peft
 from engines.convert.formats.huggingface import read_configs
-from engines.convert.formats.saved_dicts import RESERVED_KEYS, Imported, Source
+from engines.convert.formats.interface import (
+    Format,
+    Imported,
+    Importer,
+    Source,
+)
+from engines.convert.formats.saved_dicts import RESERVED_KEYS
 from engines.errors import CorruptCheckpoint, printable
 
 _CLASSES = (
@@ -49,7 +55,8 @@ _OWN_KEYS = {
 _WHOLE_MODEL = "mp_rank_00_model_states.pt"
 
 
-def detect(path: Path) -> bool:
+def detect(source: Source) -> bool:
+    path = source.path
     return (path / "latest").is_file() or _is_tag(path) or any(map(_is_tag, path.glob("*/")))
 
 
@@ -58,7 +65,6 @@ def _is_tag(folder: Path) -> bool:
 
 
 def read(source: Source) -> Imported:
-    source.refuse("a DeepSpeed checkpoint", "model", "optimizer", "prefix")
     folder = _tag_folder(source.path)
     names = sorted(file.name for file in folder.iterdir())
     for pattern, feature in _UNSUPPORTED.items():
@@ -213,3 +219,9 @@ def _loss_scale(wrapper: dict[str, Any]) -> dict[str, Any] | None:
         "good_steps": (scaler["cur_iter"] - scaler["last_overflow_iter"] - 1) % scaler["scale_window"],
         "hysteresis": scaler.get("cur_hysteresis", 1),
     }
+
+
+# Before Hugging Face: its Trainer puts DeepSpeed's files beside its own, which have no masters.
+FORMAT = Format(
+    importer=Importer(what="a DeepSpeed checkpoint", detect=detect, read=read, order=20, exportable=True)
+)

@@ -5,18 +5,28 @@ from __future__ import annotations
 import collections
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engines.convert.containers.files import missing, read_json, write_json
-from engines.convert.containers.lazy import Lazy, leaves
+from engines.convert.containers.files import local_path, missing, read_json, write_json
+from engines.convert.containers.lazy import leaves
 from engines.convert.containers.safetensors_file import write_safetensors
 from engines.convert.containers.shards import is_index, pack, read_weights, size_of, with_prefix
 from engines.convert.containers.torch_archive import read_archive
 from engines.convert.errors import ConversionError
 from engines.convert.formats import huggingface_names as names
-from engines.convert.formats.interface import Export
-from engines.convert.formats.saved_dicts import Imported, Source, from_grad_scaler
+from engines.convert.formats.interface import (
+    Export,
+    Exporter,
+    ExportOptions,
+    Format,
+    GivenConfig,
+    Imported,
+    Importer,
+    Source,
+)
+from engines.convert.formats.saved_dicts import from_grad_scaler
 from engines.errors import CheckpointWarning, ConfigError
 
 _CONFIGS = {"hf_config": "config.json", "generation_config": "generation_config.json"}
@@ -29,10 +39,11 @@ _WEIGHTS = (
 _SHARD_SIZE = 50 * 10**9
 
 
-def detect(path: Path) -> bool:
+def detect(source: Source) -> bool:
+    path = source.path
     # ColossalAI uses the same names for a model, but other ones for an optimizer.
     others = [file for file in path.glob("*optim*") if file.name != "optimizer.pt"]
-    if others and not (path / "trainer_state.json").exists():
+    if source.names_parts or (others and not (path / "trainer_state.json").exists()):
         return False
     weights = r"(model|pytorch_model)(\.[^/]+)?(-\d+-of-\d+)?\.(safetensors|bin)(\.index.*\.json)?"
     return any(re.fullmatch(weights, file.name) for file in path.glob("*")) and (
@@ -41,7 +52,6 @@ def detect(path: Path) -> bool:
 
 
 def read(source: Source) -> Imported:
-    source.refuse("a Hugging Face folder", "optimizer", "model")
     imported = Imported({}, notes=read_configs(source.path))
     weights = read_weights(_weights_file(source), source.ignore_classes)
     imported.state["model"] = names.live_weights(weights, imported)
@@ -80,8 +90,27 @@ def read_trainer_files(source: Source, imported: Imported) -> None:
         imported.state["loss_scale"] = from_grad_scaler(scaler)
 
 
-def owned(prefix: str | None) -> str:
-    tag = re.escape(f".{prefix}") if prefix else ""
+def read_config(config: GivenConfig) -> dict[str, Any]:
+    """A folder also gives its generation config."""
+    beside = {} if isinstance(config, Mapping) else read_configs(local_path(config, "config"))
+    return beside | {"hf_config": given_config(config, _CONFIGS["hf_config"], "model_type")}
+
+
+def given_config(config: GivenConfig, name: str, telling_key: str) -> dict[str, Any]:
+    """From a dict, a file, or a folder with a file of that name."""
+    if not isinstance(config, Mapping):
+        path = local_path(config, "config")
+        path = path / name if path.is_dir() else path
+        if not path.is_file():
+            raise ConfigError(f"config is {path}, which does not exist.")
+        config = read_json(path)
+    if telling_key not in config:
+        raise ConfigError(f"config has no {telling_key}, so it is not the {name} of a model.")
+    return dict(config)
+
+
+def owned(options: ExportOptions) -> str:
+    tag = re.escape(f".{options.prefix}") if options.prefix else ""
     return rf"model{tag}(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.index{tag}\.json"
 
 
@@ -103,8 +132,8 @@ def write(export: Export) -> None:
             stacklevel=3,
         )
     export.meter.expect(size_of(model))
-    shards = pack(model, export.max_shard_size or _SHARD_SIZE)
-    single = with_prefix(_WEIGHTS[0], export.prefix)
+    shards = pack(model, export.options.max_shard_size or _SHARD_SIZE)
+    single = with_prefix(_WEIGHTS[0], export.options.prefix)
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         count = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
@@ -116,7 +145,7 @@ def write(export: Export) -> None:
             "total_parameters": sum(tensor.numel for tensor in leaves(model)),
             "total_size": size_of(model),
         }
-        index = with_prefix(_WEIGHTS[1], export.prefix)
+        index = with_prefix(_WEIGHTS[1], export.options.prefix)
         write_json(export.out / index, {"metadata": totals, "weight_map": places})
     write_configs(export.out, export.notes, model)
 
@@ -125,7 +154,7 @@ def write_configs(folder: Path, notes: dict[str, Any], model: dict[str, Any]) ->
     """`from_pretrained` casts to the config's dtype, so that is made the weights' own."""
     counts = collections.Counter[str]()
     for tensor in leaves(model):
-        if is_plain_float(tensor):
+        if tensor.is_plain_float:
             counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel
     for key, name in _CONFIGS.items():
         config = notes.get(key)
@@ -141,6 +170,9 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     return config | nested | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
 
 
-def is_plain_float(tensor: Lazy) -> bool:
-    """One-byte floats are quantized, and mean nothing without their scales."""
-    return tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
+FORMAT = Format(
+    importer=Importer(what="a Hugging Face folder", detect=detect, read=read, options=("prefix",), order=50),
+    exporter=Exporter(
+        write=write, options=("prefix", "max_shard_size", "safetensors"), read_config=read_config, owned=owned
+    ),
+)

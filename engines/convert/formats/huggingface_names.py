@@ -14,7 +14,9 @@ import torch
 
 from engines.convert.containers.lazy import Lazy, held, leaves, replaced
 from engines.convert.errors import ConversionError
-from engines.convert.formats.saved_dicts import Imported
+from engines.convert.formats.interface import (
+    Imported,
+)
 from engines.errors import printable
 
 _HEAD = "lm_head.weight"

@@ -16,9 +16,16 @@ from engines.convert.containers.lazy import Lazy
 from engines.convert.containers.safetensors_file import write_safetensors
 from engines.convert.containers.shards import read_weights, size_of
 from engines.convert.errors import ConversionError
-from engines.convert.formats.huggingface import read_trainer_files
-from engines.convert.formats.interface import Export
-from engines.convert.formats.saved_dicts import Imported, Source, is_optimizer
+from engines.convert.formats.huggingface import given_config, read_trainer_files
+from engines.convert.formats.interface import (
+    Export,
+    Exporter,
+    Format,
+    GivenConfig,
+    Imported,
+    Importer,
+    Source,
+)
 from engines.errors import CheckpointWarning, printable
 
 CONFIG = "adapter_config.json"
@@ -31,14 +38,16 @@ _SAVES_OWN_BIASES, _MATCHES_WHOLE_NAMES = (0, 21), (0, 22)
 _EMBEDDINGS = ("embed_tokens", "lm_head")
 
 
-def detect(path: Path) -> bool:
+def detect(source: Source) -> bool:
+    path = source.path
+    if source.names_parts:
+        return False
     return any((path / name).exists() for name in (CONFIG, *_WEIGHTS)) or (
         any(path.glob(f"*/{CONFIG}")) and not any(path.glob("checkpoint-*"))
     )
 
 
 def read(source: Source) -> Imported:
-    source.refuse("a PEFT folder", "model", "optimizer", "prefix")
     folders = {file.parent.name: file.parent for file in sorted(source.path.glob(f"*/{CONFIG}"))}
     # Trainer keeps its checkpoints beside the final adapter.
     folders = {name: folder for name, folder in folders.items() if not re.fullmatch(r"checkpoint-\d+", name)}
@@ -230,8 +239,8 @@ def _resized_or_warned(export: Export, model: Mapping[str, Any]) -> list[str]:
 
 def _trained(export: Export) -> list[Any]:
     """An optimizer that was given all of `model.parameters()` lists the frozen base model too."""
-    saved, stepped = export.state.get("optimizer"), list[Any]()
-    state, groups = (saved.get("state", {}), saved["param_groups"]) if is_optimizer(saved) else ({}, [])
+    saved, stepped = export.optimizer(), list[Any]()
+    state, groups = (saved.get("state", {}), saved["param_groups"]) if saved else ({}, [])
     for group in groups:
         with_state = [name for name in group["params"] if state.get(name)]
         # Plain SGD leaves no trace of what it has stepped.
@@ -246,9 +255,8 @@ def _under_peft_model(key: str) -> str:
     return key if key.startswith("base_model.") else f"base_model.model.{key}"
 
 
-def owned(prefix: str | None) -> str:
-    # An adapter has no shards to go stale, and one of another name stays, as under PEFT.
-    return ""
+def read_config(config: GivenConfig) -> dict[str, Any]:
+    return {"peft_config": {"default": given_config(config, CONFIG, "peft_type")}}
 
 
 def write(export: Export) -> None:
@@ -281,3 +289,12 @@ def write(export: Export) -> None:
         folder.mkdir(exist_ok=True)
         write_safetensors(folder / _WEIGHTS[0], tensors, export.meter)
         write_json(folder / CONFIG, {**export.notes["peft_config"][adapter], "inference_mode": True})
+
+
+FORMAT = Format(
+    importer=Importer(what="a PEFT folder", detect=detect, read=read, order=40),
+    # No `owned`: an adapter has no shards to go stale, and one of another name stays, as under PEFT.
+    exporter=Exporter(
+        write=write, holds="adapters", options=("safetensors", "sharded=False"), read_config=read_config
+    ),
+)

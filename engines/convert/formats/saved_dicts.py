@@ -1,17 +1,22 @@
-"""What every reader of a foreign format is given, and what it gives back."""
+"""Finds the parts of a training state in the dicts that other programs save."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 from engines.convert.containers.lazy import Lazy
 from engines.convert.containers.pickles import Record
 from engines.convert.errors import ConversionError
+from engines.convert.formats.interface import (
+    Imported,
+    Source,
+    is_optimizer,
+    is_state_dict,
+)
 from engines.errors import ConfigError, printable
-from engines.torch_private import EXTRA_STATE_KEY, GROWTH_TRACKER_KEY
+from engines.torch_private import GROWTH_TRACKER_KEY
 
 _USUAL_KEYS = {
     "model": ("model", "model_state_dict", "state_dict", "model_state", "module", "net", "network"),
@@ -28,48 +33,9 @@ RESERVED_KEYS = ("model", "optimizer", "scheduler", "loss_scale", "loader", "rng
 _STEP_KEYS = ("step", "global_step", "global_steps", "iteration", "iter_num", "iter")
 
 
-@dataclass(frozen=True)
-class Source:
-    path: Path
-    model: str | None
-    optimizer: str | None
-    prefix: str | None
-    weights_only: bool
-    ignore_classes: Collection[str]
-
-    def refuse(self, kind: str, *options: str) -> None:
-        for option in options:
-            if getattr(self, option) is not None:
-                raise ConfigError(f"{self.path} is {kind}, to which the option {option} does not apply.")
-
-
-@dataclass
-class Imported:
-    state: dict[Any, Any]
-    """Under this library's top-level keys, with `Lazy` tensors."""
-    step: int | None = None
-    notes: dict[str, Any] = field(default_factory=dict)
-    """The model's."""
-    lacks: list[str] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
-
-
-def is_optimizer(value: Any) -> TypeGuard[dict[str, Any]]:
-    return isinstance(value, dict) and "param_groups" in value
-
-
-def is_state_dict(value: Any) -> bool:
-    return (
-        isinstance(value, dict)
-        and any(isinstance(entry, Lazy) for entry in value.values())
-        and all(isinstance(key, str) for key in value)
-        and not any(isinstance(entry, dict) and EXTRA_STATE_KEY not in key for key, entry in value.items())
-    )
-
-
 def from_saved_dict(saved: Any, source: Source) -> Imported:
     """Find the model, optimizer, scheduler and step in a dict that a training script laid out."""
-    if is_state_dict(saved) and source.model is None and source.optimizer is None:
+    if is_state_dict(saved) and not source.names_parts:
         return Imported({"model": saved})
     if not isinstance(saved, dict):
         kind = printable(saved.origin) if isinstance(saved, Record) else type(saved).__name__

@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from engines.convert.containers.lazy import leaves
 from engines.convert.containers.shards import read_weights, size_of
 from engines.convert.containers.torch_archive import write_archive
 from engines.convert.containers.values import plain_data
-from engines.convert.formats.interface import Export
-from engines.convert.formats.saved_dicts import Imported, Source, from_saved_dict
-
-
-def detect(path: Path) -> bool:
-    return path.is_file()
+from engines.convert.formats.interface import (
+    Export,
+    Exporter,
+    Format,
+    Imported,
+    Importer,
+    Source,
+)
+from engines.convert.formats.saved_dicts import from_saved_dict
 
 
 def read(source: Source) -> Imported:
-    source.refuse("a single file", "prefix")
     return from_saved_dict(read_weights(source.path, source.ignore_classes), source)
-
-
-def owned(prefix: str | None) -> None:
-    return None
 
 
 def write(export: Export) -> None:
     state = plain_data(export.state)
     export.meter.expect(size_of(list(dict.fromkeys(leaves(state)))))
     write_archive(export.out, state, export.meter)
+
+
+FORMAT = Format(
+    importer=Importer(
+        what="a single file",
+        detect=lambda source: source.path.is_file(),
+        read=read,
+        options=("model", "optimizer"),
+        order=10,
+    ),
+    exporter=Exporter(
+        write=write, holds="whole state", options=("safetensors=False", "sharded=False"), one_file=True
+    ),
+)

@@ -33,8 +33,8 @@ def test_each_engine_writes_a_folder_and_leaves_nothing_else(writer, tmp_path):
 
 
 def test_training_and_the_tokenizer_need_not_wait(monkeypatch, tmp_path):
-    gate, write = threading.Event(), huggingface.write
-    monkeypatch.setattr(huggingface, "write", lambda export: gate.wait(30) and write(export))
+    gate, write = threading.Event(), huggingface.write_safetensors
+    monkeypatch.setattr(huggingface, "write_safetensors", lambda *args: gate.wait(30) and write(*args))
     model, out = nn.Linear(3, 2), tmp_path / "out"
     before = copy.deepcopy(model.state_dict())
     handle = save_pretrained(CheckpointConfig(writer="pinned"), model, out)
@@ -120,8 +120,8 @@ import time, torch
 from engines.config import CheckpointConfig
 from engines.convert import save_pretrained
 from engines.convert.formats import huggingface
-write = huggingface.write
-huggingface.write = lambda export: time.sleep(1) or ({fails} and 1 / 0) or write(export)
+write = huggingface.write_safetensors
+huggingface.write_safetensors = lambda *args: time.sleep(1) or ({fails} and 1 / 0) or write(*args)
 save_pretrained(CheckpointConfig(writer="decoupled"), torch.nn.Linear(2, 2), "out")
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
