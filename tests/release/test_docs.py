@@ -110,8 +110,8 @@ SCENES = {
     "EngineCheckpointIO": (LIGHTNING, "assert isinstance(model, MyModule)", 1),
     "EngineTrainer(": (LLAMA + TRAINER, "LlamaForCausalLM.from_pretrained('release')", 1),
 }
-# tests/engines/testing installs and runs the guide's code, and `make test-deepspeed` DeepSpeed's calls.
-RUN_ELSEWHERE = ("writing-an-engine.md", "deepspeed.initialize")
+# Other tests install and run the guides' add-ons, and `make test-deepspeed` runs DeepSpeed's calls.
+RUN_ELSEWHERE = ("writing-an-engine.md", "FORMAT = Format(", "deepspeed.initialize")
 
 BLOCKS = [
     pytest.param(code, id=f"{page.parent.name}/{page.name}-{index}")
