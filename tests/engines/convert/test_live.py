@@ -92,7 +92,9 @@ def test_bad_calls_fail_at_once(tmp_path):
 def fail_then_succeed(folder):
     torch.manual_seed(0)
     config, model = CheckpointConfig(writer="pinned"), nn.Linear(3, 2)
-    with mock.patch.object(huggingface, "write", side_effect=OSError(errno.ENOSPC, "No space left")):
+    with mock.patch.object(
+        huggingface, "write_safetensors", side_effect=OSError(errno.ENOSPC, "No space left")
+    ):
         with pytest.raises(engines.SaveFailed, match="No space"):
             save_pretrained(config, model, folder / "out").wait()
         save_pretrained(config, model, folder / "out")
