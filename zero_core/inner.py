@@ -17,7 +17,7 @@ from zero_core.errors import ZeroError
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.slot import Slot
-from zero_core.torch_private import step_pre_hooks, tree_map_only
+from zero_core.torch_private import optimizer_hooks, tree_map_only
 
 # torch's optimizers keep these as one number for each parameter, in a dtype of their own.
 _COUNTERS = {"step", "mu_product", "eta", "mu"}
@@ -58,7 +58,7 @@ class Inner:
 
     @staticmethod
     def is_taken(optimizer: torch.optim.Optimizer) -> bool:
-        return any(isinstance(hook, _Guard) for hook in step_pre_hooks(optimizer))
+        return any(isinstance(hook, _Guard) for hook in optimizer_hooks(optimizer, "step_pre"))
 
     @property
     def is_from_torch(self) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -19,12 +18,10 @@ from zero_core.inner import Inner
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.slot import Slot
-from zero_core.torch_private import mark_stepped
+from zero_core.torch_private import mark_stepped, optimizer_hooks, support_hooks
 
 if TYPE_CHECKING:
     from engines import LoadContext, SaveContext
-
-_HOOKS = ("step", "state_dict", "load_state_dict")
 
 
 class ZeroOptimizer(torch.optim.Optimizer):
@@ -41,10 +38,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         self._inner = Inner(optimizer, sharding, cut)
         self._sharding, self._gradients = sharding, gradients
         gradients.optimizers.append(optimizer)
-        for event in _HOOKS:
-            for moment in ("pre", "post"):
-                setattr(self, f"_optimizer_{event}_{moment}_hooks", OrderedDict())
-        self._patch_step_function()
+        support_hooks(self)
         self._norm: torch.Tensor | None = None
         self._report_memory = sharding.config.verbose
         self.step_was_skipped = False
@@ -133,19 +127,19 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state that the plain optimizer would have, in whole CPU tensors, on every rank. Collective."""
-        for hook in self._optimizer_state_dict_pre_hooks.values():
+        for hook in optimizer_hooks(self, "state_dict_pre"):
             hook(self)
         state = optimizer_state.gather(self._inner)
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
+        for post_hook in optimizer_hooks(self, "state_dict_post"):
             state = post_hook(self, state) or state
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take this rank's part of a whole state dict, a plain optimizer's or this one's."""
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for hook in optimizer_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
         optimizer_state.scatter(self._inner, state_dict)
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in optimizer_hooks(self, "load_state_dict_post"):
             post_hook(self)
 
     def checkpoint_state(self, context: SaveContext) -> Any:

@@ -9,10 +9,11 @@ from __future__ import annotations
 import functools
 import inspect
 import pkgutil
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,14 @@ from torch.autograd.graph import Node
 from zero_core.errors import ZeroError
 
 _T = TypeVar("_T", bound=torch.Tensor)
+_Hook = Literal[
+    "step_pre",
+    "step_post",
+    "state_dict_pre",
+    "state_dict_post",
+    "load_state_dict_pre",
+    "load_state_dict_post",
+]
 
 SUPPORTED = "2.10 to 2.14"
 
@@ -38,9 +47,13 @@ NAMES = {
     "torch.distributed:ProcessGroup": "_get_backend",
     "torch._C._distributed_c10d:Backend.Options": "_timeout",
     "torch.nn:Module": "_buffers _compiled_call_impl _metadata _modules _non_persistent_buffers_set "
-    "_parameters _version",
+    "_parameters _version "
+    # ZeroModel overrides these two.
+    "_apply _load_from_state_dict",
     "torch.nn.modules.batchnorm": "_NormBase",
-    "torch.optim:Optimizer": "_optimizer_step_pre_hooks",
+    "torch.optim:Optimizer": " ".join(
+        ["_patch_step_function", *(f"_optimizer_{kind}_hooks" for kind in get_args(_Hook))]
+    ),
     "torch.utils._pytree": "tree_flatten tree_leaves tree_map tree_map_only tree_unflatten",
 }
 _FSDP = "torch.distributed.fsdp._fully_shard"
@@ -220,8 +233,15 @@ def set_versions(state: Mapping[str, Any], model: nn.Module) -> None:
     vars(state)["_metadata"] = {name: {"version": module._version} for name, module in modules}
 
 
-def step_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
-    return list(optimizer._optimizer_step_pre_hooks.values())
+def support_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Let hooks be registered on an optimizer that has not run `Optimizer.__init__`."""
+    for kind in get_args(_Hook):
+        setattr(optimizer, f"_optimizer_{kind}_hooks", OrderedDict())
+    optimizer._patch_step_function()
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: _Hook) -> list[Callable[..., Any]]:
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
 
 
 # The schedulers' two marks bear only on warnings, so a torch without them is not refused.

@@ -53,7 +53,7 @@ class Elsewhere(nn.Module):
 
     def __init__(self, unit: nn.Module, call: Callable[..., Any]) -> None:
         super().__init__()
-        vars(self).update(_unit=unit, _call=call)
+        vars(self)["_unit"], vars(self)["_call"] = unit, call
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return vars(self)["_call"](args, kwargs)
