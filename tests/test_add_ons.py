@@ -1,7 +1,9 @@
 """The two add-ons with the rest of the product. Their own tests are in plugins/."""
 
+import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sysconfig
 import venv
@@ -15,6 +17,7 @@ from engines.testing import run_ranks
 from zero_core import ZeroPlugin
 
 ROOT = Path(__file__).parents[1]
+RELEASED = ROOT / "tests" / "release" / "released_add_ons"
 ADD_ONS = ["nebula", "datastates"]
 TRAIN = """
 import sys, torch, engines
@@ -77,6 +80,25 @@ def test_pip_install_is_all_that_an_add_on_needs(tmp_path, bench):
         new.run("python", "-m", "pip", "uninstall", "-y", *(f"zero-ckpt-{name}" for name in ADD_ONS))
         for name in ADD_ONS:
             new.run("zero-ckpt", "verify", name)
+
+
+def test_the_released_add_ons_are_unchanged():
+    sources = b"".join(file.read_bytes() for file in sorted(RELEASED.glob("*/**/*.py")))
+    assert hashlib.sha256(sources).hexdigest()[:16] == "28d8c2b3b240bc1f", "users have these: change the core"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_released_add_ons_pass_their_own_tests_with_this_core(tmp_path):
+    new = Environment(tmp_path)
+    copy = shutil.copytree(RELEASED, tmp_path / "released")
+    new.install(ROOT, *(copy / f"zero-ckpt-{name}" for name in ADD_ONS))
+    assert new.run("python", "-c", TRAIN, *ADD_ONS).splitlines() == [f"{name} 10.0" for name in ADD_ONS]
+    # The conformance suite is the core's and not theirs, so a part of it is enough.
+    chosen = "not conformance or deferred_snapshots or several_ranks"
+    report = new.run("python", "-m", "pytest", "-k", chosen, f"--basetemp={tmp_path / 'tests'}", copy)
+    for file in copy.glob("*/tests/test_*.py"):
+        assert f"{file.name} ." in report
 
 
 def writers(folder):
