@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import BaseModel, ConfigDict
 
 if TYPE_CHECKING:
-    from engines.catalog.ticket import Commit, Ticket
+    from engines.catalog.replica import Replica
+    from engines.catalog.spec import Commit
+    from engines.catalog.ticket import Ticket
     from engines.config import CheckpointConfig
     from engines.staging.snapshot import Snapshot
-    from engines.tiers.replica import Replica
 
 API_VERSION = 1
 

@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from engines.catalog.control import Control as Control
     from engines.catalog.control import Failure as Failure
     from engines.catalog.liveness import Ticker as Ticker
+    from engines.catalog.replica import Replica as Replica
     from engines.catalog.sink import Sink as Sink
     from engines.catalog.sink import SinkStream as SinkStream
-    from engines.catalog.ticket import Commit as Commit
+    from engines.catalog.spec import Commit as Commit
     from engines.catalog.ticket import Ticket as Ticket
     from engines.catalog.transaction import Transaction as Transaction
     from engines.config import CheckpointConfig as CheckpointConfig
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from engines.storage.memory import map_shared as map_shared
     from engines.storage.memory import touch as touch
     from engines.storage.watermark import Watermark as Watermark
-    from engines.tiers.replica import Replica as Replica
     from engines.workers import Workers as Workers
 else:
     __all__, __getattr__, __dir__ = exports(__name__)

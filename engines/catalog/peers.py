@@ -10,7 +10,7 @@ from collections.abc import Collection
 from engines.catalog import liveness
 from engines.catalog.control import Failure
 from engines.catalog.liveness import Beat, Identity, Pulse, Ticker, polls
-from engines.catalog.ticket import Ticket
+from engines.catalog.spec import SaveSpec
 from engines.format import names
 
 _FIRST_BEAT_SECONDS = 30.0
@@ -21,7 +21,7 @@ _RANKS_A_SECOND = 1500
 class Peers:
     """Beats for this rank, and gives the save up if a rank that it depends on fails, dies or stalls."""
 
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: SaveSpec) -> None:
         self._ticket, self._folder, self._who = ticket, ticket.folder, Identity.own()
         self._pulses = {rank: Pulse(self._folder, self._marker("beat", rank)) for rank in ticket.site.peers}
         self.finished: set[int] = set()

@@ -1,93 +1,28 @@
-"""All that one rank's writer needs to know to carry a save through to its commit."""
+"""What an engine is given with each snapshot."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
-from engines.catalog.control import Control
-from engines.catalog.liveness import Identity
-from engines.catalog.retention import Retention
-from engines.format.manifest import Part, Summary
-from engines.format.table import FileSpec
-from engines.storage.location import Location
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from engines.catalog.transaction import Transaction
-    from engines.tiers.replica import Replica
-
-
-@dataclass(frozen=True)
-class Site:
-    """The ranks that see one and the same folder at a location. The lowest commits for them."""
-
-    directory: Location
-    coordinator: int
-    size: int
-    peers: Mapping[int, Identity]
-    """The trainers that this rank watches: the others for the coordinator, the coordinator for the others."""
-    whole: bool
-    """Whether these are all of the job's ranks."""
-    job: str | None
-    """The name on the directory's lease. Without a lease, `directory` is the checkpoint's own folder."""
-    retention: Retention = field(default_factory=Retention)
-
-
-@dataclass(frozen=True)
-class Commit:
-    """Proof that a save committed, from `Transaction.commit`."""
-
-    id: str
-    folder_name: str
-    part: Part
-    bytes_written: int
+from engines.catalog.replica import Replica
+from engines.catalog.spec import SaveSpec
+from engines.catalog.transaction import Transaction
 
 
 @dataclass
-class Ticket:
-    """It can be pickled, and so be used in another process."""
+class Ticket(SaveSpec):
+    """One rank's share of one save. It can be pickled, and so be used in another process."""
 
-    id: str
-    rank: int
-    site: Site
-    folder_name: str
-    files: Sequence[FileSpec]
-    per_rank: bytes
-    summary: Summary
-    body: bytes
-    """The rest of the manifest. Only coordinators have it."""
-    timeout: float
-    unsound: frozenset[str] = frozenset()
-    """Saves that must not count as kept: damaged ones, and those that not every node has."""
-    base: Commit | None = None
-    """For an incremental save, the earlier one whose unchanged files it may link."""
-    control: Control = field(default_factory=Control)
-    await_turn: Callable[[], None] | None = None
-    """With several saves in flight, blocks until the one before has ended."""
     agreed: Any = None
     """What `Engine.decide` returned for this save."""
-    spare: Collection[str] = ()
-    """Ids of saves that this one's retention must leave, such as one being copied. They count as kept."""
     onward: Ticket | None = None
     """If this ticket is for a tier: the same save in `checkpoint.directory`."""
     replica: Replica | None = None
     """If this ticket is for a tier: what `Engine.ended` will be given once the save is committed."""
 
-    @property
-    def folder(self) -> Location:
-        return self.site.directory.child(self.folder_name) if self.folder_name else self.site.directory
-
-    @property
-    def coordinates(self) -> bool:
-        return self.rank == self.site.coordinator
-
     def begin(self) -> Transaction:
         """Use the result in a `with` block, and call its `commit()` there. Call this before any slow work."""
-        from engines.catalog.transaction import Transaction
-
         return Transaction(self)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from engines.catalog.liveness import polls
 from engines.catalog.peers import Peers
 from engines.catalog.retention import prune
 from engines.catalog.sink import Sink
-from engines.catalog.ticket import Commit, Ticket
+from engines.catalog.spec import Commit, SaveSpec
 from engines.errors import CheckpointError, CorruptCheckpoint, SaveFailed
 from engines.format import documents, manifest, names, table
 from engines.format.checksums import digest
@@ -43,7 +43,7 @@ _UNTIDY_SECONDS = 1.0
 class Transaction:
     """One rank's share of one save. Leaving the `with` block without a commit undoes it."""
 
-    def __init__(self, ticket: Ticket, on_visible: Callable[[], None] | None = None) -> None:
+    def __init__(self, ticket: SaveSpec, on_visible: Callable[[], None] | None = None) -> None:
         """`on_visible` is called once another job would see that this save is in flight."""
         self._on_visible = on_visible
         self._ticket, self._folder, self._control = ticket, ticket.folder, ticket.control

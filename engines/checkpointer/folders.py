@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 import weakref
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Collection, Mapping, MutableMapping
+from types import NoneType
+from typing import TYPE_CHECKING, Any, Self
 
 from engines.catalog.debris import remove_checkpoint
 from engines.catalog.entries import list_entries, look_at
+from engines.checkpointer.loads import loading
 from engines.config import load_config
-from engines.errors import ConfigError, SaveFailed, StorageError
+from engines.errors import ConfigError, StorageError
 from engines.format import names
-from engines.ranks.team import Team
+from engines.loading.loader import LoadResult
+from engines.loading.recovery import load_folder
+from engines.ranks.team import team_finder
 from engines.saving.handle import SaveHandle
-from engines.saving.request import Request
+from engines.saving.request import SaveRequest
 from engines.saving.saver import Saver
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
 from engines.tiers import sequence_ranges
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _NEED_A_DIRECTORY = (
     "directory",
@@ -35,46 +41,67 @@ _NEED_A_DIRECTORY = (
 
 
 class FolderWriter:
-    """Saves objects to folders, from this process alone, through one long-lived engine.
+    """Saves objects to folders, and loads them, through one long-lived engine.
 
-    Keywords are keys of the `checkpoint` section. For trainers that name and prune checkpoints themselves.
+    It is for trainers that name and prune checkpoints themselves. It works from this process alone, unless
+    it is `collective`: then all ranks, or those of `process_group`, make the same calls and each writes its
+    share. Other keywords are keys of the `checkpoint` section.
     """
 
-    def __init__(self, **keys: Any) -> None:
+    def __init__(
+        self, *, collective: bool = False, process_group: ProcessGroup | None = None, **keys: Any
+    ) -> None:
         self.config = load_config(checkpoint=keys).checkpoint
         if refused := [key for key in _NEED_A_DIRECTORY if getattr(self.config, key)]:
             raise ConfigError(f"{', '.join(refused)}: that is for a directory of steps. Use a Checkpointer.")
-        self._saver = Saver(self.config, None, Team)
+        self._find_team = team_finder(self.config.timeout, collective=collective, group=process_group)
+        self._saver = Saver(self.config, None, self._find_team)
         weakref.finalize(self, self._saver.close_unwatched).atexit = False
+
+    @property
+    def engine(self) -> str:
+        """The name of the engine in use, which is the fallback's if it came to that."""
+        return self._saver.choice.name
 
     def save(
         self,
         obj: Any,
         path: str | os.PathLike[str],
         *,
+        metrics: Mapping[str, Any] | None = None,
         on_commit: Callable[[SaveHandle], object] | None = None,
     ) -> SaveHandle:
         """A checkpoint that is at `path` already stays whole until this one replaces it."""
         folder = resolve(path, self.config.storage_options)
-        request = Request(obj, time.perf_counter(), folder=folder, on_commit=on_commit)
-        if not folder.remote and os.path.isfile(folder.path()):
-            problem = "is a file, and a checkpoint is a folder. Remove it, or choose another name."
-            raise SaveFailed(f"{folder.path()} {problem}", 0, folder.path())
+        request = SaveRequest(obj, folder=folder, metrics=metrics, on_commit=on_commit)
         # A URL as it was given, since the one for display has lost its credentials.
         parent, _, name = (os.fspath(path) if folder.remote else folder.path()).rstrip("/").rpartition("/")
-        if names.folder_step(name) is not None:
+        if names.folder_step(name) is not None and self._saver.team.rank == 0:
             request.follows = _last_sequence(resolve(parent or "/", self.config.storage_options))
         return self._saver.save(request)
+
+    def load(
+        self,
+        state: MutableMapping[Any, Any],
+        path: str | os.PathLike[str],
+        *,
+        strict: bool = True,
+        optional: Collection[Any] = (),
+    ) -> LoadResult:
+        """Load the checkpoint at `path` in place, as `Checkpointer.load` does, after any save to it."""
+        folder = resolve(path, self.config.storage_options)
+        with loading(self._saver, self.config, state, [folder], strict=strict, optional=optional) as loader:
+            return load_folder(loader, folder)
 
     def remove(self, path: str | os.PathLike[str]) -> None:
         """Remove the checkpoint at `path`, if any, once a save to it has ended. Foreign files stay."""
         folder = resolve(path, self.config.storage_options)
-        self._saver.await_path(folder.path())
-        try:
-            if (entry := look_at(folder)) is not None and entry.id is not None:
-                remove_checkpoint(folder)
-        except OSError as error:
-            raise StorageError(f"{folder.path()} cannot be removed: {error}.") from error
+        self._saver.queue.await_path(folder.path())
+        team = self._find_team()
+        team.on_rank_zero("remove()", lambda: _remove(folder), NoneType)
+        with team.exchange("remove()"):
+            if team.rank and os.environ.get("LOCAL_RANK") == "0":  # For a part on another node's own disk.
+                _remove(folder)
 
     def wait(self) -> None:
         """Block until every save so far is committed. Raises `SaveFailed` if one was not."""
@@ -87,7 +114,15 @@ class FolderWriter:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._saver.close_during(error)
+        self._saver.close(error)
+
+
+def _remove(folder: Location) -> None:
+    try:
+        if (entry := look_at(folder)) is not None and entry.id is not None:
+            remove_checkpoint(folder)
+    except OSError as error:
+        raise StorageError(f"{folder.path()} cannot be removed: {error}.") from error
 
 
 def _last_sequence(directory: Location) -> int:

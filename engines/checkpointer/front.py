@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping, MutableMapping
@@ -11,16 +10,16 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from engines.catalog.entries import list_entries
+from engines.checkpointer.loads import loading
 from engines.checkpointer.triggers import Triggers
 from engines.config import CheckpointConfig, ConfigSource, load_config
 from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError
-from engines.loading import fresh_start
-from engines.loading.loader import Loader, LoadResult
-from engines.loading.recovery import recover
-from engines.ranks.team import Team, team_of
+from engines.loading.loader import LoadResult
+from engines.loading.recovery import load_step
+from engines.ranks.team import team_finder
 from engines.saving.handle import SaveHandle
-from engines.saving.request import Request, check_state, check_step
-from engines.saving.saver import Saver, await_all_copies
+from engines.saving.request import SaveRequest, check_step
+from engines.saving.saver import Saver
 from engines.storage.resolve import resolve
 
 if TYPE_CHECKING:
@@ -48,8 +47,7 @@ class Checkpointer:
         self.config: CheckpointConfig = load_config(_source, checkpoint=keys, training=False).checkpoint
         if self.config.directory is None:
             raise ConfigError("checkpoint.directory is not set. Name the folder or URL for the checkpoints.")
-        if process_group is not None and not collective:
-            raise ConfigError("process_group has no meaning with collective=False. Leave one of them out.")
+        find_team = team_finder(self.config.timeout, collective=collective, group=process_group)
         if on_commit is not None and not callable(on_commit):
             raise ConfigError(f"on_commit must be a function of a handle, not a {type(on_commit).__name__}.")
         location = resolve(self.config.directory, self.config.storage_options)
@@ -60,7 +58,6 @@ class Checkpointer:
             )
         self.should_stop = False
         """Set on every rank once `maybe_save` has saved because of a signal."""
-        find_team = (lambda: team_of(process_group)) if collective else Team
         self._saver = Saver(self.config, location, find_team)
         self._on_commit = on_commit
         weakref.finalize(self, self._saver.close_unwatched).atexit = False
@@ -91,8 +88,13 @@ class Checkpointer:
         `metrics` are numbers for `keep_best`. `notes` are JSON values for the manifest, by top-level key.
         With `partial`, a load only warns of what this checkpoint lacks.
         """
-        request = Request(
-            state, time.perf_counter(), check_step(step), None, metrics, notes, partial, self._on_commit
+        request = SaveRequest(
+            state,
+            step=check_step(step),
+            metrics=metrics,
+            notes=notes,
+            partial=partial,
+            on_commit=self._on_commit,
         )
         handle = self._saver.save(request)
         self._mention_metric(metrics or {})
@@ -115,7 +117,7 @@ class Checkpointer:
 
     def prepare(self, state: Mapping[Any, Any]) -> None:
         """Plan saves of `state` and set up their memory in the background, so that the first is fast."""
-        self._saver.prepare(Request(state, time.perf_counter()))
+        self._saver.prepare(SaveRequest(state))
 
     def resume(
         self, state: MutableMapping[Any, Any], *, strict: bool = True, optional: Collection[Any] = ()
@@ -148,7 +150,7 @@ class Checkpointer:
 
     def steps(self) -> list[int]:
         """The committed steps that this process can see, oldest save first."""
-        entries = [entry for location, _ in self._saver.places() for entry in list_entries(location)]
+        entries = [entry for place in self._saver.places() for entry in list_entries(place.location)]
         ordered = sorted(
             (entry.sequence, entry.step) for entry in entries if entry.summary and entry.step is not None
         )
@@ -172,7 +174,7 @@ class Checkpointer:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         try:
-            self._saver.close_during(error)
+            self._saver.close(error)
         finally:
             self._triggers.close()
 
@@ -184,26 +186,11 @@ class Checkpointer:
         optional: Collection[Any],
         fall_back: bool,
     ) -> LoadResult | None:
-        check_state(state, MutableMapping)
-        saver = self._saver
-        optional = (optional,) if isinstance(optional, str) else tuple(optional)
-        loader = Loader(saver.team, self.config, state, strict, optional)
-        saver.drain()
-        await_all_copies()
-        locations = [location for location, _ in saver.places()]
-        result = recover(loader, locations, step, saver.damaged, fall_back=fall_back)
-        if result is None:
-            loader.team.agree(
-                "a load (no steps)", self.config.timeout, lambda: fresh_start.check(locations[-1])
-            )
-            if loader.team.rank == 0:
-                fresh_start.mention_renamed(locations[-1])
-        saver.base = saver.base or loader.base
+        saver, locations = self._saver, [place.location for place in self._saver.places()]
+        with loading(saver, self.config, state, locations, strict=strict, optional=optional) as loader:
+            result = load_step(loader, locations, step, fall_back=fall_back)
         if fall_back and result is not None:
-            saver.inherit(result.step)
-        if saver.frozen is not None:
-            saver.frozen.loaded(loader.loaded)
-            saver.frozen.observe_state(state, loader.team.rank)
+            saver.persist_resumed(result.step)
         return result
 
     def _mention_metric(self, metrics: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from engines.config import CheckpointConfig
 from engines.errors import ConfigError
@@ -21,6 +21,16 @@ from engines.ranks.team import Team
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _listening: weakref.WeakSet[Triggers] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_listening.clear)
+
+
+class _Due(NamedTuple):
+    signalled: bool
+    late: bool
+
+
+def _decide(ranks: list[_Due]) -> _Due:
+    """A signal to any rank counts, and only rank 0's clock."""
+    return _Due(any(rank.signalled for rank in ranks), ranks[0].late)
 
 
 class _Handler:
@@ -82,10 +92,7 @@ class Triggers:
             elapsed = time.monotonic() - self._saved_at
             late = config.every_seconds is not None and elapsed >= config.every_seconds
             signalled, late = team().agree(
-                f"maybe_save(step={step})",
-                config.timeout,
-                lambda: (self._signalled, late),
-                lambda ranks: (any(rank[0] for rank in ranks), ranks[0][1]),
+                f"maybe_save(step={step})", _Due(self._signalled, late), _decide, _Due
             )
         return signalled or late or bool(config.every_steps and step % config.every_steps == 0), signalled
 

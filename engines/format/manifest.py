@@ -18,8 +18,7 @@ from pydantic import Field, StrictBool, TypeAdapter
 from engines.errors import UnsupportedVersion, printable
 from engines.format import documents, names
 from engines.format.checksums import digest
-from engines.format.documents import MAX_RANKS, Count, Items, Rank, Shape, damaged, dump, parse
-from engines.format.documents import members as members
+from engines.format.documents import MAX_RANKS, Count, Items, Rank, Shape, damaged, dump, members, parse
 from engines.format.dtypes import DTYPES
 
 VERSION = 1

@@ -6,22 +6,23 @@ job. So `save_checkpoint` and `load_checkpoint` are wrapped too, and `latest` is
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import secrets
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engines.errors import CheckpointError, CheckpointWarning, ConfigError, SaveFailed
 from engines.hosts import deepspeed_tags as tags
 from engines.hosts.extras import needs
 from engines.hosts.lanes import Lanes
 from engines.hosts.reading import MapLocation, moved
-from engines.ranks.team import team_of
+from engines.ranks.team import Exchange, team_of
 from engines.reader.checkpoint import load
 from engines.runtime import exit
 from engines.saving.handle import SaveHandle
@@ -53,6 +54,11 @@ def attach(engine: Any, **keys: Any) -> EngineCheckpointer:
     return EngineCheckpointer(engine, **keys)
 
 
+class _Started(NamedTuple):
+    files: list[str]
+    done: bool
+
+
 @dataclass
 class _Save:
     """One call of `save_checkpoint`, on this rank."""
@@ -82,7 +88,7 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
         if self._lanes.config.storage_options:
             raise ConfigError("DeepSpeed saves only to local paths. Leave storage_options out.")
         self.name, self._timeout = "zero-ckpt", self._lanes.config.timeout
-        self._engine, self._stock, self._team = engine, engine.checkpoint_engine, team_of()
+        self._engine, self._stock, self._team = engine, engine.checkpoint_engine, team_of(self._timeout)
         self._methods = engine.save_checkpoint, engine.load_checkpoint
         self._save: _Save | None = None
         self._publisher: threading.Thread | None = None
@@ -105,28 +111,30 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
             finally:
                 self.cleanup()
 
-    def _together(self, purpose: str, work: Callable[[], Any], merge: Callable[[list[Any]], Any]) -> Any:
+    @contextlib.contextmanager
+    def _together(self, purpose: str) -> Iterator[Exchange]:
         """An error on one rank is raised on all. Alone, it would leave the others in DeepSpeed's barriers."""
+        with self._team.exchange(purpose, slow=True) as exchange, self._storage_errors(purpose):
+            yield exchange
 
-        def guarded(function: Callable[..., Any], *args: Any) -> Any:
-            try:
-                return function(*args)
-            except OSError as error:
-                raise SaveFailed(f"{purpose} failed: {error}.", self._team.rank, error.filename) from error
+    @contextlib.contextmanager
+    def _storage_errors(self, purpose: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SaveFailed(f"{purpose} failed: {error}.", self._team.rank, error.filename) from error
 
-        return self._team.agree(
-            purpose, 2 * self._timeout, lambda: guarded(work), lambda found: guarded(merge, found)
-        )
-
-    def _after_saves(self, purpose: str, then: Callable[[], Any]) -> Any:
+    def _after_saves(self, purpose: str, then: Callable[[], str | None]) -> str:
         """Run `then` on rank 0. A failed rank's own error goes before rank 0's, which knows no cause."""
 
-        def decide(failures: list[str | None]) -> Any:
-            if failures[0] is not None:
+        def decide(failures: list[str]) -> str:
+            if failures[0]:
                 raise SaveFailed(failures[0])
-            return then()
+            with self._storage_errors(purpose):
+                return then() or ""
 
-        return self._together(purpose, self._await_own, decide)
+        with self._together(purpose) as exchange:
+            return exchange.agree(self._await_own() or "", decide, str)
 
     def _save_checkpoint(self, save_dir: Any, *args: Any, **kwargs: Any) -> Any:
         if not save_dir or "://" in os.fspath(save_dir):
@@ -143,21 +151,21 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
         finally:
             self._save = None
 
-        def report() -> Any:
-            if save.error is not None:
-                raise save.error
-            return list(save.handles), all(handle.done() for handle in save.handles.values())
-
-        def seal(reports: list[Any]) -> bool:
-            files = [file for own, _ in reports for file in own]
-            tags.write_plan(save.staging, files, save.latest)
+        def seal(ranks: list[_Started]) -> bool:
+            with self._storage_errors("save_checkpoint()"):
+                tags.write_plan(save.staging, [file for rank in ranks for file in rank.files], save.latest)
             self._publisher = threading.Thread(
                 target=self._publish, args=[save.staging], name="zero-ckpt-publish", daemon=True
             )
             self._publisher.start()
-            return all(done for _, done in reports)
+            return all(rank.done for rank in ranks)
 
-        if self._together("save_checkpoint()", report, seal):
+        with self._together("save_checkpoint()") as exchange:
+            if save.error is not None:
+                raise save.error
+            started = _Started(list(save.handles), all(handle.done() for handle in save.handles.values()))
+            done = exchange.agree(started, seal, bool)
+        if done:
             self.wait()
         return result
 

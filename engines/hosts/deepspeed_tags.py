@@ -22,7 +22,7 @@ from pydantic import BaseModel, TypeAdapter, field_validator
 
 from engines.errors import SaveFailed
 from engines.format import documents
-from engines.hosts.reading import settled
+from engines.loading.recovery import settled
 from engines.storage.resolve import resolve
 
 _PREFIX = ".zero-ckpt-saving-"

@@ -12,7 +12,7 @@ from typing import Any
 from engines.catalog.debris import unfinished_saves
 from engines.catalog.liveness import polls
 from engines.checkpointer.folders import FolderWriter
-from engines.config import CheckpointConfig
+from engines.config import CheckpointConfig, load_config
 from engines.errors import ConfigError, SaveFailed
 from engines.format.documents import MAX_DEPTH
 from engines.saving.handle import SaveHandle
@@ -25,6 +25,7 @@ from engines.storage.resolve import resolve
 
 def checked_config(keys: Mapping[str, Any]) -> CheckpointConfig:
     """A mistake should show when the host is set up, and not at its first save, hours later."""
+    load_config(checkpoint=keys)  # `FolderWriter` has arguments that are no keys of the section.
     with FolderWriter(**keys) as writer:
         return writer.config
 
@@ -61,7 +62,8 @@ class Lanes:
                 self._saving.pop(earlier).wait()
         key = (lane, bool(options))
         if key not in self._writers:
-            self._writers[key] = FolderWriter(**self._keys | {"storage_options": options})
+            keys: dict[str, Any] = self._keys | {"storage_options": options}
+            self._writers[key] = FolderWriter(**keys)
         handle = self._saving[folder.path()] = self._writers[key].save(state, path, on_commit=on_commit)
         for _ in polls(0.0005):
             with contextlib.suppress(OSError):  # The save will fail too, and say why.

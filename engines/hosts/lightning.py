@@ -21,7 +21,8 @@ from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, S
 from engines.hosts.extras import needs
 from engines.hosts.lanes import Lanes
 from engines.hosts.lightning_values import register_codecs, restored, storable
-from engines.hosts.reading import MapLocation, moved, settled
+from engines.hosts.reading import MapLocation, moved
+from engines.loading.recovery import settled
 from engines.reader.checkpoint import load
 from engines.storage.location import Location
 from engines.storage.resolve import resolve

@@ -1,4 +1,4 @@
-"""Reading a folder that another rank, or the writer of a killed job, may still be saving to."""
+"""`map_location`, for hosts that load as `torch.load` does."""
 
 from __future__ import annotations
 
@@ -7,21 +7,9 @@ from typing import Any
 
 import torch
 
-from engines.catalog.debris import await_writers
-from engines.catalog.entries import Entry, look_at, unreadable
 from engines.state.stored import map_leaves
-from engines.storage.location import Location
 
 MapLocation = str | int | torch.device | dict[str, str] | Callable[[Any, str], Any] | None
-
-
-def settled(folder: Location, timeout: float) -> Entry | None:
-    """What is committed in `folder`, once its live writers have ended."""
-    try:
-        await_writers([folder], timeout)
-    except OSError as error:
-        raise unreadable(folder.path(), error) from error
-    return look_at(folder)
 
 
 def moved(state: Any, map_location: MapLocation) -> Any:

@@ -9,15 +9,19 @@ import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
+from engines.catalog.entries import look_at
+from engines.checkpointer.folders import FolderWriter
+from engines.config import CheckpointConfig
 from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, CorruptCheckpoint
 from engines.hosts import trainer_folders
 from engines.hosts.extras import needs
 from engines.hosts.lanes import checked_config
-from engines.hosts.ranked import RankedFolders
-from engines.hosts.reading import settled
+from engines.loading.recovery import settled
+from engines.ranks.team import team_of
 from engines.saving.handle import SaveHandle
 from engines.state.modules import unwrap
 from engines.state.rng import RngState
@@ -55,8 +59,13 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
             raise ConfigError(f"{cls.__name__} must list EngineTrainerMixin before its Trainer class.")
 
     def __init__(self, *args: Any, checkpoint: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
-        self._engine_config = checked_config(checkpoint or {})
-        self._engine_folders: RankedFolders | None = None
+        self._engine_keys = dict(checkpoint or {})
+        self._engine_config = checked_config(self._engine_keys)
+        self._engine_writer: FolderWriter | None = None
+        self._engine_started: set[str] = set()
+        """The paths saved to so far, which need not exist yet."""
+        self._engine_damaged: set[str] = set()
+        """The saves that loads have found damaged."""
         self._engine_source: str | None = None
         """The checkpoint of ours that is being resumed, until all of it is loaded."""
         trainer = super()
@@ -66,7 +75,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
                 f"5.27 has. This is transformers {transformers.__version__}."
             )
         super().__init__(*args, **kwargs)
-        if refusal := _unsupported(self):
+        if refusal := _unsupported(self, self._engine_config):
             raise ConfigError(f"{type(self).__name__} {refusal}")
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -87,30 +96,43 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
             error = leaving
             raise
         finally:
-            folders, self._engine_folders = self._engine_folders, None
-            if folders is not None:
-                folders.close(error)
+            writer, self._engine_writer = self._engine_writer, None
+            self._engine_started.clear()
+            if writer is not None:
+                writer.__exit__(None, error, None)
 
     def wait_for_checkpoints(self) -> None:
         """Block until every save so far is committed, as in an `on_save` callback. Call it on every rank."""
-        if self._engine_folders is not None:
-            self._engine_folders.wait()
+        if self._engine_writer is not None:
+            # No rank goes on before rank 0's `on_commit` is done, and a failure is raised on all.
+            with team_of(self._engine_config.timeout).exchange("wait()"):
+                self._engine_writer.wait()
 
-    def _folders(self) -> RankedFolders:
-        if self._engine_folders is None:
-            config = self._engine_config
-            if "trainable_only" not in config.model_fields_set and hasattr(unwrap(self.model), "peft_config"):
-                config = config.model_copy(update={"trainable_only": True})  # As the Trainer itself does.
-            self._engine_folders = RankedFolders(config)
-        return self._engine_folders
+    def _engine_folders(self) -> FolderWriter:
+        if self._engine_writer is None:
+            # The Trainer itself saves only the adapters of a PEFT model.
+            defaults: dict[str, Any] = {"trainable_only": hasattr(unwrap(self.model), "peft_config")}
+            self._engine_writer = FolderWriter(collective=True, **defaults | self._engine_keys)
+        return self._engine_writer
+
+    def _engine_load(self, state: dict[str, Any], path: str, optional: Collection[str] = ()) -> None:
+        self.wait_for_checkpoints()
+        try:
+            self._engine_folders().load(state, path, optional=optional)
+        except CorruptCheckpoint:
+            if (entry := look_at(resolve(path))) is not None and entry.id is not None:
+                self._engine_damaged.add(entry.id)
+            raise
 
     def _sources(self, wanted: Any) -> list[str | None]:
         """Newest first."""
         if wanted is not True:
             return [os.fspath(wanted) if wanted else None]
         directory, timeout = self.args.output_dir, self._engine_config.timeout
-        paths = self._folders().on_rank_zero(
-            "train()", lambda: [folder.path for folder in trainer_folders.whole_folders(directory, timeout)]
+        paths = team_of(timeout).on_rank_zero(
+            "train()",
+            lambda: [folder.path for folder in trainer_folders.whole_folders(directory, timeout)],
+            list[str],
         )
         if not paths:
             raise _NothingToResume(f"No valid checkpoint found in output directory ({directory}).")
@@ -120,10 +142,12 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         self._engine_source = None
         if path is not None and self._is_ours(path):
             self._engine_source, state = path, {"trainer_state": ""}
-            self._folders().load(state, path)
+            self._engine_load(state, path)
             # A writer that finished after its job was killed has left no such file.
-            self._folders().on_rank_zero(
-                "train()", lambda: trainer_folders.write_state(resolve(path), state["trainer_state"])
+            team_of(self._engine_config.timeout).on_rank_zero(
+                "train()",
+                lambda: trainer_folders.write_state(resolve(path), state["trainer_state"]),
+                NoneType,
             )
         return super().train(path, *args, **kwargs)
 
@@ -132,7 +156,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
             entry = settled(resolve(path), self._engine_config.timeout)
             return entry is not None and entry.id is not None
 
-        return bool(self._folders().on_rank_zero("a load", look))
+        return team_of(self._engine_config.timeout).on_rank_zero("a load", look, bool)
 
     def _training_state(self) -> dict[str, Any]:
         optimizer = self.optimizer
@@ -145,11 +169,11 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         self._engine_source, progress = None, self.state
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        directory, folders = self._get_output_dir(trial=trial), self._folders()
+        directory = self._get_output_dir(trial=trial)
         path = os.path.join(directory, f"checkpoint-{progress.global_step}")
         if progress.best_global_step:
             best = os.path.join(directory, f"checkpoint-{progress.best_global_step}")
-            if best == path or best in folders.started or os.path.isdir(best):
+            if best == path or best in self._engine_started or os.path.isdir(best):
                 progress.best_model_checkpoint = best
         self._note_callbacks()
         text = json.dumps(dataclasses.asdict(progress), indent=2, sort_keys=True) + "\n"
@@ -160,9 +184,10 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
 
         def committed(handle: SaveHandle) -> None:
             trainer_folders.write_state(resolve(handle.path), text)
-            trainer_folders.rotate(os.path.dirname(handle.path), limit, protected, folders.damaged)
+            trainer_folders.rotate(os.path.dirname(handle.path), limit, protected, self._engine_damaged)
 
-        folders.save(state, path, _metrics(progress), committed)
+        self._engine_folders().save(state, path, metrics=_metrics(progress), on_commit=committed)
+        self._engine_started.add(path)
 
     def _note_callbacks(self) -> None:
         states: dict[str, list[Any]] = {}
@@ -175,7 +200,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         if resume_from_checkpoint == self._engine_source:
             return  # The weights come with the optimizer, whose state goes by their names.
         if self._is_ours(resume_from_checkpoint):
-            self._folders().load({"model": self.model if model is None else model}, resume_from_checkpoint)
+            self._engine_load({"model": self.model if model is None else model}, resume_from_checkpoint)
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
@@ -184,7 +209,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         state = self._training_state()
-        self._folders().load(state | {"model": self.model}, checkpoint, optional=tuple(state))
+        self._engine_load(state | {"model": self.model}, checkpoint, optional=tuple(state))
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         if checkpoint != self._engine_source:
@@ -194,7 +219,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         if checkpoint is None or checkpoint != self._engine_source:
             super()._load_rng_state(checkpoint)
             return
-        self._folders().load({"rng": RngState()}, checkpoint, optional=["rng"])
+        self._engine_load({"rng": RngState()}, checkpoint, optional=["rng"])
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         """What follows loads the best checkpoint, and may delete the last."""
@@ -204,7 +229,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
 
     def _load_best_model(self) -> None:
         if self._is_ours(self.state.best_model_checkpoint):
-            self._folders().load({"model": self.model}, self.state.best_model_checkpoint)
+            self._engine_load({"model": self.model}, self.state.best_model_checkpoint)
         else:
             super()._load_best_model()
 
@@ -228,7 +253,7 @@ def _metrics(progress: Any) -> dict[str, float]:
     }
 
 
-def _unsupported(trainer: Any) -> str | None:
+def _unsupported(trainer: Any, config: CheckpointConfig) -> str | None:
     args = trainer.args
     if trainer.is_deepspeed_enabled:
         return "cannot save DeepSpeed's partitioned state. Train with DDP or FSDP2, or use the plain Trainer."
@@ -240,6 +265,6 @@ def _unsupported(trainer: Any) -> str | None:
         return "needs an output_dir that all nodes share. Switch save_on_each_node off."
     if args.push_to_hub and args.hub_strategy != "end":
         return 'has no Hub files to push during training. Set hub_strategy="end".'
-    if trainer._engine_config.storage_options:
+    if config.storage_options:
         return "writes to output_dir, which is a local path. Leave storage_options out."
     return None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from engines.catalog.debris import remove_checkpoint, sweep_folder, unfinished_saves
 from engines.catalog.entries import Entry, look_at
-from engines.hosts.reading import settled
+from engines.loading.recovery import settled
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
 

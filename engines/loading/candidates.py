@@ -1,17 +1,22 @@
-"""Which checkpoints a job can load, from what all its ranks see in all their locations."""
+"""Which checkpoints a job can load, from what all its ranks see in all their locations.
+
+Of the ranks that are on one machine and see the same folders there, only the first lists them.
+"""
 
 from __future__ import annotations
 
-import socket
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from engines.catalog.entries import Entry, list_entries, unreadable
-from engines.catalog.lease import await_orphans
+from engines.catalog.entries import Entry
+from engines.catalog.liveness import Identity
 from engines.errors import CheckpointError, CorruptCheckpoint, UnsupportedVersion
-from engines.ranks.team import Team, name_ranks
-from engines.saving.handle import await_saves_in
+from engines.node_local.parts import Held, lacking_ranks
+from engines.ranks.errors import SentError, name_ranks
+from engines.ranks.team import Team, distinct
 from engines.storage.location import Location
 
 
@@ -25,78 +30,154 @@ class Candidate:
     problem: CheckpointError | None
     folders: list[Location]
     """Where this rank sees it, fastest first."""
+    shared_by_all: bool
+    """Whether every rank sees it, and each of those folders has all of it."""
+    distant: bool
+    """Whether ranks read it over a network: it is in an object store, or they are on several machines."""
+
+
+class _View(NamedTuple):
+    host: str
+    machine: str
+    folders: list[str]
+
+
+class _Role(NamedTuple):
+    lister: int
     hosts: int
 
 
+class _Copy(NamedTuple):
+    """A folder that holds a save, or what is left of one."""
+
+    sequence: int
+    id: str | None
+    step: int
+    location: int
+    name: str
+    path: str
+    remote: bool
+    held: Held | None
+    problem: SentError | None
+
+
+class _Listing(NamedTuple):
+    copies: list[_Copy]
+    lister: int | None = None
+    """From a rank that has listed nothing: the one whose listing holds for it."""
+
+
+class _Found(NamedTuple):
+    id: str | None
+    step: int
+    path: str
+    problem: SentError | None
+    shared_by_all: bool
+    remote: bool
+    folders: list[tuple[int, str]]
+    """The index of a location, and a name in it."""
+
+
 def find_candidates(
-    team: Team, locations: Sequence[Location], purpose: str, timeout: float
+    team: Team, purpose: str, locations: Sequence[Location], list_saves: Callable[[Location], list[Entry]]
 ) -> list[Candidate]:
-    """Collective. Newest first."""
-    own: list[Entry] = []
-    where = (socket.gethostname(), *(location.path() for location in locations))
-    for location in locations:
-        await_saves_in(location.path())
-
-    def first_at_each(places: list[Any]) -> Any:
-        firsts = {tuple(place): rank for rank, place in reversed(list(enumerate(places)))}
-        return list(firsts.values()), len({place[0] for place in places})
-
-    scouts, hosts = team.agree(purpose, timeout, lambda: where, first_at_each)
-
-    def settle() -> None:
-        for location in locations if team.rank in scouts else ():
-            try:
-                await_orphans(location, timeout)
-            except OSError as error:
-                raise unreadable(location.path(), error) from error
-
-    team.agree(purpose, 2 * timeout, settle)
-    team.agree(
-        purpose, timeout, lambda: own.extend(e for location in locations for e in list_entries(location))
-    )
-    seen, _ = team.distinct(purpose, timeout, [_describe(entry) for entry in own])
-    merged = team.agree(purpose, timeout, lambda: None, lambda _: _merge(seen))
+    """Collective. Newest first. `list_saves` may wait for writers that have outlived their job."""
+    with team.exchange(purpose) as exchange:
+        who = Identity.own()
+        role = exchange.deal(_View(who.host, who.machine, list(map(_identify, locations))), _cast, _Role)
+    with team.exchange(purpose, slow=True) as exchange:
+        listing = _Listing([], role.lister)
+        if role.lister == team.rank:
+            listing = _Listing(
+                [_copy(index, entry) for index, place in enumerate(locations) for entry in list_saves(place)]
+            )
+        found = exchange.deal(listing, _merge, list[_Found])
     return [
         Candidate(
-            save, step, path, _rebuild(problem), [e.folder for e in own if e.summary and e.id == save], hosts
+            id=save.id,
+            step=save.step,
+            path=save.path,
+            problem=save.problem and save.problem.rebuild(),
+            folders=[
+                locations[index].child(name) if name else locations[index] for index, name in save.folders
+            ],
+            shared_by_all=save.shared_by_all,
+            distant=save.remote or role.hosts > 1,
         )
-        for save, step, path, problem in merged
+        for save in found
     ]
 
 
-def _describe(entry: Entry) -> list[Any]:
-    held = entry.summary and (entry.summary.world_size, entry.summary.ranks)
-    problem = entry.problem and (
-        isinstance(entry.problem, UnsupportedVersion),
-        str(entry.problem),
-        getattr(entry.problem, "path", None),
+def _identify(location: Location) -> str:
+    """Containers on one machine may each have another folder at the same path."""
+    with contextlib.suppress(OSError):
+        if not location.remote:
+            found = os.stat(location.path())
+            return f"{found.st_dev}:{found.st_ino}:{location.path()}"
+    return location.path()
+
+
+def _cast(views: list[_View]) -> list[_Role]:
+    different, which = distinct(views)
+    firsts = {index: rank for rank, index in reversed(list(enumerate(which)))}
+    hosts = len({view.host for view in different})
+    roles = [_Role(firsts[index], hosts) for index in range(len(different))]
+    return [roles[index] for index in which]
+
+
+def _copy(location: int, entry: Entry) -> _Copy:
+    return _Copy(
+        sequence=entry.sequence,
+        id=entry.id,
+        step=entry.step or 0,
+        location=location,
+        name=entry.name,
+        path=entry.folder.path(),
+        remote=entry.folder.remote,
+        held=Held.of(entry.summary),
+        problem=SentError.of(entry.problem) if entry.problem else None,
     )
-    return [entry.sequence, entry.id, entry.step, entry.folder.path(), held, problem]
 
 
-def _merge(seen: list[list[Any]]) -> list[Any]:
-    copies: dict[tuple[int, str, int], list[Any]] = {}
-    for entries in seen:
-        for sequence, save, step, *rest in entries:
-            copies.setdefault((sequence, save or "", step), []).append(rest)
-    merged = []
-    for (_, save, step), found in sorted(copies.items(), reverse=True):
-        held = [held for _, held, _ in found if held]
-        problem = max((problem for _, _, problem in found if problem), default=None, key=lambda p: p[0])
-        if held and not (problem and problem[0]):
-            lacking = set(range(held[0][0] if all(ranks is not None for _, ranks in held) else 0))
-            lacking.difference_update(*(ranks or () for _, ranks in held))
-            message = (
-                f"{found[0][0]} is not whole: the files of {name_ranks(sorted(lacking))} are on no disk that "
-                "this job can reach."
-            )
-            problem = (problem or (False, message, found[0][0])) if lacking else None
-        merged.append((save or None, step, found[0][0], problem))
-    return merged
+def _merge(ranks: list[_Listing]) -> list[list[_Found]]:
+    listings, which = distinct([own if own.lister is None else ranks[own.lister] for own in ranks])
+    saves: dict[tuple[int, str, int], list[list[_Copy]]] = {}
+    for index, listing in enumerate(listings):
+        for copy in listing.copies:
+            key = copy.sequence, copy.id or "", copy.step
+            if key not in saves:
+                saves[key] = [[] for _ in listings]
+            saves[key][index].append(copy)
+    answers: list[list[_Found]] = [[] for _ in listings]
+    for _, seen in sorted(saves.items(), reverse=True):
+        copies = [copy for own in seen for copy in own]
+        readable = [[copy for copy in own if copy.held] for own in seen]
+        found = _Found(
+            id=copies[0].id,
+            step=copies[0].step,
+            path=copies[0].path,
+            problem=_problem(copies),
+            shared_by_all=all(readable) and all(copy.held.ranks is None for copy in copies if copy.held),
+            remote=any(own[0].remote for own in readable if own),
+            folders=[],
+        )
+        for answer, own in zip(answers, readable, strict=True):
+            answer.append(found._replace(folders=[(copy.location, copy.name) for copy in own]))
+    return [answers[index] for index in which]
 
 
-def _rebuild(problem: Any) -> CheckpointError | None:
-    if problem is None:
+def _problem(copies: list[_Copy]) -> SentError | None:
+    """Why the save cannot be loaded from these folders together, if it cannot."""
+    problems = [copy.problem for copy in copies if copy.problem]
+    if newer := [problem for problem in problems if problem.is_a(UnsupportedVersion)]:
+        return newer[0]
+    held = [copy.held for copy in copies if copy.held]
+    if held and not (lacking := lacking_ranks(held)):
         return None
-    newer, message, path = problem
-    return UnsupportedVersion(message) if newer else CorruptCheckpoint(message, path)
+    if problems:
+        return problems[0]
+    path = copies[0].path
+    message = (
+        f"{path} is not whole: the files of {name_ranks(lacking)} are on no disk that this job can reach."
+    )
+    return SentError.of(CorruptCheckpoint(message, path))

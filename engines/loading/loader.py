@@ -7,19 +7,19 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Hashable, MutableMapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from engines.catalog.ticket import Commit
+from engines.catalog.spec import Commit
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointError, CheckpointWarning, CorruptCheckpoint, StateMismatch, printable
 from engines.gc_pause import gc_paused
 from engines.loading.candidates import Candidate
-from engines.ranks.team import StoreTeam, Team
-from engines.reader.relay import Relay
-from engines.reader.session import Session
-from engines.reader.source import Source, read_manifest
+from engines.node_local.reading import NodeLocalSession
+from engines.ranks.team import Team, distinct
+from engines.reader.session import LOADING, Session, SharedSession
+from engines.reader.source import Source
 from engines.saving.frozen import check_unchanged
 from engines.state.paths import child_name
 from engines.state.restore import ELSEWHERE, LoadContext, LoadPlan
@@ -46,6 +46,26 @@ class LoadResult:
     duration: float = 0.0
 
 
+class _Differences(NamedTuple):
+    """Between the checkpoint and the live state, on one rank or on all."""
+
+    missing: list[str]
+    mismatched: list[str]
+    excused: list[str]
+    """Top-level keys that the checkpoint lacks, and need not have."""
+    unexpected: list[str]
+    spoiled: list[str]
+    """Tensors that a damaged checkpoint has overwritten, and that this one would leave so."""
+
+
+class Match(NamedTuple):
+    """How a checkpoint fits the live state. Nothing has been changed yet."""
+
+    plan: LoadPlan
+    replaced: dict[Any, Any]
+    excused: list[str]
+
+
 @dataclass
 class Loader:
     """One call of `load` or `resume`, which may try several checkpoints."""
@@ -57,67 +77,70 @@ class Loader:
     optional: Collection[Any]
     overwritten: bool = False
     """Whether an attempt has begun to write into the live state, on any rank."""
-    _touched: set[str] = field(default_factory=set)
+    damaged: set[str] = field(default_factory=set)
     loaded: list[str] = field(default_factory=list)
     base: Commit | None = None
     """This rank's files in the loaded checkpoint, for an incremental save to link to."""
+    _touched: set[str] = field(default_factory=set)
     _saved_keys: list[Any] = field(default_factory=list)
 
     def load(self, candidate: Candidate) -> LoadResult:
         started = time.perf_counter()
-        with gc_paused():
-            with contextlib.closing(self._open(candidate)) as session:
-                result = replace(self._load(candidate, session), bytes_read=session.transfer.bytes_read)
-            del session  # While collection is still off, or it would first go through all that this holds.
+        # Its objects go while collection is still off, or that would first go through them all.
+        with gc_paused(), contextlib.ExitStack() as opened:
+            result = self._load(candidate, opened)
         return replace(result, duration=time.perf_counter() - started)
 
-    def _load(self, candidate: Candidate, session: Session) -> LoadResult:
-        source, saved = session.source, self._decode(session)
-        plan, replaced, absent = session.together("planning", lambda: self._plan(source, saved))
-        result = self._review(candidate, source, plan, absent)
-        if source.omitted:
-            check_unchanged(plan.unchanged, self.team, self.config.timeout, candidate.path)
-        blocks = session.plan(plan.reads)
+    def _load(self, candidate: Candidate, opened: contextlib.ExitStack) -> LoadResult:
+        """Four exchanges: no rank goes on to compare, overwrite, apply or return unless all can."""
+        team = self.team
+        with team.exchange(LOADING) as exchange:
+            session = opened.enter_context(contextlib.closing(self._open(candidate)))
+            source, match = session.source, self.match(session)
+            differences = exchange.agree(self._differences(source, match), _merge, _Differences)
+        plan, result = match.plan, self._judge(candidate, source, match.plan, differences)
+        with team.exchange(LOADING) as exchange:
+            if source.omitted:
+                check_unchanged(plan.unchanged, team, LOADING, candidate.path)
+            read = session.arrange(session.plan(plan.reads), exchange)
         self.overwritten = True
         self._touched.update(stored.name for stored in plan.filled.values())
-        session.read(blocks)
-        self._apply(session, plan, replaced)
+        with team.exchange(LOADING):
+            read()
+        with team.exchange(LOADING):
+            self._apply(match)
         self.loaded = [stored.name for stored, _ in plan.reads]
-        for folder, part in source.copies_of(self.team.rank)[:1]:
+        for folder, part in source.copies_of(team.rank)[:1]:
             self.base = Commit(source.summary.id, folder.path().rpartition("/")[2], part, 0)
         for message in dict.fromkeys(plan.warnings):
-            warnings.warn(message, CheckpointWarning, stacklevel=7)
-        return result
+            warnings.warn(message, CheckpointWarning, stacklevel=8)
+        return replace(result, bytes_read=session.transfer.bytes_read)
 
     def _open(self, candidate: Candidate) -> Session:
-        team, timeout, sources = self.team, self.config.timeout, list[Source]()
-
-        def read() -> Any:
-            if not candidate.folders:
-                return False, False, False
-            sources.append(Source(candidate.folders, candidate.id))
-            return True, len(sources[0].reachable) == sources[0].summary.world_size, sources[0].remote
-
-        def decide(ranks: list[Any]) -> Any:
-            has, whole, remote = zip(*ranks, strict=True)
-            return None if all(has) else has.index(True), all(whole), any(remote)
-
-        sender, whole, remote = team.agree("a load (the manifest)", timeout, read, decide)
-        if sender is not None:
-
-            def send() -> Any:
-                own = sources[0] if team.rank == sender else None
-                return own and (read_manifest(own.folders[0]).decode("latin-1"), own.path)
-
-            text, path = team.agree("a load (the manifest)", timeout, send, lambda sent: sent[sender])
-            sources.append(sources[0] if sources else Source([], sent=(text.encode("latin-1"), path)))
         # On one machine's own disk, reading again is faster than passing bytes between processes.
-        wanted = {"always": True, "never": False, "auto": remote or candidate.hosts > 1}[
-            self.config.share_reads
-        ]
-        relayed = isinstance(team, StoreTeam) and (wanted or not whole)
-        relay = Relay(team, timeout, sources[0], wanted) if relayed and isinstance(team, StoreTeam) else None
-        return Session(sources[0], team, timeout, relay)
+        share = {"always": True, "never": False, "auto": candidate.distant}[self.config.share_reads]
+        if self.team.size > 1 and not candidate.shared_by_all:
+            return NodeLocalSession(self.team, candidate.folders, candidate.id, share=share)
+        source = Source(candidate.folders, candidate.id)
+        return (
+            SharedSession(self.team, source, share=True) if share and self.team.size > 1 else Session(source)
+        )
+
+    def match(self, session: Session) -> Match:
+        source, saved, team = session.source, self._decode(session), self.team
+        plan, summary = LoadPlan(source.manifest.notes), source.summary
+        root = LoadContext(
+            plan, Survey(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
+        )
+        replaced, excused = {}, []
+        for key, live in self.state.items():
+            if key in saved:
+                replaced[key] = root.fill_at(key, live, saved[key])
+            elif key in self.optional or summary.partial:
+                excused.append(child_name("", key))
+            else:
+                root.missing(key)
+        return Match(plan, replaced, excused)
 
     def _decode(self, session: Session) -> dict[Any, Any]:
         source, team = session.source, self.team
@@ -138,44 +161,16 @@ class Loader:
 
         return session.decode(build, lambda share: PerRank(share(team.rank) if same_world else ELSEWHERE))
 
-    def _plan(self, source: Source, saved: dict[Any, Any]) -> tuple[LoadPlan, dict[Any, Any], list[str]]:
-        plan, summary, team = LoadPlan(source.manifest.notes), source.summary, self.team
-        root = LoadContext(
-            plan, Survey(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
-        )
-        replaced, absent = {}, []
-        for key, live in self.state.items():
-            if key in saved:
-                replaced[key] = root.fill_at(key, live, saved[key])
-            elif key in self.optional or summary.partial:
-                absent.append(child_name("", key))
-            else:
-                root.missing(key)
-        return plan, replaced, absent
-
-    def _review(self, candidate: Candidate, source: Source, plan: LoadPlan, absent: list[str]) -> LoadResult:
-        def merge(ranks: list[Any]) -> Any:
-            missing, mismatched, lacking, unexpected, spoiled = (
-                list(dict.fromkeys(key for own in column for key in own))
-                for column in zip(*ranks, strict=True)
-            )
-            # With pipeline stages, a key that one rank does not know may be another's.
-            unknown = set(unexpected).intersection(*(own[3] for own in ranks))
-            return missing, mismatched, lacking, [key for key in unexpected if key in unknown], spoiled
-
-        left = {
-            *plan.missing,
-            *absent,
-            *(line.partition(": ")[0] for line in plan.mismatched),
-            *source.omitted,
-        }
+    def _differences(self, source: Source, match: Match) -> _Differences:
+        plan = match.plan
+        left = {*plan.missing, *match.excused, *source.omitted}
+        left.update(line.partition(": ")[0] for line in plan.mismatched)
         spoiled = sorted(name for name in self._touched if _is_under(name, left))
-        missing, mismatched, lacking, unexpected, spoiled = self.team.agree(
-            "a load (comparing)",
-            self.config.timeout,
-            lambda: (plan.missing, plan.mismatched, absent, plan.unexpected, spoiled),
-            merge,
-        )
+        return _Differences(plan.missing, plan.mismatched, match.excused, plan.unexpected, spoiled)
+
+    def _judge(self, candidate: Candidate, source: Source, plan: LoadPlan, found: _Differences) -> LoadResult:
+        """Every rank has the same differences, and so raises the same error."""
+        missing, mismatched, lacking, unexpected, spoiled = found
         if source.summary.partial:
             missing, lacking = [], lacking + missing
         if self.strict and (missing or unexpected or mismatched):
@@ -207,25 +202,31 @@ class Loader:
         changed = "" if self.overwritten else "Nothing was changed. "
         return "\n".join([*lines, f"{changed}Pass strict=False to load what fits."])
 
-    def _apply(self, session: Session, plan: LoadPlan, replaced: dict[Any, Any]) -> None:
-        def apply() -> None:
-            # Raw copies do not tell autograd, nor anyone else who watches for edits.
-            torch.autograd.graph.increment_version(
-                [piece.data for _, pieces in plan.reads for piece in pieces]
-            )
-            for name, callback in plan.callbacks:
-                try:
-                    callback()
-                except CheckpointError:
-                    raise
-                except Exception as error:
-                    raise StateMismatch(
-                        f"{printable(name)} refused its saved state: {type(error).__name__}: {error}. "
-                        "The live state is partly overwritten."
-                    ) from error
-            self.state.update(replaced)
+    def _apply(self, match: Match) -> None:
+        # Raw copies do not tell autograd, nor anyone else who watches for edits.
+        torch.autograd.graph.increment_version(
+            [piece.data for _, pieces in match.plan.reads for piece in pieces]
+        )
+        for name, callback in match.plan.callbacks:
+            try:
+                callback()
+            except CheckpointError:
+                raise
+            except Exception as error:
+                raise StateMismatch(
+                    f"{printable(name)} refused its saved state: {type(error).__name__}: {error}."
+                ) from error
+        self.state.update(match.replaced)
 
-        session.together("applying", apply)
+
+def _merge(ranks: list[_Differences]) -> _Differences:
+    ranks, _ = distinct(ranks)
+    union = _Differences(
+        *(list(dict.fromkeys(key for own in column for key in own)) for column in zip(*ranks, strict=True))
+    )
+    # With pipeline stages, a key that one rank does not know may be another's.
+    unknown = set(union.unexpected).intersection(*(own.unexpected for own in ranks))
+    return union._replace(unexpected=[key for key in union.unexpected if key in unknown])
 
 
 def _is_under(name: str, keys: set[str]) -> bool:

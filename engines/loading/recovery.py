@@ -1,46 +1,93 @@
-"""Choosing the checkpoint to load, and falling back from damaged ones."""
+"""Choosing the checkpoint to load, and falling back from damaged ones. Each function is collective."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from engines.catalog.entries import look_at
+from engines.catalog.debris import await_writers
+from engines.catalog.entries import Entry, list_entries, look_at, unreadable
+from engines.catalog.lease import await_orphans
 from engines.errors import CheckpointError, CheckpointNotFound, CheckpointWarning, CorruptCheckpoint
+from engines.loading import fresh_start
 from engines.loading.candidates import Candidate, find_candidates
 from engines.loading.loader import Loader, LoadResult
+from engines.reader.checkpoint import why_none_at
 from engines.storage.location import Location
 
 _LISTINGS = 10
-_OVERWRITTEN = "The live state has been partly overwritten, so do not train on with it."
 
 
-def recover(
-    loader: Loader, locations: Sequence[Location], step: int | None, damaged: set[str], *, fall_back: bool
+def load_step(
+    loader: Loader, locations: Sequence[Location], step: int | None, *, fall_back: bool
 ) -> LoadResult | None:
-    """Collective. `None` only if nothing was ever saved. Damaged saves are added to `damaged`."""
-    purpose = "resume()" if fall_back else f"load(step={step})"
+    """That step, or the newest. `None` only if nothing was ever saved."""
+    team, directory = loader.team, locations[-1]
+
+    def list_saves(location: Location) -> list[Entry]:
+        try:
+            await_orphans(location, team.timeout)
+        except OSError as error:
+            raise unreadable(location.path(), error) from error
+        return list_entries(location)
+
+    def choose() -> list[Candidate]:
+        purpose = "resume()" if fall_back else f"load(step={step})"
+        candidates = find_candidates(team, purpose, locations, list_saves)
+        chosen = [candidate for candidate in candidates if step in (None, candidate.step)]
+        if not chosen and step is not None:
+            steps = ", ".join(str(candidate.step) for candidate in candidates[:20]) or "none"
+            raise CheckpointNotFound(f"{directory.path()} has no step {step}. It has: {steps}.")
+        return chosen if fall_back else chosen[:1]
+
+    result = _load(loader, choose, directory, fall_back=fall_back)
+    if result is None:
+        with team.exchange("a load (no steps)"):
+            fresh_start.check(directory)
+        if team.rank == 0:
+            fresh_start.mention_renamed(directory)
+    return result
+
+
+def load_folder(loader: Loader, folder: Location) -> LoadResult:
+    def look(folder: Location) -> list[Entry]:
+        return list(filter(None, [settled(folder, loader.team.timeout)]))
+
+    def choose() -> list[Candidate]:
+        return find_candidates(loader.team, "load(path)", [folder], look)[:1]
+
+    if result := _load(loader, choose, folder, fall_back=False):
+        return result
+    raise CheckpointNotFound(why_none_at(folder))
+
+
+def settled(folder: Location, timeout: float) -> Entry | None:
+    """What is committed in `folder`, once its live writers have ended. Not collective."""
+    try:
+        await_writers([folder], timeout)
+    except OSError as error:
+        raise unreadable(folder.path(), error) from error
+    return look_at(folder)
+
+
+def _load(
+    loader: Loader, choose: Callable[[], list[Candidate]], where: Location, *, fall_back: bool
+) -> LoadResult | None:
     try:
         for _ in range(_LISTINGS):
-            candidates = find_candidates(loader.team, locations, purpose, loader.config.timeout)
-            chosen = [candidate for candidate in candidates if step in (None, candidate.step)]
-            if not chosen and step is not None:
-                steps = ", ".join(str(candidate.step) for candidate in candidates[:20]) or "none"
-                raise CheckpointNotFound(f"{locations[-1].path()} has no step {step}. It has: {steps}.")
+            chosen = choose()
             if not chosen and not loader.overwritten:
                 return None
-            if result := _first_sound(loader, chosen if fall_back else chosen[:1], damaged, fall_back):
+            if result := _first_valid(loader, chosen, fall_back=fall_back):
                 return result
-        raise CheckpointNotFound(f"Checkpoints in {locations[-1].path()} are removed faster than they load.")
+        raise CheckpointNotFound(f"Checkpoints in {where.path()} are removed faster than they load.")
     except CheckpointError as error:
-        if loader.overwritten and "partly overwritten" not in str(error):
-            error.args = (f"{error} {_OVERWRITTEN}",)
+        if loader.overwritten:
+            error.args = (f"{error} The live state has been partly overwritten, so do not train on with it.",)
         raise
 
 
-def _first_sound(
-    loader: Loader, candidates: list[Candidate], damaged: set[str], fall_back: bool
-) -> LoadResult | None:
+def _first_valid(loader: Loader, candidates: list[Candidate], *, fall_back: bool) -> LoadResult | None:
     """`None` if a running job removed one of them meanwhile, so that the listing is out of date."""
     problems: list[CorruptCheckpoint] = []
     for candidate in candidates:
@@ -53,27 +100,24 @@ def _first_sound(
                 return None
             if not isinstance(error, CorruptCheckpoint):
                 raise
-            damaged.update(filter(None, [candidate.id]))
+            loader.damaged.update(filter(None, [candidate.id]))
             if not fall_back:
                 raise
             problems.append(error)
             if candidate is not candidates[-1]:
                 message = f"Skipping step {candidate.step} for an older checkpoint. {error}"
-                warnings.warn(message, CheckpointWarning, stacklevel=5)
+                warnings.warn(message, CheckpointWarning, stacklevel=6)
     if not problems:
         return None
     found = "\n".join(f"  {problem}" for problem in problems[:10])
-    changed = _OVERWRITTEN if loader.overwritten else "The live state is unchanged."
+    unchanged = "" if loader.overwritten else "The live state is unchanged. "
     raise CorruptCheckpoint(
-        f"There are checkpoints, but none is sound:\n{found}\n{changed} To start afresh, move them away.",
+        f"There are checkpoints, but none is sound:\n{found}\n{unchanged}To start afresh, move them away.",
         problems[0].path,
     )
 
 
 def _vanished(loader: Loader, candidate: Candidate) -> bool:
-    def look() -> bool:
-        return any(
-            (entry := look_at(folder)) is None or entry.id != candidate.id for folder in candidate.folders
-        )
-
-    return bool(loader.team.agree("a load (looking again)", loader.config.timeout, look, any))
+    with loader.team.exchange("a load (looking again)") as exchange:
+        entries = [look_at(folder) for folder in candidate.folders]
+        return exchange.agree(any(e is None or e.id != candidate.id for e in entries), any, bool)

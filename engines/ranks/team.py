@@ -1,339 +1,165 @@
-"""How the ranks agree in the foreground.
+"""The ranks that make a call together, and the exchanges by which they agree.
 
-They go through the process group's key-value store, not through collectives. So an exchange cannot be
-confused with the user's own collectives, works the same under gloo and nccl, and can time out and name the
-ranks that did not come. Values travel as JSON.
+In an *exchange* every rank sends a report, and rank 0 answers. Reports and answers are named tuples or
+single values. They travel as JSON, and come back as their own types.
+
+    with team.exchange("save(step=3)") as exchange:
+        capture = Capture(state)    # An error here, on any rank, is raised on all.
+        decision = exchange.agree(Report(changed=...), decide, Decision)
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import json
-import logging
-import secrets
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from types import NoneType
+from typing import NamedTuple, Self, TypeVar, cast
 
 import torch.distributed as dist
+from pydantic import TypeAdapter
 
-from engines import errors
-from engines.catalog.liveness import polls
-from engines.errors import CheckpointError, ConfigError, CorruptCheckpoint, RankMismatch
-from engines.format.checksums import digest
+from engines.errors import ConfigError
 from engines.format.documents import dump
+from engines.ranks.channel import Channel, Decide, Envelope, StoreChannel
+from engines.ranks.errors import SentError
+from engines.ranks.status import SaveStatus
 
-log = logging.getLogger("engines")
-_LARGEST_VALUE = 4 << 20  # TCPStore refuses 8 MiB.
-_LINGER_SECONDS = 5.0
-_WARN_SECONDS = 60.0
+T = TypeVar("T")
+Report = TypeVar("Report", bound="NamedTuple | str | int | None")
+
+_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, StoreChannel] = weakref.WeakKeyDictionary()
 
 
 class Team:
-    """A team of one. Also the interface of larger ones."""
+    """Without a `channel` it is this process alone. An exchange waits `timeout` seconds for a rank."""
 
-    rank, size = 0, 1
+    def __init__(self, timeout: float, channel: Channel | None = None) -> None:
+        self.timeout, self.channel = timeout, channel
+        self.rank, self.size = (0, 1) if channel is None else (channel.rank, channel.size)
+        self.failures = 0
+        """Counts the exchanges that have raised."""
 
-    def agree(
-        self,
-        purpose: str,
-        timeout: float,
-        work: Callable[[], Any],
-        decide: Callable[[list[Any]], Any] | None = None,
-    ) -> Any:
-        """Run `work` on each rank and `decide` on rank 0, and give all ranks its answer.
+    def exchange(self, purpose: str, *, slow: bool = False) -> Exchange:
+        """Ranks that give different purposes get an error. With `slow` a rank may first wait a timeout."""
+        return Exchange(self, purpose, self.timeout * (2 if slow else 1))
 
-        An error in either is raised on every rank, and so is a difference in `purpose`.
-        """
-        value = work()
-        return decide([value]) if decide else None
+    def agree(self, purpose: str, report: Report, decide: Callable[[list[Report]], T], answer: type[T]) -> T:
+        """An exchange with no work before it that could fail."""
+        with self.exchange(purpose) as exchange:
+            return exchange.agree(report, decide, answer)
 
-    def deal(
-        self,
-        purpose: str,
-        timeout: float,
-        work: Callable[[], Any],
-        decide: Callable[[list[Any]], Sequence[Any]],
-    ) -> Any:
-        """As `agree`, but `decide` gives each rank an answer of its own."""
-        return decide([work()])[0]
+    def gather(self, purpose: str, report: Report) -> list[Report]:
+        with self.exchange(purpose) as exchange:
+            return exchange.gather(report)
 
-    def distinct(self, purpose: str, timeout: float, value: Any) -> tuple[list[Any], list[int]]:
-        """On rank 0: the different values, and which of them each rank has. Each travels only once."""
-        return [value], [0]
+    def on_rank_zero(self, purpose: str, work: Callable[[], T], answer: type[T]) -> T:
+        """Every rank gets the result of `work`, or its error."""
+        with self.exchange(purpose, slow=True) as exchange:
+            return exchange.agree(None, lambda _: work(), answer)
+
+    def status_of(self, name: str) -> SaveStatus:
+        return SaveStatus(self.channel.store if self.channel else None, self.size, name)
 
     def linger(self) -> None:
-        """Before rank 0 exits, and perhaps takes the store with it: let the others read the last answer."""
+        if self.channel is not None:
+            self.channel.linger()
 
 
-class StoreTeam(Team):
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.rank, self.size = group.rank(), group.size()
-        self.store = dist.PrefixStore("zero-ckpt", group.get_group_store())  # type: ignore[attr-defined]
-        self._group = weakref.ref(group)
-        self._token = secrets.token_hex(8)
-        self._prefix = self._token if self.rank == 0 else None
-        self._strangers = set(range(1, self.size))
-        self._count = 0
-        self._written: list[str] = []
+class Exchange:
+    """Held once: by one of its methods, or else at the end of its `with` block, with nothing to report.
 
-    @property
-    def group(self) -> dist.ProcessGroup | None:
-        return self._group()
+    A block may have others of the same purpose inside it. A rank's error meets whichever the rest are at.
+    """
 
-    def agree(
-        self,
-        purpose: str,
-        timeout: float,
-        work: Callable[[], Any],
-        decide: Callable[[list[Any]], Any] | None = None,
-    ) -> Any:
-        return self._exchange(purpose, timeout, work, decide or (lambda values: None), dealt=False)
+    def __init__(self, team: Team, purpose: str, timeout: float) -> None:
+        self._team, self._purpose, self._timeout = team, purpose, timeout
+        self._held, self._failures = False, team.failures
 
-    def deal(
-        self,
-        purpose: str,
-        timeout: float,
-        work: Callable[[], Any],
-        decide: Callable[[list[Any]], Sequence[Any]],
-    ) -> Any:
-        return self._exchange(purpose, timeout, work, decide, dealt=True)
+    def __enter__(self) -> Self:
+        return self
 
-    def distinct(self, purpose: str, timeout: float, value: Any) -> tuple[list[Any], list[int]]:
-        values: list[Any] = []
-        which: list[int] = []
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        channel = self._team.channel
+        if channel is None or self._held or self._team.failures != self._failures:
+            return
+        if error is None:
+            self.gather(None)
+        elif isinstance(error, Exception):
+            sent = Envelope(self._purpose, error=SentError.of(error, channel.rank))
+            first = self._send(channel, sent, list).error
+            if first is not None and first.rank != channel.rank:
+                raise first.rebuild()
 
-        def choose(digests: list[str]) -> list[int]:
-            order: dict[str, tuple[int, int]] = {}
-            which.extend(order.setdefault(key, (len(order), rank))[0] for rank, key in enumerate(digests))
-            return [rank for _, rank in order.values()]
+    def deal(self, report: Report, decide: Callable[[list[Report]], Sequence[T]], answer: type[T]) -> T:
+        """On rank 0, `decide` gives an answer for each rank. Equal reports reach it as one object."""
+        channel = self._team.channel
+        if channel is None:
+            return decide([report])[0]
 
-        senders = self.agree(purpose, timeout, lambda: digest(dump(value)), choose)
-        send = value if self.rank in senders else None
-        self.agree(purpose, timeout, lambda: send, lambda sent: values.extend(sent[rank] for rank in senders))
-        return values, which
+        def decide_encoded(messages: list[bytes]) -> list[bytes]:
+            reports = {message: _decode(message, type(report)) for message in set(messages)}
+            answers, which = distinct(decide([reports[message] for message in messages]))
+            encoded = [dump(each) for each in answers]
+            return [encoded[index] for index in which]
 
-    def linger(self) -> None:
-        if self.rank == 0 and self._written:
-            self._written = []
-            keys = [f"{self._prefix}/{self._count}/{rank}" for rank in range(1, self.size)]
-            with contextlib.suppress(RuntimeError):
-                for waited in polls():
-                    keys = [key for key in keys if self.store.check([key])]
-                    if not keys or waited > _LINGER_SECONDS:
-                        return
+        received = self._send(channel, Envelope(self._purpose, dump(report)), decide_encoded)
+        if received.error is not None:
+            raise received.error.rebuild()
+        return _decode(received.message, answer)
 
-    def _exchange(
-        self,
-        purpose: str,
-        timeout: float,
-        work: Callable[[], Any],
-        decide: Callable[[list[Any]], Any],
-        dealt: bool,
-    ) -> Any:
-        own: Exception | None = None
+    def agree(self, report: Report, decide: Callable[[list[Report]], T], answer: type[T]) -> T:
+        """As `deal`, with one answer for all."""
+        return self.deal(report, lambda reports: [decide(reports)] * len(reports), answer)
+
+    def gather(self, report: Report) -> list[Report]:
+        """Every rank's report on rank 0, and an empty list on the others."""
+        gathered: list[Report] = []
+        self.agree(report, gathered.extend, NoneType)
+        return gathered
+
+    def _send(self, channel: Channel, sent: Envelope, decide: Decide) -> Envelope:
+        self._held, failed = True, True
         try:
-            message = dump([purpose, None, work()])
-        except Exception as error:
-            own, message = error, dump([purpose, _describe(error, self.rank), None])
-        with self._store_errors(purpose):
-            self._join(purpose, timeout)
-            stale, self._written = self._written, []
-            while True:
-                self._count += 1
-                key = f"{self._prefix}/{self._count}"
-                if self.rank == 0:
-                    raw = self._lead(key, purpose, timeout, message, decide, dealt)
-                else:
-                    raw = self._follow(key, purpose, timeout, message)
-                answered, failure, answer = json.loads(self._unpack(f"{key}/answer", raw))
-                # The others gave up on a call that this rank never made. Go on to the one they make next.
-                if not (failure and failure["late"] and answered != purpose):
-                    break
-                self.store.delete_key(f"{key}/{self.rank}")
-            if dealt and not failure:
-                answer = json.loads(
-                    self._unpack(f"{key}/to{self.rank}", self.store.get(f"{key}/to{self.rank}"))
-                )
-            if self.rank:
-                with contextlib.suppress(RuntimeError):  # This is what rank 0 waits for before it exits.
-                    self.store.delete_key(f"{key}/{self.rank}")
-            if not failure:
-                with contextlib.suppress(RuntimeError):
-                    for old in stale:
-                        self.store.delete_key(old)
-        if failure:
-            raise own if own is not None and failure["rank"] == self.rank else _rebuild(failure)
-        return answer
-
-    def _join(self, purpose: str, timeout: float) -> None:
-        """Learn this attempt's prefix. torchrun's store outlives a restart, so older keys may be in it."""
-        if self._prefix is None:
-            self.store.set(f"hello/{self.rank}", self._token)
-            for waited in polls(longest=0.05):
-                if self.store.check([f"welcome/{self._token}"]):
-                    break
-                if waited > timeout:
-                    raise RankMismatch(_absent([0], purpose, timeout))
-            self._prefix = self.store.get(f"welcome/{self._token}").decode()
-
-    def _welcome(self, key: str) -> None:
-        for rank in sorted(self._strangers):
-            if self.store.check([f"{key}/{rank}"]):
-                self._strangers.discard(rank)
-            elif self.store.check([f"hello/{rank}"]):
-                welcome = f"welcome/{self.store.get(f'hello/{rank}').decode()}"
-                if not self.store.check([welcome]):
-                    self.store.set(welcome, self._token)
-
-    def _lead(
-        self,
-        key: str,
-        purpose: str,
-        timeout: float,
-        own: bytes,
-        decide: Callable[[list[Any]], Any],
-        dealt: bool,
-    ) -> bytes:
-        keys = [f"{key}/{rank}" for rank in range(1, self.size)]
-        self._written.append(f"{key}/answer")
-        warned = False
-        for waited in polls(0.00005, 0.05):
-            if self.store.check(keys):
-                break
-            if self.store.check([f"{key}/answer"]):
-                return self.store.get(f"{key}/answer")
-            if waited > timeout:
-                return self._give_up(key, purpose, timeout)
-            if waited > _WARN_SECONDS and not warned and (absent := self._awaited(key)):
-                warned = True
-                log.warning(
-                    "Still waiting for %s to join %s. Every rank must make this call; it fails after %g s.",
-                    *(name_ranks(absent).lower(), purpose, timeout),
-                )
-            self._welcome(key)
-        self._strangers.clear()
-        sent = [own, *(self._unpack(k, raw) for k, raw in zip(keys, self.store.multi_get(keys), strict=True))]
-        purposes, failures, values = zip(*map(json.loads, sent), strict=True)
-        failure, answer = _first_failure(purposes, failures), None
-        if failure is None:
-            try:
-                answer = decide(list(values))
-                for rank, share in enumerate(answer if dealt else ()):
-                    self._written.append(f"{key}/to{rank}")
-                    self.store.set(f"{key}/to{rank}", self._pack(f"{key}/to{rank}", dump(share)))
-            except Exception as error:
-                failure = _describe(error, None)
-        return self._answer(key, dump([purpose, failure, None if dealt or failure else answer]))
-
-    def _follow(self, key: str, purpose: str, timeout: float, message: bytes) -> bytes:
-        self.store.set(f"{key}/{self.rank}", self._pack(f"{key}/{self.rank}", message))
-        for waited in polls(0.00005, 0.05):
-            if self.store.check([f"{key}/answer"]):
-                break
-            # Rank 0 knows best who is absent, so it gets a moment to say so first.
-            if waited > timeout + min(timeout, 1):
-                return self._give_up(key, purpose, timeout)
-        return self.store.get(f"{key}/answer")
-
-    def _awaited(self, key: str) -> list[int]:
-        return [rank for rank in range(1, self.size) if not self.store.check([f"{key}/{rank}"])]
-
-    def _give_up(self, key: str, purpose: str, timeout: float) -> bytes:
-        absent = self._awaited(key)
-        error = RankMismatch(_absent([0, *absent] if self.rank else absent, purpose, timeout))
-        return self._answer(key, dump([purpose, _describe(error, None) | {"late": True}, None]))
-
-    def _answer(self, key: str, data: bytes) -> bytes:
-        """The first answer stands, so that a rank that comes too late fails as the others did."""
-        return self.store.compare_set(f"{key}/answer", "", self._pack(f"{key}/answer", data))
-
-    def _pack(self, key: str, data: bytes) -> str:
-        if len(data) <= _LARGEST_VALUE:
-            return data.decode()
-        parts = range(0, len(data), _LARGEST_VALUE)
-        for index, at in enumerate(parts):
-            self._written.append(f"{key}/part{index}")
-            self.store.set(self._written[-1], data[at : at + _LARGEST_VALUE].decode())
-        return f"#{len(parts)}"
-
-    def _unpack(self, key: str, raw: bytes) -> bytes:
-        if not raw.startswith(b"#"):
-            return raw
-        return b"".join(self.store.get(f"{key}/part{index}") for index in range(int(raw[1:])))
-
-    @contextlib.contextmanager
-    def _store_errors(self, purpose: str) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise RankMismatch(
-                f"The ranks' store went away during {purpose}, so rank 0 has probably exited. "
-                "Every rank must make this call."
-            ) from error
+            received = channel.exchange(sent, decide, self._timeout)
+            failed = received.error is not None
+            return received
+        finally:
+            self._team.failures += failed
 
 
-_teams: weakref.WeakKeyDictionary[dist.ProcessGroup, StoreTeam] = weakref.WeakKeyDictionary()
-
-
-def team_of(group: dist.ProcessGroup | None = None) -> Team:
+def team_of(timeout: float, group: dist.ProcessGroup | None = None) -> Team:
     """The ranks of `group`, by default all of them, or this process alone if there is no process group."""
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise ConfigError("process_group must be a torch.distributed group that this rank belongs to.")
     if group is None or group.size() == 1:
-        return Team()
-    if group not in _teams:
-        _teams[group] = StoreTeam(group)
-    return _teams[group]
+        return Team(timeout)
+    if group not in _channels:
+        _channels[group] = StoreChannel(group)
+    return Team(timeout, _channels[group])
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
-    shown = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
-    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
+def team_finder(timeout: float, *, collective: bool, group: dist.ProcessGroup | None) -> Callable[[], Team]:
+    """For a front door's arguments. The process group may be started between now and the call."""
+    if group is not None and not collective:
+        raise ConfigError("process_group has no meaning with collective=False. Leave one of them out.")
+    return lambda: team_of(timeout, group) if collective else Team(timeout)
 
 
-def _absent(ranks: Sequence[int], purpose: str, timeout: float) -> str:
-    return (
-        f"{name_ranks(ranks)} did not join {purpose} within {timeout:g} s (checkpoint.timeout). Every rank "
-        "must make this call. For a checkpoint of one rank's own, pass collective=False or use engines.save."
-    )
+def distinct(values: Sequence[T]) -> tuple[list[T], list[int]]:
+    """The different objects among `values`, and for each value its index among those."""
+    objects = {id(value): value for value in values}
+    indices = {key: index for index, key in enumerate(objects)}
+    return list(objects.values()), [indices[id(value)] for value in values]
 
 
-def _first_failure(purposes: Sequence[str], failures: Sequence[Any]) -> Any:
-    calls: dict[str, list[int]] = {}
-    for rank, purpose in enumerate(purposes):
-        calls.setdefault(purpose, []).append(rank)
-    if len(calls) > 1:
-        listed = "; ".join(
-            f"{name_ranks(ranks)} called {purpose}" for purpose, ranks in list(calls.items())[:8]
-        )
-        return _describe(RankMismatch(f"The ranks disagree: {listed}. All must make the same call."), None)
-    # Damage on one rank leads to a fall-back, which any other trouble on another must prevent.
-    return min(filter(None, failures), key=lambda f: f["kind"] == CorruptCheckpoint.__name__, default=None)
+_adapter = functools.cache(TypeAdapter)
 
 
-def _describe(error: Exception, rank: int | None) -> dict[str, Any]:
-    kind = next((cls for cls in type(error).__mro__ if cls.__module__ == errors.__name__), None)
-    text = str(error) if kind else f"{type(error).__name__}: {error}"
-    fields = {key: value for key, value in vars(error).items() if key in _FIELDS} if kind else {}
-    return {
-        "kind": (kind or CheckpointError).__name__,
-        "text": text,
-        "fields": fields,
-        "rank": rank,
-        "late": False,
-    }
-
-
-_FIELDS = ("path", "rank", "errno", "missing", "unexpected", "mismatched")
-
-
-def _rebuild(failure: dict[str, Any]) -> CheckpointError:
-    named = failure["rank"] is None or failure["fields"].get("rank") is not None
-    error: CheckpointError = getattr(errors, failure["kind"])(
-        failure["text"] if named else f"On rank {failure['rank']}: {failure['text']}"
-    )
-    vars(error).update(failure["fields"])
-    return error
+def _decode(message: bytes, kind: type[T]) -> T:
+    adapter: TypeAdapter[T] = _adapter(cast(Hashable, kind))
+    # Not pydantic's own parser, which refuses the surrogates that stand for a path's undecodable bytes.
+    return adapter.validate_python(json.loads(message))

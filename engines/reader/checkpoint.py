@@ -16,7 +16,6 @@ from engines.format import names
 from engines.format.documents import damaged
 from engines.format.regions import tiles
 from engines.gc_pause import gc_paused
-from engines.ranks.team import Team
 from engines.reader.plan import whole_file
 from engines.reader.session import Session
 from engines.reader.source import Source, Vanished
@@ -72,7 +71,7 @@ class Checkpoint:
             if self._closed:
                 raise CheckpointError(f"{self.path} has been closed. Read it within the `with` block.")
             if pid not in self._sessions:
-                self._sessions[pid] = Session(self._source, Team(), 0)
+                self._sessions[pid] = Session(self._source)
             yield self._sessions[pid]
 
     def tree(self, *keys: Any) -> Any:
@@ -159,7 +158,7 @@ def open_checkpoint(
     folder = resolve(path, storage_options)
     entry = look_at(folder)
     if entry is None:
-        raise CheckpointNotFound(_nothing_at(folder))
+        raise CheckpointNotFound(why_none_at(folder))
     if entry.problem is not None:
         raise entry.problem
     return Checkpoint(folder)
@@ -178,7 +177,7 @@ def load(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | N
     raise Vanished(f"{checkpoint.path} is being replaced faster than it can be read.")
 
 
-def _nothing_at(folder: Location) -> str:
+def why_none_at(folder: Location) -> str:
     if not folder.remote and os.path.isfile(folder.path()):
         return f"{folder.path()} is a file, not a checkpoint folder. `zero-ckpt import` reads other formats."
     if entries := list_entries(folder):

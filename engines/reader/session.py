@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from engines.errors import printable
 from engines.format.documents import damaged
-from engines.ranks.team import Team
+from engines.ranks.team import Exchange, Team
 from engines.reader.plan import Block, Reads, Wanted
-from engines.reader.relay import Relay
+from engines.reader.shared_reads import SharedReads
 from engines.reader.source import Source
 from engines.reader.transfer import LOCAL_BLOCK, Transfer
 from engines.state.restore import LoadContext, LoadPlan
@@ -20,60 +20,44 @@ from engines.state.stored import Decoder, Stored
 T = TypeVar("T")
 
 
-class Session:
-    """Each method but `close` is collective, and an error on one rank is raised on all."""
+LOADING = "a load"
+"""The purpose of all of a load's exchanges, so that a rank's error meets whichever the others are at."""
 
-    def __init__(self, source: Source, team: Team, timeout: float, relay: Relay | None = None) -> None:
-        self.source, self._team, self._timeout, self._relay = source, team, timeout, relay
-        self.transfer = Transfer(source)
-        # Ranks that relay must cut files alike, whatever kind of storage each has.
-        self._block_size = LOCAL_BLOCK if relay else self.transfer.block_size
+
+class Session:
+    """Reads by itself, from folders that hold all of the checkpoint."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.transfer = source, Transfer(source)
+        self._block_size = self.transfer.block_size
 
     def close(self) -> None:
         self.transfer.close()
 
-    def together(self, step: str, work: Callable[[], T]) -> T:
-        """Run `work` on each rank, and go on only if it succeeded on all."""
-        results: list[T] = []
-        self._team.agree(f"a load ({step})", self._timeout, lambda: results.append(work()))
-        return results[0]
-
     def fetch_tables(self, savers: Collection[int]) -> None:
-        if self._relay is not None:
-            self._relay.fetch_tables(savers)
-        self.together("piece tables", lambda: self.transfer.each(self.source.table, sorted(savers)))
+        self.transfer.each(self.source.table, sorted(savers))
 
     def plan(self, reads: Reads) -> list[Block]:
-        wanted = self.together("planning", lambda: Wanted(self.source, reads))
+        """Also checks their files, so that one that is missing shows before anything is overwritten."""
+        wanted = Wanted(self.source, reads)
         self.fetch_tables(wanted.ranks)
-
-        def check() -> list[Block]:
-            blocks = wanted.blocks(self._block_size)
-            self.transfer.check_files(blocks)
-            return blocks
-
-        return self.together("checking files", check)
+        blocks = wanted.blocks(self._block_size)
+        self.transfer.check_files(blocks)
+        return blocks
 
     def read(self, blocks: list[Block]) -> None:
-        def work() -> None:
-            self.transfer.aim(blocks)
-            self.transfer.run(blocks)
+        self.transfer.aim(blocks)
+        self.transfer.run(blocks)
 
-        if self._relay is None:
-            self.together("reading", work)
-            return
-        failure: Exception | None = None
-        try:
-            self.transfer.aim(blocks)
-            self._relay.run(self.transfer, blocks, self._block_size)
-        except Exception as error:
-            failure = error
+    def arrange(self, blocks: list[Block], exchange: Exchange) -> Callable[[], None]:
+        """In the ranks' last exchange before they overwrite anything: the call that reads `blocks`."""
+        return lambda: self.read(blocks)
 
-        def report() -> None:
-            if failure is not None:
-                raise failure
+    def _on_any_rank(self, flag: bool) -> bool:
+        return flag
 
-        self.together("reading", report)
+    def _read_now(self, reads: Reads) -> None:
+        self.read(self.plan(reads))
 
     def decode(
         self, build: Callable[[Callable[[Any], Any]], T], per_rank: Callable[[Callable[[int], Any]], Any]
@@ -100,23 +84,41 @@ class Session:
 
         seen: set[str] = set()
         decoder = Decoder(source.path, shared, shares, values, wanted)
-        results: list[T] = []
+        decoded = build(decoder.decode)
+        if not self._on_any_rank(bool(wanted)):
+            return decoded
+        # Codecs need their tensors' values. Those are read first, into memory of their own.
+        context = LoadContext(LoadPlan())
+        fetched = {(stored.name, stored.owner): context.fetch(_plain(stored)) for stored in wanted}
+        self._read_now(context.plan.reads)
+        values.update(fetched)
+        seen.clear()
+        return build(decoder.decode)
 
-        def attempt() -> bool:
-            seen.clear()
-            results.append(build(decoder.decode))
-            return bool(wanted)
 
-        if self._team.agree("a load (decoding)", self._timeout, attempt, any):
-            # Codecs need their tensors' values. Those are read first, into memory of their own.
-            context = LoadContext(LoadPlan())
-            fetched = self.together(
-                "decoding", lambda: {(s.name, s.owner): context.fetch(_plain(s)) for s in wanted}
-            )
-            self.read(self.plan(context.plan.reads))
-            values.update(fetched)
-            self.together("decoding", attempt)
-        return results.pop()
+class SharedSession(Session):
+    """With `share`, one rank reads what all need and sends it on."""
+
+    def __init__(self, team: Team, source: Source, *, share: bool) -> None:
+        super().__init__(source)
+        self._team, self._share = team, share
+        self._block_size = LOCAL_BLOCK  # All must cut files alike, whatever kind of storage each has.
+
+    def arrange(self, blocks: list[Block], exchange: Exchange) -> Callable[[], None]:
+        self.transfer.aim(blocks)
+        shared = SharedReads(
+            self._team,
+            exchange,
+            self.source,
+            blocks,
+            cell_size=self._block_size,
+            share=self._share,
+            able=self._able,
+        )
+        return lambda: shared.run(self.transfer)
+
+    def _able(self, saver: int, ranks: Sequence[int]) -> Sequence[int]:
+        return ranks
 
 
 def _plain(stored: Stored) -> Stored:

@@ -33,21 +33,20 @@ class EngineChoice:
         """Collective. If any rank had to fall back, all do."""
         if self._agreed:
             return
-        reason = team.agree(
-            "the choice of an engine",
-            self._config.timeout,
-            lambda: self._reason,
-            lambda reasons: next(
-                (f"On rank {r}: {why}" if reasons[1:] else why for r, why in enumerate(reasons) if why), None
-            ),
-        )
+
+        def first(reasons: list[str]) -> str:
+            return next(
+                (f"On rank {r}: {why}" if reasons[1:] else why for r, why in enumerate(reasons) if why), ""
+            )
+
+        reason = team.agree("the choice of an engine", self._reason or "", first, str)
         self._agreed = True
         if reason and self._reason is None:
             self.engine.close()
             self._fall_back(reason)
 
     def restart(self) -> None:
-        """Leave an engine that has a stuck thread in it, without waiting for that."""
+        """In place of an engine that has a stuck thread in it."""
         self.engine = self._start()
 
     def _fall_back(self, reason: str) -> None:

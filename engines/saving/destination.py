@@ -1,74 +1,91 @@
-"""A job's first save: find out which ranks share which folders, and take the leases."""
+"""Where a job's saves go: which ranks share which folders, their leases, and the next save's number."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import secrets
-import socket
 import warnings
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from engines.catalog import retention
 from engines.catalog.control import Failure
 from engines.catalog.debris import sweep_folder
 from engines.catalog.entries import Entry, is_linked, list_entries, look_at
 from engines.catalog.lease import SITE_PREFIX, Lease
-from engines.catalog.liveness import Identity, polls
+from engines.catalog.liveness import Identity
 from engines.catalog.retention import Retention, marked_damaged
-from engines.catalog.ticket import Site
-from engines.config import CheckpointConfig
+from engines.catalog.spec import Site
 from engines.errors import CheckpointWarning, SaveFailed, StorageError, UnsupportedVersion
 from engines.format import names
+from engines.node_local.groups import Membership, elect, memberships
+from engines.node_local.parts import Held, lacking_ranks
+from engines.node_local.saves import NodeLocalSaves
 from engines.ranks.team import Team
-from engines.saving.handle import await_saves_in
+from engines.saving.run import await_saves_in
 from engines.storage.location import Location
 from engines.tiers import sequence_ranges
 
-_ELECTION_SECONDS = 90.0
+_PURPOSE = "a first save"
 
 
-class Claim:
-    """Collective to make. `places` are the engine's tiers and then the directory, each with its retention."""
+class Place(NamedTuple):
+    """A tier or the checkpoint directory, and what is kept there."""
 
-    def __init__(
-        self,
-        team: Team,
-        config: CheckpointConfig,
-        places: Sequence[tuple[Location, Retention]],
-        *,
-        leased: bool,
-    ) -> None:
-        self._team, self._places, self._leased, self._timeout = team, places, leased, config.timeout
+    location: Location
+    retention: Retention
+
+
+class _Arrival(NamedTuple):
+    identity: Identity
+    elected: list[int]
+    """At each place."""
+
+
+class _Earlier(NamedTuple):
+    id: str
+    step: int | None
+    marked_damaged: bool
+    held: Held | None
+
+
+class _Contents(NamedTuple):
+    """What a coordinator finds at the places that it has taken."""
+
+    saves: list[_Earlier]
+    last_sequence: int
+
+
+class _History(NamedTuple):
+    last_sequence: int
+    damaged: list[str]
+    steps: list[int]
+
+
+class Destination:
+    """Collective to make. Without `leased`, the one place is a checkpoint's own folder."""
+
+    def __init__(self, team: Team, places: Sequence[Place], *, leased: bool) -> None:
+        self._team, self._places, self._leased = team, places, leased
         self._leases: list[Lease] = []
-        for location, _ in places if leased else ():
-            await_saves_in(location.path())
-        self.job: str = team.agree(
-            "a first save", config.timeout, lambda: None, lambda _: secrets.token_hex(4)
-        )
-        self.domains: list[Any] = []
-        """On rank 0: ranks with equal values have one writer of replicated data among them."""
+        if leased:
+            for place in places:
+                await_saves_in(place.location.path())
+        self.job = team.agree(_PURPOSE, None, lambda _: secrets.token_hex(4), str)
         try:
-            own = (Identity.own(), _domain(config.data_parallel, team.rank))
-            answer = team.deal(
-                "a first save", config.timeout, lambda: (*own, self._guard(self._elect)), self._group
-            )
-            self.sites = [self._site(*pair) for pair in zip(places, answer, strict=True)]
-            found = team.agree("a first save", config.timeout, lambda: self._guard(self._take), _merge)
+            self.groups = self._find_groups()
+            """This rank's at each place."""
+            with team.exchange(_PURPOSE) as exchange, self._storage_errors():
+                history = exchange.agree(self._take(), _merge, _History)
         except BaseException:
-            self.release()
-            for location, _ in places if team.size > 1 else ():
-                with contextlib.suppress(OSError):
-                    location.delete(SITE_PREFIX + self.job)
+            self._give_up()
             raise
-        self.next_sequence: int = found["next"]
-        self.unsound: set[str] = set(found["unsound"])
-        self.steps: set[int] = set(found["steps"])
-        if not self.sites[-1].whole and team.rank == 0:
+        self.last_sequence = history.last_sequence
+        self.damaged = set(history.damaged)
+        """Saves that must not count as kept: damaged ones, and those that not every node is known to have."""
+        self.node_local = NodeLocalSaves(team, [g for g in self.groups if not g.whole], history.steps)
+        if not self.groups[-1].whole and team.rank == 0:
             warnings.warn(
-                f"{self.sites[-1].directory.path()} is not shared by all ranks. Each node keeps its own "
+                f"{self.groups[-1].directory.path()} is not shared by all ranks. Each node keeps its own "
                 "part, so these checkpoints resume only on the same nodes.",
                 CheckpointWarning,
                 stacklevel=2,
@@ -78,90 +95,86 @@ class Claim:
     def held(self) -> bool:
         return all(lease.held for lease in self._leases)
 
-    def doubted(self) -> frozenset[str]:
-        return frozenset(self.unsound.copy())
-
-    def close(self, *, prune: bool) -> None:
-        """On node-local disks each save prunes for the one before it, which leaves the last one's to here."""
-        for site in self.sites if prune and self.held else ():
-            if not site.whole and site.coordinator == self._team.rank:
-                with contextlib.suppress(OSError, StorageError):
-                    list(retention.prune(site.directory, site.retention, self.doubted()))
-        self.release()
-
-    def release(self) -> None:
-        for lease in self._leases:
-            lease.release()
+    def next_sequence(self, follows: int) -> int:
+        self.last_sequence = max(self.last_sequence, follows) + 1
+        return self.last_sequence
 
     def note_damage(self, saves: set[str]) -> None:
         """Keep checkpoints that a load found damaged from counting as kept, in this job and in later ones."""
-        self.unsound |= saves
-        for site in self.sites:
-            if saves and site.coordinator == self._team.rank:
+        self.damaged |= saves
+        for group in self.groups:
+            if saves and group.coordinator == self._team.rank:
                 with contextlib.suppress(OSError, StorageError):
-                    for entry in list_entries(site.directory):
+                    for entry in list_entries(group.directory):
                         if entry.id in saves and not is_linked(entry.folder):
                             entry.folder.write(names.marker(entry.id, "damaged"), b"")
 
-    def _guard(self, work: Any) -> Any:
+    def close(self, *, prune: bool) -> None:
+        if prune and self.held:
+            self.node_local.prune(self.damaged.copy())
+        for lease in self._leases:
+            lease.release()
+
+    def _give_up(self) -> None:
+        self.close(prune=False)
+        if self._team.size > 1:
+            for place in self._places:
+                with contextlib.suppress(OSError):
+                    place.location.delete(SITE_PREFIX + self.job)
+
+    @contextlib.contextmanager
+    def _storage_errors(self) -> Iterator[None]:
         try:
-            return work()
+            yield
         except (OSError, StorageError) as error:
             cause = error.__cause__ if isinstance(error, StorageError) and error.__cause__ else error
-            raise Failure.of(cause, self._team.rank, self._places[-1][0].path()).error(
-                "a checkpoint"
-            ) from error
+            failure = Failure.of(cause, self._team.rank, self._places[-1].location.path())
+            raise failure.error("a checkpoint") from error
 
-    def _elect(self) -> list[int]:
-        """Ranks that see the same folder read the same rank from a file that only one of them can create."""
-        if self._team.size == 1:
-            return [0] * len(self._places)
-        return [_election(location, SITE_PREFIX + self.job, self._team.rank) for location, _ in self._places]
+    def _find_groups(self) -> list[Site]:
+        team, name = self._team, SITE_PREFIX + self.job
+        with team.exchange(_PURPOSE) as exchange, self._storage_errors():
+            elected = [elect(p.location, name, team.rank) if team.size > 1 else 0 for p in self._places]
+            found = exchange.deal(_Arrival(Identity.own(), elected), _group, list[Membership])
+        return [
+            Site(
+                directory=place.location,
+                coordinator=own.coordinator,
+                size=own.size,
+                peers=own.peers,
+                whole=own.size == team.size,
+                job=self.job if self._leased else None,
+                retention=place.retention,
+            )
+            for place, own in zip(self._places, found, strict=True)
+        ]
 
-    def _group(self, ranks: list[Any]) -> list[list[Any]]:
-        self.domains = [domain for _, domain, _ in ranks]
-        answers: list[list[Any]] = [[] for _ in ranks]
-        for place in range(len(self._places)):
-            sites: dict[int, list[int]] = {}
-            for rank, (_, _, elected) in enumerate(ranks):
-                sites.setdefault(elected[place], []).append(rank)
-            for first, *others in sites.values():
-                for rank in (first, *others):
-                    watched = [(peer, ranks[peer][0]) for peer in (others if rank == first else [first])]
-                    answers[rank].append((first, len(others) + 1, watched))
-        return answers
-
-    def _site(self, place: tuple[Location, Retention], members: Any) -> Site:
-        coordinator, size, watched = members
-        peers = {rank: Identity(*identity) for rank, identity in watched}
-        job = self.job if self._leased else None
-        return Site(place[0], coordinator, size, peers, size == self._team.size, job, place[1])
-
-    def _take(self) -> list[Any]:
-        found = []
-        for site in self.sites:
-            if site.coordinator != self._team.rank:
+    def _take(self) -> _Contents:
+        saves, last = list[_Earlier](), 0
+        for group in self.groups:
+            if group.coordinator != self._team.rank:
                 continue
             if self._leased:
-                self._leases.append(Lease(site.directory, self.job, self._timeout))
-                entries = list_entries(site.directory)
-            else:
-                entries = _single(site.directory)
+                self._leases.append(Lease(group.directory, self.job, self._team.timeout))
+            elif self._team.size > 1:
+                group.directory.delete(SITE_PREFIX + self.job)  # Elsewhere taking the lease does that.
+            entries = list_entries(group.directory) if self._leased else _single(group.directory)
             marked = marked_damaged(entries)
-            found += [
-                (e.id, e.step, e.id in marked, e.summary and (e.summary.world_size, e.summary.ranks))
-                for e in entries
-                if e.id
-            ]
-            if self._leased and site is self.sites[-1]:
-                found.append(
-                    (names.save_id(sequence_ranges.reserved(site.directory), self.job), None, False, None)
-                )
-                if len(self.sites) > 1:
-                    sequence_ranges.reserve(
-                        site.directory, max(names.sequence_of(save) for save, *_ in found)
-                    )
-        return found
+            saves += [_Earlier(e.id, e.step, e.id in marked, Held.of(e.summary)) for e in entries if e.id]
+            last = max([last, *(names.sequence_of(save.id) for save in saves)])
+            if self._leased and group is self.groups[-1]:
+                last = max(last, sequence_ranges.reserved(group.directory))
+                if len(self.groups) > 1:
+                    sequence_ranges.reserve(group.directory, last)
+        return _Contents(saves, last)
+
+
+def _group(arrivals: list[_Arrival]) -> list[list[Membership]]:
+    identities = [arrival.identity for arrival in arrivals]
+    by_place = zip(*(arrival.elected for arrival in arrivals), strict=True)
+    return [
+        list(own) for own in zip(*(memberships(elected, identities) for elected in by_place), strict=True)
+    ]
 
 
 def _single(folder: Location) -> list[Entry]:
@@ -176,55 +189,15 @@ def _single(folder: Location) -> list[Entry]:
     return [entry] if entry else []
 
 
-def _merge(found: list[list[Any]]) -> dict[str, Any]:
-    entries = [entry for own in found for entry in own]
-    lacking: dict[str, set[int]] = {}
-    for save, _, _, held in entries:
-        if held:
-            world_size, ranks = held
-            if ranks is None:
-                lacking[save] = set()
-            else:
-                lacking[save] = (lacking[save] if save in lacking else set(range(world_size))).difference(
-                    ranks
-                )
-    return {
-        "next": 1 + max((names.sequence_of(save) for save, *_ in entries), default=0),
-        "unsound": sorted({save for save, _, marked, _ in entries if marked or lacking.get(save)}),
-        "steps": sorted({step for _, step, _, _ in entries if step is not None}),
-    }
-
-
-def _election(directory: Location, name: str, rank: int) -> int:
-    directory.make()
-    with contextlib.suppress(FileExistsError):
-        if not directory.exists(name):
-            directory.write(name, b"%d" % rank, exclusive=True)
-    for waited in polls(0.001):
-        # NFS may go on saying that there is no such file for a while.
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            return int(directory.read(name, 32))
-        if waited > _ELECTION_SECONDS:
-            break
-        with contextlib.suppress(FileExistsError):
-            directory.write(name, b"%d" % rank, exclusive=True)
-    raise SaveFailed(f"{directory.path(name)} was created, but cannot be read.", rank, directory.path())
-
-
-def _domain(data_parallel: str, rank: int) -> int | str:
-    if data_parallel == "replica":
-        return rank
-    # Launchers that put several nodes on one host, as tests do, tell them apart by this.
-    machine = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
-    return machine if data_parallel == "machine" else f"{machine}/{_socket()}"
-
-
-def _socket() -> str:
-    """The CPU socket that this rank is bound to. Ranks that may run anywhere are dealt out evenly."""
-    try:
-        topology = "/sys/devices/system/cpu/cpu{}/topology/physical_package_id"
-        sockets = sorted({Path(topology.format(cpu)).read_text().strip() for cpu in os.sched_getaffinity(0)})
-    except (OSError, AttributeError):
-        return ""
-    place, count = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-    return sockets[place * len(sockets) // count if place < count else place % len(sockets)]
+def _merge(found: list[_Contents]) -> _History:
+    saves = [save for contents in found for save in contents.saves]
+    copies: dict[str, list[Held]] = {}
+    for save in saves:
+        if save.held is not None:
+            copies.setdefault(save.id, []).append(save.held)
+    incomplete = {save for save, held in copies.items() if lacking_ranks(held)}
+    return _History(
+        last_sequence=max(contents.last_sequence for contents in found),
+        damaged=sorted(incomplete | {save.id for save in saves if save.marked_damaged}),
+        steps=sorted({save.step for save in saves if save.step is not None}),
+    )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from types import NoneType
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -14,6 +15,31 @@ from engines.state.fingerprints import MODULUS, additive_fingerprints, quick_fin
 from engines.state.sharded import Sharded
 from engines.state.stored import Stored
 from engines.state.tensors import DTYPE_NAMES
+
+_Shares = dict[str, dict[str, tuple[int, int]]]
+"""By tensor and piece: its additive fingerprints, exact and in bfloat16."""
+
+
+class _News(NamedTuple):
+    changed: list[str]
+    unrecorded: bool
+
+    @classmethod
+    def on_any_rank(cls, ranks: list[_News]) -> _News:
+        changed = {name for rank in ranks for name in rank.changed}
+        return cls(sorted(changed), any(rank.unrecorded for rank in ranks))
+
+
+class _Frozen(NamedTuple):
+    kinds: dict[str, tuple[str, tuple[int, ...]]]
+    """Each weight's dtype and shape."""
+    shares: _Shares
+
+
+class _Live(NamedTuple):
+    expected: dict[str, tuple[int, tuple[str, str]]]
+    """Which of its two saved fingerprints each weight must match, and those."""
+    shares: _Shares
 
 
 class FrozenWeights:
@@ -45,31 +71,20 @@ class FrozenWeights:
     def loaded(self, names: Iterable[str]) -> None:
         self._trained.update(names)
 
-    def omit(self, capture: Capture, team: Team, timeout: float) -> list[Any]:
+    def omit(self, capture: Capture, team: Team, purpose: str) -> list[Any]:
         """Collective. Takes the frozen weights out of the capture, and gives rank 0 their records."""
-
-        def report() -> Any:
-            changed = self.observe(capture)
-            return changed, any(name not in self._records for name in self._frozen(capture))
-
-        def merge(reports: list[Any]) -> Any:
-            return sorted({name for changed, _ in reports for name in changed}), any(
-                new for _, new in reports
-            )
-
-        changed, new = team.agree("a save (frozen weights)", timeout, report, merge)
-        self._trained.update(changed)
+        changed = self.observe(capture)
+        unrecorded = any(name not in self._records for name in self._frozen(capture))
+        news = team.agree(purpose, _News(changed, unrecorded), _News.on_any_rank, _News)
+        self._trained.update(news.changed)
         frozen = self._frozen(capture)
-        if new:
-            described = {name: (DTYPE_NAMES[leaf.dtype], leaf.shape) for name, leaf in frozen.items()}
+        if news.unrecorded:
+            kinds = {name: (DTYPE_NAMES[leaf.dtype], tuple(leaf.shape)) for name, leaf in frozen.items()}
+            reports = team.gather(purpose, _Frozen(kinds, _shares(frozen)))
+            totals = _totals([report.shares for report in reports])
             self._records = dict.fromkeys(frozen)
-
-            def record(reports: list[Any]) -> None:
-                totals = _totals([shares for _, shares in reports])
-                for found, _ in reports:
-                    self._records.update({name: (name, *found[name], *totals[name]) for name in found})
-
-            team.agree("a save (frozen weights)", timeout, lambda: (described, _shares(frozen)), record)
+            for report in reports:
+                self._records.update({n: (n, *kind, *totals[n]) for n, kind in report.kinds.items()})
         for name in frozen:
             del capture.tensors[name]
         return [record for name, record in self._records.items() if record and name not in self._trained]
@@ -82,17 +97,12 @@ class FrozenWeights:
         }
 
 
-def check_unchanged(pairs: Sequence[tuple[Stored, Sharded]], team: Team, timeout: float, path: str) -> None:
+def check_unchanged(pairs: Sequence[tuple[Stored, Sharded]], team: Team, purpose: str, path: str) -> None:
     """Collective. The live weights that a checkpoint left out must be those that it was saved beside."""
 
-    def report() -> Any:
-        # Across precisions only the bits that bfloat16 keeps can be compared.
-        expected = {s.name: (int(s.dtype != live.dtype), s.omitted) for s, live in pairs}
-        return expected, _shares({stored.name: live for stored, live in pairs})
-
-    def compare(reports: list[Any]) -> None:
-        totals = _totals([shares for _, shares in reports])
-        expected = {name: value for found, _ in reports for name, value in found.items()}
+    def compare(reports: list[_Live]) -> None:
+        totals = _totals([report.shares for report in reports])
+        expected = {name: value for report in reports for name, value in report.expected.items()}
         differing = [name for name, (kind, prints) in expected.items() if totals[name][kind] != prints[kind]]
         if differing:
             raise StateMismatch(
@@ -102,10 +112,13 @@ def check_unchanged(pairs: Sequence[tuple[Stored, Sharded]], team: Team, timeout
                 mismatched=differing,
             )
 
-    team.agree("a load (frozen weights)", timeout, report, compare)
+    # Across precisions only the bits that bfloat16 keeps can be compared.
+    expected = {s.name: (int(s.dtype != live.dtype), s.omitted or ("", "")) for s, live in pairs}
+    shares = _shares({stored.name: live for stored, live in pairs})
+    team.agree(purpose, _Live(expected, shares), compare, NoneType)
 
 
-def _shares(leaves: Mapping[str, Sharded]) -> dict[str, dict[str, tuple[int, int]]]:
+def _shares(leaves: Mapping[str, Sharded]) -> _Shares:
     return {
         name: {
             f"{piece.box}/{piece.start}": additive_fingerprints(tuple(leaf.shape), piece)
@@ -116,7 +129,7 @@ def _shares(leaves: Mapping[str, Sharded]) -> dict[str, dict[str, tuple[int, int
     }
 
 
-def _totals(ranks: list[dict[str, dict[str, Any]]]) -> dict[str, list[str]]:
+def _totals(ranks: list[_Shares]) -> dict[str, list[str]]:
     """Replicas of a piece count once. If they differ, the total must match nothing."""
     pieces: dict[str, set[tuple[str, int, int]]] = {}
     for shares in ranks:

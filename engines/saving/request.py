@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
+import os
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -19,11 +21,11 @@ _MOST_METRIC_BYTES = 1 << 18
 
 
 @dataclass
-class Request:
+class SaveRequest:
     """Either a `step` of the saver's directory, or a `folder` of its own."""
 
     state: Any
-    started: float
+    _: KW_ONLY
     step: int | None = None
     folder: Location | None = None
     metrics: Mapping[str, Any] | None = None
@@ -31,13 +33,17 @@ class Request:
     partial: bool = False
     on_commit: Callable[[SaveHandle], object] | None = None
     follows: int = 0
-    """A sequence number that the save must exceed."""
+    """A sequence number that the save must exceed. Only rank 0's counts."""
+    started: float = field(default_factory=time.perf_counter)
 
     def check(self) -> None:
         """Called within the ranks' exchange, so that one rank's mistake is raised on all."""
         if self.folder is None:
             check_state(self.state, Mapping)
             self.state = dict(self.state)
+        elif not self.folder.remote and os.path.isfile(path := self.folder.path()):
+            problem = "is a file, and a checkpoint is a folder. Remove it, or choose another name."
+            raise SaveFailed(f"{path} {problem}", 0, path)
         self.partial = bool(self.partial)
         if too_deep(self.notes):
             raise SaveFailed(f"notes are nested deeper than the limit of {MAX_DEPTH}.")

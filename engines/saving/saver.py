@@ -3,43 +3,50 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
-import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from engines.catalog.control import Control
 from engines.catalog.retention import Retention
-from engines.catalog.ticket import Commit, Ticket
+from engines.catalog.spec import Commit
+from engines.catalog.ticket import Ticket
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointError
 from engines.gc_pause import gc_paused
-from engines.ranks.status import Notices
 from engines.ranks.team import Team
 from engines.runtime import exit
 from engines.saving.choice import EngineChoice
-from engines.saving.destination import Claim
+from engines.saving.destination import Destination, Place
+from engines.saving.domains import domain_of
 from engines.saving.frozen import FrozenWeights
 from engines.saving.handle import SaveHandle
-from engines.saving.planner import Planner, per_rank_members
-from engines.saving.queue import InFlight
-from engines.saving.request import Request
-from engines.saving.tickets import Order, issue
+from engines.saving.planner import Changes, Planner, SavePlan
+from engines.saving.queue import SaveQueue
+from engines.saving.request import SaveRequest
+from engines.saving.run import SaveRun, Work
+from engines.saving.tickets import specs_for
 from engines.staging.snapshot import Snapshot
 from engines.state.capture import Capture
 from engines.state.sharded import Sharded
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
-
-_savers: dict[Saver, None] = {}
-os.register_at_fork(after_in_child=_savers.clear)
+from engines.tiers.manager import TierManager
 
 
-def await_all_copies() -> None:
-    """Before a load: no save of any checkpointer may still be reading live tensors."""
-    for saver in tuple(_savers):
-        saver._in_flight.await_copies()
+class Opening(NamedTuple):
+    """The one exchange of a steady save. Each rank sends one, and gets back the sum of them all."""
+
+    needs_destination: bool
+    changes: Changes
+    metrics: dict[str, float | None]
+    """Rank 0's are used, or nodes with disks of their own would each keep another best checkpoint."""
+    follows: int
+    engine: Any
+    """What `Engine.propose` returned, and in the answer `Engine.decide`."""
 
 
 class Saver:
@@ -52,26 +59,25 @@ class Saver:
         self.choice = EngineChoice(config)
         self.frozen = FrozenWeights() if config.trainable_only else None
         self.damaged: set[str] = set()
-        """Saves that loads have found damaged, and that the claim has not been told of yet."""
-        self._team: Team | None = None
-        self._claim: Claim | None = None
-        self._planner: Planner | None = None
-        self._in_flight = InFlight(self.choice, config.timeout)
+        """Saves that loads have found damaged, and that the destination has not been told of yet."""
         self.base: Commit | None = None
-        """The last checkpoint that was saved or loaded."""
-        self._saved = False
-        self.closed = False
+        """The last checkpoint that was saved, or else the first that was loaded."""
+        self.queue = SaveQueue(self.choice)
+        self._tiers = TierManager()
+        self._team: Team | None = None
+        self._destination: Destination | None = None
+        self._planner: Planner | None = None
+        self._saved = self._closed = False
         self._closing_lock = threading.RLock()
         self._turn = threading.RLock()
         """Threads share one plan, which must not change between its making and its use."""
         self._pid = os.getpid()
-        _savers[self] = None
         exit.at_exit(self._at_exit)
 
     @property
     def team(self) -> Team:
         """Collective the first time. Not settled before, so that the process group may be started later."""
-        if self.closed or os.getpid() != self._pid:
+        if self._closed or os.getpid() != self._pid:
             raise CheckpointError(
                 "This Checkpointer is closed, or belongs to another process. Make a new one."
             )
@@ -81,188 +87,169 @@ class Saver:
             self._team = team
         return self._team
 
-    def places(self, folder: Location | None = None) -> list[tuple[Location, Retention]]:
-        """Where saves go and loads look, fastest first, and what is kept there."""
+    def places(self, folder: Location | None = None) -> list[Place]:
+        """Where saves go and loads look, fastest first."""
         if self._directory is None:
-            return [(folder, Retention())] if folder else []
+            return [Place(folder, Retention())] if folder else []
         config, best = self._config, self._config.keep_best
         rules = (best.metric, best.mode == "max", best.count) if best else ()
+        directory = Place(self._directory, Retention(config.keep_last, config.keep_every, *rules))
         tier = self.choice.engine.tier()
-        return [
-            *([(resolve(tier.path), Retention(tier.keep_last))] if tier else []),
-            (self._directory, Retention(config.keep_last, config.keep_every, *rules)),
-        ]
+        return [Place(resolve(tier.path), Retention(tier.keep_last)), directory] if tier else [directory]
 
-    def save(self, request: Request) -> SaveHandle:
+    def save(self, request: SaveRequest) -> SaveHandle:
         team = self.team
         with self._turn:
-            return self._save(request, team)
+            self.queue.drain(leave=self.choice.engine.max_in_flight - 1)
+            engine = self.choice.engine
+            try:
+                with gc_paused():
+                    run, handle = self._launch(request, team)
+            except BaseException:
+                engine.ended(None)  # It may have made a proposal, and will get no `write`.
+                raise
+            if engine.asynchronous:
+                run.await_release()
+            else:
+                run.await_reads(run.outcome.ended)
+                handle.wait()
+            return handle
 
-    def _save(self, request: Request, team: Team) -> SaveHandle:
-        config, in_flight = self._config, self._in_flight
-        in_flight.drain(self.choice.engine.max_in_flight - 1)
-        with gc_paused(), in_flight.replicas.proposing(self.choice.engine):
-            capture, claim, planner, agreed, omitted = self._agree(request, proposing=True)
-            claim.next_sequence = max(claim.next_sequence, request.follows + 1)
-            layouts = planner.layouts(capture)
-            order = Order(
-                request.step,
-                self.choice.name,
-                dict(request.metrics or {}),
-                request.partial,
-                planner.tensor_bytes,
-                [layout.spec for layout in layouts],
-                per_rank_members(capture),
-                self._body(claim, lambda: planner.body(capture, request.notes or {}, omitted)),
-            )
-            ticket = issue(
-                claim, order, team.rank, team.size, config.timeout, self.base if config.incremental else None
-            )
-            ticket.agreed = agreed
-            in_flight.replicas.attach(ticket, team)
-            leaves = capture.tensors | capture.private
-            snapshot = Snapshot(layouts, leaves, ticket.control, capture.before_copy)
-            fenced = leaves.values() if snapshot.deferred else ()
-            fences = {leaf.fence for leaf in fenced if isinstance(leaf, Sharded) and leaf.fence}
-        if not ticket.site.whole:
-            claim.unsound.add(ticket.id)
-        handle = in_flight.launch(
-            request,
-            ticket,
-            snapshot,
-            fences=list(fences),
-            notices=Notices(team, ticket.id),
-            on_end=self._ended,
-        )
-        if self.choice.engine.asynchronous:
-            handle._await_whole(snapshot.released)
-            handle.stall = time.perf_counter() - request.started
-        else:
-            handle._await_whole(handle._ended)
-            handle.wait()
-        return handle
-
-    def inherit(self, step: int) -> None:
-        """Collective, after a resume: have a step that only the tier holds persisted."""
-        places = self.places()
-        if len(places) == 1 or self._claim is not None:
-            return
-
-        def claim() -> Claim:
-            self._claim = Claim(self.team, self._config, places, leased=True)
-            return self._claim
-
-        (tier, _), (directory, _) = places
-        if replica := self._in_flight.replicas.inherit(self.team, tier, directory, step, self.damaged, claim):
-            self.choice.engine.ended(replica)
-
-    def prepare(self, request: Request) -> None:
+    def prepare(self, request: SaveRequest) -> None:
         with self._turn:
-            self.drain()
-            capture, _, planner, _, _ = self._agree(request, proposing=False)
-            snapshot = Snapshot(planner.layouts(capture), capture.tensors | capture.private, Control())
+            self.queue.drain()
+            plan, _, _ = self._plan(request, self.team, saving=False)
+            snapshot = Snapshot(plan.layouts, plan.leaves, Control())
             snapshot.end()
-            self._in_flight.warm(snapshot)
+            self.queue.warm(snapshot)
 
-    def _agree(self, request: Request, *, proposing: bool) -> tuple[Capture, Claim, Planner, Any, list[Any]]:
-        """In the steady state this is one exchange, of a few flags."""
-        team, config, engine = self.team, self._config, self.choice.engine
-        purpose = f"save(step={request.step})" if proposing else "prepare()"
+    def persist_resumed(self, step: int) -> None:
+        """Collective, after a resume: have a step that only the tier holds copied to the directory."""
+        places = self.places()
+        if len(places) == 1 or self._destination is not None:
+            return
+        tier, directory = (place.location for place in places)
+        with self._tiers.inheriting(step):
+            if left := self._tiers.find_left(self.team, tier, directory, step, self.damaged):
+                taken = self._destination = Destination(self.team, places, leased=True)
+                if copy := self._tiers.inherit(left, self.team, taken.groups, frozenset(taken.damaged)):
+                    self.choice.engine.ended(copy)
+
+    def _launch(self, request: SaveRequest, team: Team) -> tuple[SaveRun, SaveHandle]:
+        plan, destination, agreed = self._plan(request, team, saving=True)
+        spec, *onward = specs_for(request, plan, destination, team, self.choice.name)
+        copy = self._tiers.copy_for(spec, onward[0], team) if onward else None
+        snapshot = Snapshot(plan.layouts, plan.leaves, spec.control, plan.capture.before_copy)
+        base = self.base if self._config.incremental else None
+        ticket = Ticket(
+            **vars(replace(spec, base=base, await_turn=self.queue.turn(snapshot, spec.control))),
+            agreed=agreed,
+            onward=Ticket(**vars(onward[0])) if onward else None,
+            replica=copy,
+        )
+        if not ticket.site.whole:
+            destination.damaged.add(ticket.id)  # Until every node is known to have it.
+        deferred = plan.leaves.values() if snapshot.deferred else ()
+        fences = {leaf.fence for leaf in deferred if isinstance(leaf, Sharded) and leaf.fence}
+        # First, since a Ctrl-C while threads start must not leave a save that nothing will end.
+        self.queue.start_threads()
+        run = SaveRun(ticket, snapshot, copy, team.status_of(ticket.id), request.started)
+        handle = SaveHandle(run)
+        work = Work(
+            engine=self.choice.engine,
+            snapshot=snapshot,
+            ticket=ticket,
+            fences=list(fences),
+            on_end=self._ended,
+            on_commit=request.on_commit and functools.partial(request.on_commit, handle),
+            job_is_ending=lambda: self.queue.flushing,
+        )
+        self.queue.launch(run, work)
+        return run, handle
+
+    def _plan(self, request: SaveRequest, team: Team, *, saving: bool) -> tuple[SavePlan, Destination, Any]:
+        """Also gives the destination, and what the engine decided."""
+        config, engine = self._config, self.choice.engine
+        purpose = f"save(step={request.step})" if saving else "prepare()"
         mode = config.snapshot if engine.asynchronous else "eager"
         planner = self._planner = self._planner or Planner(
-            team, config.timeout, incremental=config.incremental, defers=mode != "eager"
+            team,
+            domain=domain_of(config.data_parallel, team.rank),
+            incremental=config.incremental,
+            defers=mode != "eager",
         )
-        captures: list[Capture] = []
 
-        def capture() -> None:
-            self._in_flight.raise_unreported()
+        def add_up(openings: list[Opening]) -> Opening:
+            return Opening(
+                needs_destination=any(opening.needs_destination for opening in openings),
+                changes=Changes.on_any_rank([opening.changes for opening in openings]),
+                metrics=openings[0].metrics,
+                follows=openings[0].follows,
+                engine=engine.decide([opening.engine for opening in openings]) if saving else None,
+            )
+
+        with team.exchange(purpose) as exchange:
+            self.raise_unreported()
             request.check()
-            captures.append(Capture(request.state, snapshot=mode, rank=team.rank))
-
-        def report() -> Any:
-            if not captures:
-                capture()
-            unclaimed = self._claim is None or not self._claim.held or request.folder is not None
-            metrics = None if team.rank else request.metrics
-            return unclaimed, *planner.look(captures[0]), metrics, engine.propose() if proposing else None
-
-        def decide(reports: list[Any]) -> Any:
-            *flags, metrics, proposals = zip(*reports, strict=True)
-            return *map(any, flags), metrics[0], engine.decide(list(proposals)) if proposing else None
-
-        omitted = []
-        if self.frozen is not None:
-            team.agree(purpose, config.timeout, capture)
-            omitted = self.frozen.omit(captures[0], team, config.timeout)
-        # All take rank 0's metrics, or nodes with disks of their own would each keep another best.
-        unclaimed, replan, news, request.metrics, agreed = team.agree(purpose, config.timeout, report, decide)
-        if unclaimed or self._claim is None:
+            capture = Capture(request.state, snapshot=mode, rank=team.rank)
+            omitted = self.frozen.omit(capture, team, purpose) if self.frozen is not None else []
+            own = Opening(
+                needs_destination=not (self._destination and self._destination.held and not request.folder),
+                changes=planner.look(capture),
+                metrics={} if team.rank else dict(request.metrics or {}),
+                follows=request.follows,
+                engine=engine.propose() if saving else None,
+            )
+            agreed = exchange.agree(own, add_up, Opening)
+        request.metrics, request.follows = agreed.metrics, agreed.follows
+        if agreed.needs_destination or self._destination is None:
             self._release()
-            self._claim = Claim(team, config, self.places(request.folder), leased=request.folder is None)
-        self._claim.note_damage(self.damaged)
+            self._destination = Destination(team, self.places(request.folder), leased=request.folder is None)
+        self._destination.note_damage(self.damaged)
         self.damaged = set()
-        if replan:
-            planner.replan(captures[0], self._claim.domains)
-        if replan or news:
-            planner.gather_tree(captures[0])
-        return captures[0], self._claim, planner, agreed, omitted
+        plan = planner.plan(capture, agreed.changes, notes=request.notes or {}, omitted=omitted)
+        return plan, self._destination, agreed.engine
 
-    def _body(self, claim: Claim, build: Callable[[], bytes]) -> bytes:
-        """Rank 0 makes the manifest's body. On node-local disks every node's coordinator needs it."""
-        team = self.team
-        if all(site.whole for site in claim.sites):
-            return build() if team.rank == 0 else b""
-        coordinates = any(site.coordinator == team.rank for site in claim.sites)
-
-        def hand_out(wanted: list[bool]) -> list[str]:
-            text = build().decode()
-            return [text if wants else "" for wants in wanted]
-
-        text: str = team.deal("a save (the manifest)", self._config.timeout, lambda: coordinates, hand_out)
-        return text.encode()
-
-    def _ended(self, ticket: Ticket, commit: Commit | None) -> None:
+    def _ended(self, commit: Commit | None) -> None:
         if commit is not None:
             self.base, self._saved = commit, True
-            if self._claim is not None:
-                self._claim.unsound.discard(ticket.id)
+            if self._destination is not None:
+                self._destination.damaged.discard(commit.id)
 
-    def drain(self) -> None:
-        """Wait for all saves, and leave their errors for a later call to raise."""
-        self._in_flight.drain()
-
-    def await_path(self, path: str) -> None:
-        self._in_flight.await_path(path)
+    def raise_unreported(self) -> None:
+        self.queue.raise_unreported()
+        self._tiers.raise_unreported()
+        self.queue.raise_flush_error()
 
     def wait(self) -> None:
-        self.drain()
-        self._in_flight.raise_unreported()
+        self.queue.drain()
+        self.raise_unreported()
 
-    def close(self) -> None:
-        """Finish all saves and give everything back. Raises a failure that nobody has been told of."""
-        if os.getpid() == self._pid:
+    def close(self, leaving: BaseException | None = None) -> None:
+        """Finish all saves and give everything back. Raises a failure that nobody has been told of.
+
+        `leaving` is the exception on its way out of a `with` block, which a failed save must not mask.
+        """
+        if os.getpid() != self._pid:
+            return
+        try:
             self._shut_down()
             exit.not_at_exit(self._at_exit)
-            self._in_flight.raise_unreported()
-
-    def close_during(self, error: BaseException | None) -> None:
-        """Close at the end of a `with` block, without masking the exception that is leaving it."""
-        try:
-            self.close()
+            self.raise_unreported()
         except CheckpointError as failure:
-            if error is None or (isinstance(error, SystemExit) and not error.code):
+            if leaving is None or (isinstance(leaving, SystemExit) and not leaving.code):
                 raise
-            error.add_note(f"Also: {failure}")
+            leaving.add_note(f"Also: {failure}")
 
     def close_unwatched(self) -> None:
         """The Checkpointer was dropped. A failure is kept for the exit, where it sets the status."""
 
         def close() -> None:
             self._shut_down()
-            if not self._in_flight.has_news:
+            if not (self.queue.has_unreported or self._tiers.has_unreported):
                 exit.not_at_exit(self._at_exit)
 
-        if os.getpid() == self._pid and not self.closed:
+        if os.getpid() == self._pid and not self._closed:
             # Not here: a collection can happen on any thread, also on one that this would wait for.
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=close, name="zero-ckpt-close", daemon=True).start()
@@ -274,25 +261,24 @@ class Saver:
             return
         with self._closing_lock:
             self._finish()
-        self._in_flight.raise_unreported()
+        self.raise_unreported()
 
     def _finish(self) -> None:
-        if not self.closed:
-            self._in_flight.flush()
+        if not self._closed:
+            self.queue.flush()
         if self._team is not None:
             self._team.linger()
 
     def _shut_down(self) -> None:
         with self._closing_lock:
-            if self.closed:
-                return
-            self._finish()
-            self.closed = True
-            del _savers[self]
-            self._in_flight.close()
-            self._release()
+            if not self._closed:
+                self._finish()
+                self._closed = True
+                self.queue.close()
+                self._tiers.close()
+                self._release()
 
     def _release(self) -> None:
-        claim, self._claim = self._claim, None
-        if claim is not None:
-            claim.close(prune=self._saved)
+        destination, self._destination = self._destination, None
+        if destination is not None:
+            destination.close(prune=self._saved)

@@ -1,4 +1,4 @@
-"""Numbering saves, and writing out the tickets for their writers."""
+"""Numbering a save, and describing it for its writers."""
 
 from __future__ import annotations
 
@@ -6,76 +6,55 @@ import contextlib
 import functools
 import getpass
 import importlib.metadata
-import itertools
 import socket
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import torch
 
-from engines.catalog.ticket import Commit, Ticket
+from engines.catalog.spec import SaveSpec
 from engines.format import names
 from engines.format.manifest import Summary
-from engines.format.table import FileSpec
-from engines.saving.destination import Claim
+from engines.ranks.team import Team
+from engines.saving.destination import Destination
+from engines.saving.planner import SavePlan
+from engines.saving.request import SaveRequest
 
 
-@dataclass(frozen=True)
-class Order:
-    """What is being saved, wherever it goes."""
-
-    step: int | None
-    engine: str
-    metrics: dict[str, float | None]
-    partial: bool
-    tensor_bytes: int
-    files: Sequence[FileSpec]
-    per_rank: bytes
-    body: bytes
-
-
-def issue(
-    claim: Claim, order: Order, rank: int, world_size: int, timeout: float, base: Commit | None
-) -> Ticket:
-    """The ticket for the first location, which leads to those for the others."""
-    sequence, repeated = claim.next_sequence, order.step in claim.steps
-    claim.next_sequence += 1
-    save = names.save_id(sequence, claim.job)
+def specs_for(
+    request: SaveRequest, plan: SavePlan, destination: Destination, team: Team, engine: str
+) -> list[SaveSpec]:
+    """Collective. What is to be written at each of the destination's places."""
+    node_local, step = destination.node_local, request.step
+    body = node_local.manifest_body(plan.manifest_body)
+    sequence = destination.next_sequence(request.follows)
     summary = Summary(
-        save,
-        order.step,
-        time.time(),
-        order.engine,
-        world_size,
-        order.tensor_bytes,
-        order.metrics,
-        _writer(),
-        order.partial,
+        id=names.save_id(sequence, destination.job),
+        step=step,
+        created=time.time(),
+        engine=engine,
+        world_size=team.size,
+        tensor_bytes=plan.tensor_bytes,
+        metrics=dict(request.metrics or {}),
+        writer=_writer(),
+        partial=request.partial,
     )
-    if order.step is not None and not all(site.whole for site in claim.sites):
-        claim.steps.add(order.step)
-    tickets = [
-        Ticket(
-            save,
-            rank,
-            site,
-            ""
-            if order.step is None
-            else names.step_folder(order.step, sequence if repeated and not site.whole else None),
-            order.files,
-            order.per_rank,
-            summary if site.whole else replace(summary, ranks=sorted([rank, *site.peers])),
-            order.body if site.coordinator == rank else b"",
-            timeout,
-            claim.doubted(),
+    shared_name = "" if step is None else names.step_folder(step)
+    local_name = "" if step is None else node_local.folder_for(step, sequence)
+    return [
+        SaveSpec(
+            id=summary.id,
+            rank=team.rank,
+            site=group,
+            folder_name=shared_name if group.whole else local_name,
+            files=[layout.spec for layout in plan.layouts],
+            per_rank=plan.per_rank,
+            summary=summary if group.whole else node_local.part_of(summary, group),
+            body=body if group.coordinator == team.rank else b"",
+            timeout=team.timeout,
+            unsound=frozenset(destination.damaged.copy()),
         )
-        for site in claim.sites
+        for group in destination.groups
     ]
-    for ticket, onward in itertools.pairwise(tickets):
-        ticket.onward = onward
-    tickets[0].base = base
-    return tickets[0]
 
 
 @functools.cache

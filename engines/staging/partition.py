@@ -3,7 +3,7 @@
 Ranks describe what they hold as a *pattern* (the tensors, each with a label) and, for each label, the
 *regions* held. Thousands of ranks share a handful of patterns, and tensors that have the same label in every
 pattern form a *class* that is decided on once. So the coordinator's work grows with classes times ranks,
-not with tensors times ranks. Everything here is a pure function of JSON values.
+not with tensors times ranks. Everything here is a pure function.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 from engines.errors import StateMismatch
 from engines.format.dtypes import DTYPES
-from engines.format.regions import Box, Region, bounds, tiles
+from engines.format.regions import Region, bounds, tiles
 
 _SMALLEST_CUT = 256
 # Each writer of replicated data is one more table that every loading rank must read.
-_MANY_WRITERS, _BYTES_A_WRITER = 16, 4 << 20
+MANY_WRITERS, _BYTES_A_WRITER = 16, 4 << 20
 
 
 class Holding(NamedTuple):
@@ -40,25 +40,45 @@ class Share(NamedTuple):
     place: int | None
 
 
-def as_region(value: Sequence[Any]) -> Region:
-    start, stop, box = value
-    return Region(start, stop, box and Box(tuple(box[0]), tuple(box[1])))
+class Labelled(NamedTuple):
+    """A tensor in a pattern. Its label is the index of its regions."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    first_holder: bool
+    label: int
 
 
-def describe(holdings: Sequence[Holding]) -> tuple[list[Any], list[tuple[Region, ...]]]:
-    """This rank's pattern, and its regions by label."""
-    labels: dict[Hashable, int] = {}
+Pattern = list[Labelled]
+Regions = list[tuple[Region, ...]]
+
+
+class Shares(NamedTuple):
+    """One rank's: the class of each of its tensors, and by class its share in each region."""
+
+    classes: list[int]
+    by_class: dict[int, list[Share]]
+
+    def by_tensor(self) -> list[list[Share]]:
+        return [self.by_class[index] for index in self.classes]
+
+
+def describe(holdings: Sequence[Holding]) -> tuple[Pattern, Regions]:
+    labels: dict[tuple[tuple[int, ...], bool, tuple[Region, ...]], int] = {}
     pattern = [
-        (name, dtype, shape, first, labels.setdefault((shape, first, regions), len(labels)))
+        Labelled(name, dtype, shape, first, labels.setdefault((shape, first, regions), len(labels)))
         for name, dtype, shape, first, regions in holdings
     ]
-    return pattern, [key[2] for key in labels]  # type: ignore[index]
+    return pattern, [regions for _, _, regions in labels]
 
 
 class Classes:
     """All ranks' descriptions, put together on the coordinator."""
 
-    def __init__(self, patterns: Sequence[Any], pattern_of: Sequence[int], regions: Sequence[Any]) -> None:
+    def __init__(
+        self, patterns: Sequence[Pattern], pattern_of: Sequence[int], regions: Sequence[Regions]
+    ) -> None:
         self._pattern_of, self._regions = pattern_of, regions
         self._ranks: list[list[int]] = [[] for _ in patterns]
         for rank, index in enumerate(pattern_of):
@@ -67,11 +87,11 @@ class Classes:
         labels: dict[str, list[tuple[int, int]]] = {}
         for index, pattern in enumerate(patterns):
             for name, dtype, shape, first, label in pattern:
-                known = self.tensors.setdefault(name, (dtype, tuple(shape), first))
-                if known[:2] != (dtype, tuple(shape)):
+                known = self.tensors.setdefault(name, (dtype, shape, first))
+                if known[:2] != (dtype, shape):
                     raise StateMismatch(
                         f"{name} is {known[0]} {known[1]} on rank {self._ranks[labels[name][0][0]][0]} but "
-                        f"{dtype} {tuple(shape)} on rank {self._ranks[index][0]}. Wrap state that differs by "
+                        f"{dtype} {shape} on rank {self._ranks[index][0]}. Wrap state that differs by "
                         "rank in engines.PerRank, and give a sharded tensor as a DTensor.",
                         mismatched=[name],
                     )
@@ -80,26 +100,23 @@ class Classes:
         self.class_of = {name: classes.setdefault(tuple(own), len(classes)) for name, own in labels.items()}
         self._classes = list(classes)
         self._examples = {index: name for name, index in reversed(self.class_of.items())}
-        self._by_pattern = [[self.class_of[entry[0]] for entry in pattern] for pattern in patterns]
+        self._by_pattern = [[self.class_of[tensor.name] for tensor in pattern] for pattern in patterns]
 
     @property
     def tensor_bytes(self) -> int:
         return sum(math.prod(shape) * DTYPES[dtype].size for dtype, shape, _ in self.tensors.values())
 
-    def _held(self, index: int) -> list[tuple[int, list[Region]]]:
+    def _held(self, index: int) -> list[tuple[int, tuple[Region, ...]]]:
         return sorted(
-            (rank, [as_region(region) for region in self._regions[rank][label]])
+            (rank, self._regions[rank][label])
             for pattern, label in self._classes[index]
             for rank in self._ranks[pattern]
         )
 
-    def shares(self, domains: Sequence[Hashable]) -> list[tuple[list[int], dict[str, list[Share]]]]:
-        """For each rank: the class of each of its tensors, and by class its share in each region.
-
-        Of the ranks that hold a region, one in each domain writes.
-        """
+    def shares(self, domains: Sequence[Hashable]) -> list[Shares]:
+        """For each rank. Of the ranks that hold a region, one in each domain writes."""
         groups: dict[tuple[bool, tuple[int, ...]], dict[int, Share]] = {}
-        answers: list[dict[str, list[Share]]] = [{} for _ in self._pattern_of]
+        answers: list[dict[int, list[Share]]] = [{} for _ in self._pattern_of]
         for index in range(len(self._classes)):
             held, holders = self._held(index), dict[Region, list[int]]()
             for rank, regions in held:
@@ -115,8 +132,8 @@ class Classes:
                     )
                 by_region[region] = groups[key]
             for rank, regions in held:
-                answers[rank][str(index)] = [by_region[region][rank] for region in regions]
-        return [(self._by_pattern[index], answers[rank]) for rank, index in enumerate(self._pattern_of)]
+                answers[rank][index] = [by_region[region][rank] for region in regions]
+        return [Shares(self._by_pattern[index], answers[rank]) for rank, index in enumerate(self._pattern_of)]
 
     def index(self) -> dict[str, Any]:
         """From descriptions of what ranks write: the manifest's `tensors` and `spans`."""
@@ -174,7 +191,7 @@ def cut(holdings: Sequence[Holding], shares: Sequence[Sequence[Share]]) -> list[
         share = shares[items[0][0]][items[0][1]]
         sizes = [_bytes(holdings[tensor], index) for tensor, index in items]
         total, place = sum(sizes), share.place or 0
-        writers = min(share.writers, max(_MANY_WRITERS, total // _BYTES_A_WRITER))
+        writers = min(share.writers, max(MANY_WRITERS, total // _BYTES_A_WRITER))
         low, high, at = total * place // writers, total * (place + 1) // writers, 0
         for (tensor, index), size in zip(items, sizes, strict=True):
             region = holdings[tensor].regions[index]

@@ -15,7 +15,8 @@ from engines.bench.suites.simulated_ranks import TIMEOUT, Coordinator, Crowd, pl
 from engines.catalog.lease import Lease
 from engines.catalog.liveness import Beat, Identity
 from engines.catalog.retention import Retention
-from engines.catalog.ticket import Site, Ticket
+from engines.catalog.spec import Site
+from engines.catalog.ticket import Ticket
 from engines.config import CheckpointConfig
 from engines.format import manifest, names
 from engines.format.checksums import digest
@@ -28,7 +29,7 @@ from engines.reader.plan import Wanted
 from engines.reader.session import Session
 from engines.reader.source import Source
 from engines.reader.transfer import LOCAL_BLOCK
-from engines.saving.planner import per_rank_members
+from engines.saving.planner import Changes
 from engines.state.capture import Capture
 from engines.storage.local import LocalLocation
 
@@ -54,9 +55,8 @@ class Job:
     def plan(self) -> Callable[[], None]:
         def run() -> None:
             with gc_paused():
-                team = Coordinator(self._layout.world, self._crowd.exchanges)
-                self._planner, self._capture = plan(team, self._state)
-                self._planner.layouts(self._capture)
+                coordinator = Coordinator(self._layout.world, self._crowd.exchanges)
+                self._planner, self._plan = plan(coordinator, self._state)
 
         return run
 
@@ -74,18 +74,28 @@ class Job:
             (folder / names.table_file(save, rank)).touch()
         fsync(str(folder))
         site = Site(self._directory, 0, world, dict.fromkeys(range(1, world), who), True, _JOB, Retention(1))
-        team = Coordinator(world, [[dump([False, False, False, None])] * (world - 1)])
+        others = [dump(Changes(form=False, entries=False))] * (world - 1)
+        team = Team(TIMEOUT, Coordinator(world, [others]))
 
         def run() -> None:
             with gc_paused():
                 capture = Capture(self._state)
-                if team.agree(
-                    "save", TIMEOUT, lambda: self._planner.look(capture), lambda sent: any(sent[0])
-                ):
+                changes = team.agree("save", self._planner.look(capture), Changes.on_any_rank, Changes)
+                if any(changes):
                     raise BenchError("The planner did not keep its plan for an unchanged state.")
-                self._planner.layouts(capture)
-                body = self._planner.body(capture, {}, [])
-            ticket = Ticket(save, 0, site, folder_name, [], per_rank_members(capture), summary, body, TIMEOUT)
+                planned = self._planner.plan(capture, changes, notes={}, omitted=[])
+                body = planned.manifest_body()
+            ticket = Ticket(
+                id=save,
+                rank=0,
+                site=site,
+                folder_name=folder_name,
+                files=[],
+                per_rank=planned.per_rank,
+                summary=summary,
+                body=body,
+                timeout=TIMEOUT,
+            )
             with ticket.begin() as transaction:
                 transaction.commit()
 
@@ -103,9 +113,9 @@ class Job:
         tensors = len(Capture(state).tensors)
 
         def run() -> None:
-            loader = Loader(Team(), CheckpointConfig(), state, False, ())
-            with gc_paused(), contextlib.closing(Session(Source([self._saved]), Team(), TIMEOUT)) as session:
-                reads = loader._plan(session.source, loader._decode(session))[0].reads
+            loader = Loader(Team(TIMEOUT), CheckpointConfig(), state, strict=False, optional=())
+            with gc_paused(), contextlib.closing(Session(Source([self._saved]))) as session:
+                reads = loader.match(session).plan.reads
                 if len(reads) != tensors:
                     raise BenchError(f"The load plans {len(reads)} reads for {tensors} tensors.")
                 wanted = Wanted(session.source, reads)
@@ -119,7 +129,7 @@ class Job:
 
     def _write_for_loads(self) -> None:
         """The real manifest, and the real piece tables of those ranks that the two loads read."""
-        summary, body = self._summary(0), self._planner.body(self._capture, {}, [])
+        summary, body = self._summary(0), self._plan.manifest_body()
         parts = [_placeholder(rank) for rank in range(self._layout.world)]
         self._saved.write(names.MANIFEST, manifest.encode(summary, parts, body))
         needed: set[int] = set()
@@ -135,7 +145,7 @@ class Job:
 
     def _summary(self, step: int) -> Summary:
         save, world = names.save_id(step, _JOB), self._layout.world
-        return Summary(save, step, time.time(), "simulation", world, self._planner.tensor_bytes)
+        return Summary(save, step, time.time(), "simulation", world, self._plan.tensor_bytes)
 
 
 def _placeholder(rank: int) -> Part:

@@ -115,7 +115,7 @@ def _each_operation_fails(home, writer, culprit, times):
             disk.mend()
             assert ckpt.resume(state := blank()) in (1, 2)
             assert version_of(state) in ((2,) if outcomes[-1] else (1, 2))
-            if not ckpt._saver.team.agree("met", 60, lambda: bool(rule and disk.hit(rule)), any):  # noqa: B023
+            if not ckpt._saver.team.agree("met", bool(rule and disk.hit(rule)), any, bool):
                 break
     with engines.Checkpointer(disk.root, keep_last=1) as ckpt:
         ckpt.save(3, make(3))

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import engines
-from engines.ranks import team
-from engines.saving import handle
+from engines.ranks import channel
+from engines.saving import run
 from engines.testing.ranks import run_ranks
 from tests.engines.faults.disk import DATA, MANIFEST, Disk, until
 from tests.engines.faults.states import (
@@ -43,7 +43,7 @@ def test_a_frozen_writer_is_timed_out_and_ended(tmp_path):
     "writer", ["torch", "fast", "pinned", pytest.param("decoupled", marks=pytest.mark.slow)]
 )
 def test_storage_that_stops_answering_is_timed_out(disk, writer, monkeypatch):
-    monkeypatch.setattr(handle, "_STUCK_SECONDS", 0.2)
+    monkeypatch.setattr(run, "_STUCK_SECONDS", 0.2)
     with engines.Checkpointer(disk.root, writer=writer, timeout=0.4) as ckpt:
         disk.hold(name="000001-.*" + DATA)
         with pytest.raises(engines.SaveFailed, match=r"no progress for 0\.4 s"):
@@ -132,7 +132,7 @@ def test_saves_do_not_mix_with_the_users_collectives(tmp_path, writer):
 
 
 def _rank_1_is_late(home):
-    team._WARN_SECONDS = 0.05
+    channel._WARN_SECONDS = 0.05
     logging.basicConfig(filename=home / "log", force=True)
     with engines.Checkpointer(home / "run") as ckpt:
         ckpt.save(1, make(1))

@@ -1,0 +1,72 @@
+"""All that one rank's writer needs to know to carry a save through to its commit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from engines.catalog.control import Control
+from engines.catalog.liveness import Identity
+from engines.catalog.retention import Retention
+from engines.format.manifest import Part, Summary
+from engines.format.table import FileSpec
+from engines.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Site:
+    """The ranks that see one and the same folder at a location. The lowest commits for them."""
+
+    directory: Location
+    coordinator: int
+    size: int
+    peers: Mapping[int, Identity]
+    """The trainers that this rank watches: the others for the coordinator, the coordinator for the others."""
+    whole: bool
+    """Whether these are all of the job's ranks."""
+    job: str | None
+    """The name on the directory's lease. Without a lease, `directory` is the checkpoint's own folder."""
+    retention: Retention = field(default_factory=Retention)
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Proof that a save committed, from `Transaction.commit`."""
+
+    id: str
+    folder_name: str
+    part: Part
+    bytes_written: int
+
+
+@dataclass
+class SaveSpec:
+    """What a `Transaction` goes by. Engines get it as a `Ticket`."""
+
+    id: str
+    rank: int
+    site: Site
+    folder_name: str
+    files: Sequence[FileSpec]
+    per_rank: bytes
+    summary: Summary
+    body: bytes
+    """The rest of the manifest. Only coordinators have it."""
+    timeout: float
+    unsound: frozenset[str] = frozenset()
+    """Saves that must not count as kept: damaged ones, and those that not every node has."""
+    base: Commit | None = None
+    """For an incremental save, the earlier one whose unchanged files it may link."""
+    control: Control = field(default_factory=Control)
+    await_turn: Callable[[], None] | None = None
+    """With several saves in flight, blocks until the one before has ended."""
+    spare: Collection[str] = ()
+    """Ids of saves that this one's retention must leave, such as one being copied. They count as kept."""
+
+    @property
+    def folder(self) -> Location:
+        return self.site.directory.child(self.folder_name) if self.folder_name else self.site.directory
+
+    @property
+    def coordinates(self) -> bool:
+        return self.rank == self.site.coordinator

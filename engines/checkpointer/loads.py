@@ -1,0 +1,42 @@
+"""Where a front door's loads meet its saves."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, MutableMapping, Sequence
+from typing import Any
+
+from engines.config import CheckpointConfig
+from engines.loading.loader import Loader
+from engines.saving.request import check_state
+from engines.saving.run import await_all_copies, await_saves_in
+from engines.saving.saver import Saver
+from engines.storage.location import Location
+
+
+@contextlib.contextmanager
+def loading(
+    saver: Saver,
+    config: CheckpointConfig,
+    state: MutableMapping[Any, Any],
+    locations: Sequence[Location],
+    *,
+    strict: bool,
+    optional: Collection[Any],
+) -> Iterator[Loader]:
+    """Saves in flight end first, and later ones learn what was loaded and what was found damaged."""
+    check_state(state, MutableMapping)
+    optional = (optional,) if isinstance(optional, str) else tuple(optional)
+    loader = Loader(saver.team, config, state, strict=strict, optional=optional)
+    saver.queue.drain()
+    await_all_copies()
+    for location in locations:
+        await_saves_in(location.path())
+    try:
+        yield loader
+    finally:
+        saver.damaged |= loader.damaged
+    saver.base = saver.base or loader.base
+    if saver.frozen is not None:
+        saver.frozen.loaded(loader.loaded)
+        saver.frozen.observe_state(state, loader.team.rank)

@@ -1,0 +1,201 @@
+"""Copying a save that is committed in a tier to `checkpoint.directory`, by the usual commit protocol."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+
+from engines.catalog.control import Abandoned, Control, Failure
+from engines.catalog.debris import remove_checkpoint
+from engines.catalog.entries import list_entries, reading
+from engines.catalog.incremental import EarlierFile
+from engines.catalog.lease import check_lease
+from engines.catalog.replica import Replica
+from engines.catalog.spec import Commit, SaveSpec, Site
+from engines.catalog.transaction import Transaction
+from engines.errors import SaveFailed, printable
+from engines.format import documents, manifest, names, table
+from engines.format.manifest import Summary
+from engines.format.table import FileRecord
+from engines.ranks.status import SaveStatus
+from engines.ranks.watchdog import Watchdog
+from engines.runtime.outcome import Outcome
+from engines.storage.location import Location
+from engines.storage.memory import round_up
+from engines.workers import Workers
+
+_BLOCK = 4 << 20
+_STUCK_SECONDS = 15.0
+_LOOKS_A_SECOND = 500
+
+
+class TierCopy(Replica):
+    """`specs` are for the directory: one for each saving rank whose files this rank copies from `source`."""
+
+    def __init__(
+        self,
+        summary: Summary,
+        specs: Sequence[SaveSpec],
+        *,
+        rank: int,
+        tier: Site,
+        source: Location,
+        status: SaveStatus,
+        inherited: bool = False,
+    ) -> None:
+        self._folder, self._timeout = specs[0].folder, specs[0].timeout
+        look_seconds = max(0.5 if self._folder.remote else 0.05, specs[0].site.size / _LOOKS_A_SECOND)
+        super().__init__(
+            summary, rank=rank, path=self._folder.path(), look_seconds=look_seconds, inherited=inherited
+        )
+        self.directory = specs[0].site.directory
+        self.outcome = Outcome(f"Persisting step {self.step}")
+        self.commits: dict[int, Commit] = {}
+        self._tier, self._source, self._specs, self._status = tier, source, specs, status
+        self._control = Control()
+        self._lock = threading.Lock()
+
+    def begun_elsewhere(self) -> bool:
+        return self._status.failure() is not None or self._visible()
+
+    def start(self, *, threads: int = 4, after: Replica | None = None, incremental: bool = False) -> None:
+        with self._lock:
+            if self.started or self.done():
+                return
+            self.started = True
+        bases = after.commits if incremental and isinstance(after, TierCopy) else {}
+        await_turn = (lambda: after.join(self._control)) if after else None
+        specs = [
+            replace(spec, control=self._control, await_turn=await_turn, base=bases.get(spec.rank))
+            for spec in self._specs
+        ]
+        threading.Thread(
+            target=self._run, args=(specs, threads), name="zero-ckpt-persist", daemon=True
+        ).start()
+
+    def skip(self) -> None:
+        with self._lock:
+            if not self.started:
+                self._end(None)
+
+    def done(self) -> bool:
+        return self.outcome.ended.is_set()
+
+    def join(self, control: Control | None = None) -> None:
+        progress = self._control.progress
+        while not self.outcome.ended.wait(0.05):
+            if control is not None and (control.failure or progress != self._control.progress):
+                progress = self._control.progress
+                control.advance()
+
+    def clear_tier(self) -> None:
+        tier = self._tier
+        if self.persisted and tier.coordinator == self.rank:
+            check_lease(tier.directory, tier.job or "")
+            for entry in list_entries(tier.directory):
+                if entry.sequence <= names.sequence_of(self.id):
+                    remove_checkpoint(entry.folder)
+
+    def raise_unreported(self) -> None:
+        # By the status too, so that all ranks raise in the same call though some are still clearing up.
+        if not self.outcome.reported and not self.done() and (failure := self._status.failure()):
+            self.outcome.reported = True
+            raise self._explain(failure)
+        self.outcome.raise_unreported()
+
+    def _visible(self) -> bool:
+        try:
+            return self._folder.exists(names.marker(self.id, "pending"))
+        except OSError:
+            return False
+
+    def _run(self, specs: list[SaveSpec], threads: int) -> None:
+        cause = f"the copy made no progress for {self._timeout:g} s (checkpoint.timeout)"
+        watchdog = Watchdog(
+            self._control,
+            self._status,
+            timeout=self._timeout,
+            stalled=lambda: Failure(self.rank, cause, self.path),
+            grace=min(self._timeout, _STUCK_SECONDS),
+            on_stuck=self._end,
+        )
+        try:
+            # With no files to clear away, joining a copy that has failed would only leave some.
+            if (failure := self._status.failure()) and not self._visible():
+                raise Abandoned(failure)
+            turn = threading.Lock()
+            with (
+                watchdog,
+                Workers(threads, "persist", background=True) as copiers,
+                Workers(len(specs), "persist") as shares,
+            ):
+                shares.each(lambda spec, _: self._copy_share(spec, copiers, turn), specs)
+            self.persisted = not self.done()
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._end(None if self.persisted else self._control.failure)
+
+    def _copy_share(self, spec: SaveSpec, copiers: Workers, turn: threading.Lock) -> None:
+        try:
+            with turn:
+                spec, records = self._read_spec(spec)
+        except Exception as error:
+            self._fail(error)
+            with Transaction(spec):  # The other ranks have begun theirs, and clear up through this one.
+                raise
+        with Transaction(spec) as transaction:
+            try:
+                with turn:
+                    for record in records:
+                        self._copy_file(transaction, record, copiers)
+                self.commits[spec.rank] = transaction.commit()
+            except Exception as error:
+                self._fail(error)  # Now, since clearing up may take a while.
+                raise
+
+    def _read_spec(self, spec: SaveSpec) -> tuple[SaveSpec, list[FileRecord]]:
+        """A rank's files as the tier has them, which is all that an earlier job's save has left."""
+        path = self._source.path(names.MANIFEST)
+        with reading(path):
+            data = self._source.read(names.MANIFEST, documents.MAX_BYTES)
+        saved = manifest.decode(data, path)
+        part = next((part for part in saved.parts if part.rank == spec.rank), None)
+        if saved.summary.id != self.id or part is None:
+            raise SaveFailed("it was replaced in the tier before it was copied", path=path)
+        body = manifest.body_of(data) if spec.coordinates else b""
+        name = names.table_file(self.id, spec.rank)
+        with reading(self._source.path(name)):
+            data = self._source.read(name, part.table_size + 1)
+        records = table.decode(data, part, self._source.path(name)).files
+        files = [record.spec() for record in records]
+        return replace(spec, files=files, per_rank=table.per_rank_of(data), body=body), records
+
+    def _copy_file(self, transaction: Transaction, record: FileRecord, copiers: Workers) -> None:
+        extension = names.extension_of(record.name)
+        sink = transaction.create(record.spec(), extension=None if extension == "safetensors" else extension)
+        with contextlib.closing(EarlierFile(self._source, record, threading.local())) as file:
+            blocks = sink.blocks(round_up(_BLOCK, record.chunk))
+            copiers.each(lambda block, _: sink.write(block[0], file.read(*block)), blocks)
+        sink.finish(record.offsets)
+
+    def _fail(self, error: Exception) -> None:
+        failure = Failure.of(error, self.rank, self.path)
+        self._control.abandon(failure)
+        self._status.post(self._control.failure or failure)
+
+    def _end(self, failure: Failure | None) -> None:
+        self._specs = ()
+        self.outcome.end(failure and self._explain(self._status.failure() or failure))
+
+    def _explain(self, failure: Failure) -> SaveFailed:
+        cause = printable(" ".join(failure.cause.split()), 4000).rstrip(".")
+        return SaveFailed(
+            f"Persisting step {self.step} failed on rank {failure.rank} at {failure.path}: {cause}. It is "
+            f"committed only in {self._source.path()}, and is lost with that. Mend the cause and save again.",
+            failure.rank,
+            failure.path,
+            failure.errno,
+        )
