@@ -5,6 +5,7 @@ and to the few that a user must carry there. All others cannot be imported.
 """
 
 import importlib.metadata
+import json
 import os
 import shutil
 import subprocess
@@ -27,6 +28,7 @@ ON_THE_IMAGE = [
     *("hypothesis", "psutil", "pytest", "pytest-timeout"),
 ]
 CARRIED = ["annotated-types", "pydantic", "pydantic-core", "stevedore", "torchdata", "tzdata", "xxhash"]
+ENGINES = ["torch", "fast", "pinned", "decoupled", "nebula", "datastates"]
 GPU_TESTS = ["tests/gpu/test_engines.py", "tests/gpu/test_zero.py"]
 
 
@@ -42,7 +44,10 @@ def with_requirements(names):
 
 def link(name, site):
     package = importlib.metadata.distribution(name)
-    for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+    tops = {file.parts[0] for file in package.files} - {"..", "__pycache__"}
+    # conda's setuptools has this older kind of metadata, which does not list itself.
+    tops |= {folder.name for folder in package.locate_file("").glob(f"{name}-*.egg-info")}
+    for top in tops:
         if not (site / top).is_symlink():
             (site / top).symlink_to(package.locate_file(top))
 
@@ -51,10 +56,14 @@ def link(name, site):
 class Image:
     home: Path
 
+    @property
+    def programs(self):
+        return self.home / "environment/bin"
+
     def run(self, program, *arguments):
         variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         done = subprocess.run(
-            [self.home / "environment/bin" / program, *arguments],
+            [self.programs / program, *arguments],
             cwd=self.home,
             env={**variables, "HF_HUB_OFFLINE": "1"},
             capture_output=True,
@@ -104,7 +113,33 @@ def test_only_the_wheels_and_the_image_can_be_imported(image):
     assert image.run("python", "-c", "import engines; print(engines.__file__)").startswith(str(image.home))
 
 
+def test_the_doctor_finds_every_engine_fit(image):
+    (image.home / "storage").mkdir()
+    flags = ["--json", "--time-limit", "300s", "--max-size", "8MB"]
+    report = json.loads(image.on_gpu(image.programs / "zero-ckpt", "doctor", "storage", *flags))
+    found = {finding["check"]: finding for finding in report["findings"] if finding["section"] != "versions"}
+    assert {(found[name]["status"], found[name]["figures"]["device"]) for name in ENGINES} == {
+        ("ok", "cuda:0")
+    }
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "engines.bench --size 1MB --engines decoupled,datastates --peers safetensors,dcp --plot plot.png",
+        "engines.bench --train --size 1MB --tokens 8 --every 1 --steps 1 --engines pinned --snapshots auto "
+        "--peers none --no-memory",
+        "zero_core.bench --layers 2 --width 64 --vocabulary 256 --contenders zero-2,zero-3,ddp",
+    ],
+    ids=["engines", "training", "zero"],
+)
+def test_the_benchmarks_run(image, tmp_path, command):
+    image.on_gpu("-m", *command.split(), "--rounds", "1", "--json", tmp_path / "report.json")
+    rows = json.loads((tmp_path / "report.json").read_text())["rows"]
+    assert rows and [row["error"] for row in rows if row["error"]] == []
+
+
 def test_the_gpu_tests_run(image):
-    assert "error" not in image.on_gpu("-m", "pytest", "-q", "--collect-only", "tests/gpu").splitlines()[-1]
+    image.on_gpu("-m", "pytest", "-q", "--collect-only", "tests/gpu")
     summary = image.on_gpu("-m", "pytest", "-q", *GPU_TESTS).splitlines()[-1]
     assert "passed" in summary and "skipped" not in summary

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -41,7 +42,9 @@ def test_in_and_out_again(name, tmp_path):
     export_checkpoint(tmp_path / "in", tmp_path / "out", to="hf")
     loaded, report = type(model).from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())
-    assert_same(logits(loaded), logits(model))
+    assert_same(loaded.state_dict(), model.state_dict())
+    # A copy, since MKL rounds otherwise on weights that lie unaligned in a mapped file.
+    assert_same(logits(copy.deepcopy(loaded)), logits(model))
     assert len(load_file(tmp_path / "out/model.safetensors")) == len([*model.parameters()])
 
 
