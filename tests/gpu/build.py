@@ -47,8 +47,8 @@ def _compile(torch, output):
         )
     print("Compiling the simulated GPU. This is done once, and takes about a minute.", file=sys.stderr)
     # conda's torch keeps its headers and libraries in the environment's own folders.
-    headers = [torch / "include", torch / "include/torch/csrc/api/include", Path(sys.prefix, "include")]
-    libraries = [torch / "lib", Path(sys.prefix, "lib")]
+    headers = [torch / "include", torch / "include/torch/csrc/api/include", Path(sys.base_prefix, "include")]
+    libraries = [torch / "lib", Path(sys.base_prefix, "lib")]
     command = [compiler, "-std=c++20", "-O0", "-shared", "-fPIC", "-w", SOURCES / "device.cpp", "-o", output]
     command += [f"-I{folder}" for folder in headers]
     command += [flag for folder in libraries for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
