@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import array
 import random
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
+from engines.errors import CheckpointWarning
 from engines.state.protocol import SaveContext
 from engines.state.restore import ELSEWHERE, LoadContext
 from engines.state.sharded import PerRank
 from engines.state.tensors import host_bytes
+from engines.torch_private import has_cuda_context
 
 
 class RngState:
-    """Put one in a state to save each rank's generators: Python's, numpy's, torch's, and its device's.
+    """Put one in a state to save each rank's generators: Python's, numpy's, torch's, and its GPUs'.
 
     At another world size they are reseeded from the saved state and the rank. Ranks that must draw the same
     numbers, as in tensor parallelism, pass one `stream` in place of their ranks, and a `layout` that
@@ -33,13 +36,16 @@ class RngState:
         generators = {"torch": torch.get_rng_state()}
         if (device := _device_module()) is not None:
             generators["device"] = device.get_rng_state()
-        state = {
+        state: dict[str, Any] = {
             "python": (version, python, gaussian),
             "numpy": np.random.get_state(legacy=False),
             **generators,
         }
+        gpus = {index: torch.cuda.get_rng_state(index) for index in _gpus_in_use()}
+        if gpus:
+            state |= {"gpus": gpus, "current_gpu": torch.cuda.current_device()}
         seed = xxhash.xxh3_64()
-        for tensor in (python, *generators.values()):
+        for tensor in (python, *generators.values(), *gpus.values()):
             seed.update(host_bytes(tensor))
         context.notes["rng"] = {"seed": seed.hexdigest(), "layout": self._layout}
         return PerRank(state)
@@ -77,6 +83,30 @@ def _restore(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     if "device" in state and (device := _device_module(start=True)) is not None:
         device.set_rng_state(state["device"])
+        if "gpus" in state and device is torch.cuda:
+            _restore_gpus(state["gpus"], state["current_gpu"])
+
+
+def _gpus_in_use() -> list[int]:
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [index for index in range(count) if has_cuda_context(index)]
+
+
+def _restore_gpus(saved: dict[int, torch.Tensor], was_current: int) -> None:
+    """GPUs keep their place relative to the current one. A generator is host memory, and needs no context."""
+    targets = [index - was_current + torch.cuda.current_device() for index in saved]
+    if was_current not in saved and len(in_use := _gpus_in_use()) == len(saved):
+        targets = in_use  # The job never called set_device, so the current GPU says nothing.
+    for target, (index, state) in zip(targets, saved.items(), strict=True):
+        if 0 <= target < torch.cuda.device_count():
+            torch.cuda.set_rng_state(state, target)
+        else:
+            warnings.warn(
+                f"The checkpoint has the random generator of cuda:{index}, and this process has no GPU in "
+                "that place. What was drawn there will be drawn differently.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
 
 
 def _reseed(seed: int) -> None:

@@ -14,10 +14,12 @@ from torch.optim import Optimizer
 from engines.state.fence import Fence
 from engines.state.modules import plain_key, takes
 from engines.state.sharded import PerRank
-from engines.torch_private import runs_step_hooks
+from engines.torch_private import has_cuda_context, runs_step_hooks
 
 _MAX_SEARCH_DEPTH = 8
 _fences: weakref.WeakKeyDictionary[Optimizer, Fence] = weakref.WeakKeyDictionary()
+_captured: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+"""For each optimizer whose hook has run: whether it ever did so while a CUDA graph was being captured."""
 
 
 class Survey(Mapping[int, str]):
@@ -91,10 +93,10 @@ class Survey(Mapping[int, str]):
         guards: dict[int, Fence] = {}
         unguarded: set[int] = set()
         for optimizer in self._optimizers if self._lazy else ():
-            if not (changes_only_in_step(optimizer) and runs_step_hooks(optimizer)):
+            if (fence := _reliable_fence(optimizer)) is None:
                 unguarded.update(map(id, _parameters(optimizer)))
                 continue
-            guards[id(optimizer)] = fence = _fence(optimizer)
+            guards[id(optimizer)] = fence
             for parameter in _parameters(optimizer):
                 if guards.setdefault(id(parameter), fence) is not fence:
                     unguarded.add(id(parameter))
@@ -105,7 +107,12 @@ class Survey(Mapping[int, str]):
 
 
 def changes_only_in_step(optimizer: Optimizer) -> bool:
-    """Schedule-free optimizers change weights in `eval()`, and SAM in `first_step()`, for example."""
+    """Schedule-free optimizers change weights in `eval()`, and SAM in `first_step()`, for example.
+
+    A capturable optimizer may be replayed from a CUDA graph, which never calls `step()`.
+    """
+    if any(group.get("capturable") for group in optimizer.param_groups):
+        return False
     added = {name for name in dir(type(optimizer)) if not name.startswith("_")} - set(dir(Optimizer))
     return not any(callable(getattr(type(optimizer), name)) for name in added)
 
@@ -114,17 +121,32 @@ def _renormalises(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
 
 
-def _fence(optimizer: Optimizer) -> Fence:
+def _reliable_fence(optimizer: Optimizer) -> Fence | None:
+    if not (changes_only_in_step(optimizer) and runs_step_hooks(optimizer)):
+        return None
     if optimizer not in _fences:
         _fences[optimizer] = Fence()
         # A compiled step must wait each time that it runs, and not trace the waiting.
         optimizer.register_step_pre_hook(torch.compiler.disable(_await_copy))
+    # With `capturable=False` torch refuses a capture. Optimizers without that setting, such as SGD, can be
+    # captured unannounced, so they must first be seen to step from Python.
+    undeclared = any("capturable" not in group for group in optimizer.param_groups)
+    if undeclared and _captured.get(optimizer, True) and any(p.is_cuda for p in _parameters(optimizer)):
+        return None
     return _fences[optimizer]
 
 
 def _await_copy(optimizer: Optimizer, *_: object) -> None:
     if optimizer in _fences:
         _fences[optimizer].wait()
+        if not _captured.get(optimizer):
+            _captured[optimizer] = _is_capturing()
+
+
+def _is_capturing() -> bool:
+    # Asking CUDA could start a context on the current device, which may be another rank's.
+    in_use = torch.cuda.is_initialized() and has_cuda_context(torch.cuda.current_device())
+    return in_use and torch.cuda.is_current_stream_capturing()
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
