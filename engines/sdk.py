@@ -29,11 +29,13 @@ if TYPE_CHECKING:
     from engines.staging.arena import Arena as Arena
     from engines.staging.devices import HostBuffer as HostBuffer
     from engines.staging.ring import Ring as Ring
+    from engines.staging.snapshot import PendingRead as PendingRead
     from engines.staging.snapshot import Snapshot as Snapshot
     from engines.staging.snapshot import SnapshotFile as SnapshotFile
     from engines.storage.memory import map_shared as map_shared
     from engines.storage.memory import touch as touch
     from engines.storage.watermark import Watermark as Watermark
+    from engines.tuning import tuned as tuned
     from engines.workers import Workers as Workers
 else:
     __all__, __getattr__, __dir__ = exports(__name__)

@@ -8,9 +8,13 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Options = TypeVar("Options", bound="BaseModel")
 StorageKind = Literal["local", "network", "object"]
 
 _NETWORK_FILESYSTEMS = re.compile(
@@ -51,6 +55,13 @@ def choose(machine: Machine, storage: StorageKind) -> Tuning:
         read_threads=threads,
         read_block_size=(4 if storage == "local" else 8) * _MIB,
     )
+
+
+def tuned(options: Options, directory: str | None) -> Options:
+    """An engine's options, with this machine's value for each field of `Tuning` that the user has not set."""
+    chosen = asdict(choose(this_machine(), storage_kind(directory)))
+    unset = type(options).model_fields.keys() - options.model_fields_set
+    return options.model_copy(update={key: value for key, value in chosen.items() if key in unset})
 
 
 def this_machine() -> Machine:

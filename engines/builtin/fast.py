@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from engines.builtin.options import WritingOptions
-from engines.sdk import CheckpointConfig, Commit, Engine, Ring, Snapshot, Ticket
+from engines.sdk import CheckpointConfig, Commit, Engine, Ring, Snapshot, Ticket, tuned
 
 
 class FastEngine(Engine):
@@ -11,6 +11,7 @@ class FastEngine(Engine):
     Options = WritingOptions
 
     def __init__(self, options: WritingOptions, config: CheckpointConfig) -> None:
+        options = tuned(options, config.directory)
         super().__init__(options, config)
         self._ring = Ring(options.io_threads, options.io_buffer_size, direct=options.direct_io)
 

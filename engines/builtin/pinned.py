@@ -18,6 +18,7 @@ from engines.sdk import (
     Transaction,
     Watermark,
     Workers,
+    tuned,
 )
 
 
@@ -30,6 +31,7 @@ class PinnedEngine(Engine):
     asynchronous = True
 
     def __init__(self, options: ArenaOptions, config: CheckpointConfig) -> None:
+        options = tuned(options, config.directory)
         super().__init__(options, config)
         self._arena = Arena(options.copy_threads)
         self._filler = Workers(1, "stage")

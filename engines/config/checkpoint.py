@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from engines.config.fields import Seconds, Section
+from engines.config.fields import Seconds, Section, Size
 from engines.storage.remote.credentials import HIDDEN, public_url
 
 _MODE_OF_WORD = {
@@ -139,6 +139,10 @@ class CheckpointConfig(Section):
     """Who shares the writing of replicated data: every rank, one for each CPU socket, or one a machine."""
     share_reads: Literal["auto", "always", "never"] = "auto"
     """Whether one rank reads replicated data and sends it to the others."""
+    read_threads: int | None = Field(default=None, ge=1, le=256)
+    """How many blocks a load reads and verifies at once. By default it follows the cores and the storage."""
+    read_block_size: Size | None = Field(default=None, ge=1, le=1 << 30)
+    """The size of a load's blocks, rounded up to whole MiB. By default it follows the storage."""
 
     @field_validator("directory", mode="before")
     @classmethod

@@ -223,9 +223,11 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
             save.error = save.error or error
 
     def load(self, path: str, map_location: MapLocation = None) -> Any:
-        return (
-            moved(load(path), map_location) if os.path.isdir(path) else self._stock.load(path, map_location)
-        )
+        if not os.path.isdir(path):
+            return self._stock.load(path, map_location)
+        config = self._lanes.config
+        state = load(path, read_threads=config.read_threads, read_block_size=config.read_block_size)
+        return moved(state, map_location)
 
     def commit(self, info: Any) -> bool:
         return True

@@ -108,7 +108,7 @@ class EngineCheckpointIO(CheckpointIO):
         """`weights_only` is for Lightning's own files, which load as ever. Ours hold no pickle."""
         self.wait()
         path = os.fspath(path)
-        checkpoint = _read(path, self._lanes.options_for(path), self._lanes.config.timeout)
+        checkpoint = _read(path, self._lanes.options_for(path), self._lanes.config)
         if checkpoint is None:
             return TorchCheckpointIO().load_checkpoint(path, map_location or "cpu", weights_only)  # type: ignore[arg-type]
         loaded: dict[str, Any] = moved(checkpoint, map_location)
@@ -173,7 +173,7 @@ def load_from_checkpoint(
 ) -> T:
     """`cls.load_from_checkpoint(...)`, for a module or a data module, from our folders as from files."""
     method = cls.load_from_checkpoint  # type: ignore[attr-defined]
-    checkpoint = _read(os.fspath(checkpoint_path), storage_options, CheckpointConfig().timeout)
+    checkpoint = _read(os.fspath(checkpoint_path), storage_options, CheckpointConfig())
     if checkpoint is None:
         loaded: T = method(checkpoint_path, map_location=map_location, **kwargs)
         return loaded
@@ -206,18 +206,25 @@ class _Reference:
         return _Reference._held[key]
 
 
-def _read(path: str, options: Mapping[str, Any] | None, timeout: float) -> dict[str, Any] | None:
+def _read(path: str, options: Mapping[str, Any] | None, config: CheckpointConfig) -> dict[str, Any] | None:
     """`None` for what may be a file of Lightning's own."""
     if path.startswith(("http://", "https://")) and not options:
         return None
     folder = resolve(path, options)
-    if settled(folder, timeout) is None:
+    if settled(folder, config.timeout) is None:
         parent, _, name = path.rpartition("/")
         if resolve(parent, options).exists(name) if folder.remote else os.path.isfile(folder.path()):
             return None
         if os.path.lexists(folder.path()) and _LAST.fullmatch(os.path.basename(folder.path())):
-            path = _instead_of_last(folder.path(), timeout)
-    return restored(load(path, storage_options=options))
+            path = _instead_of_last(folder.path(), config.timeout)
+    return restored(
+        load(
+            path,
+            storage_options=options,
+            read_threads=config.read_threads,
+            read_block_size=config.read_block_size,
+        )
+    )
 
 
 def _instead_of_last(path: str, timeout: float) -> str:

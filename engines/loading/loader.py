@@ -18,8 +18,10 @@ from engines.gc_pause import gc_paused
 from engines.loading.candidates import Candidate
 from engines.node_local.reading import NodeLocalSession
 from engines.ranks.team import Team, distinct
-from engines.reader.session import LOADING, Session, SharedSession
+from engines.reader.session import Session, SharedSession
+from engines.reader.shared_reads import LOADING
 from engines.reader.source import Source
+from engines.reader.transfer import ReadOptions
 from engines.saving.frozen import check_unchanged
 from engines.state.paths import child_name
 from engines.state.restore import ELSEWHERE, LoadContext, LoadPlan
@@ -119,11 +121,14 @@ class Loader:
     def _open(self, candidate: Candidate) -> Session:
         # On one machine's own disk, reading again is faster than passing bytes between processes.
         share = {"always": True, "never": False, "auto": candidate.distant}[self.config.share_reads]
+        options = ReadOptions(self.config.read_threads, self.config.read_block_size)
         if self.team.size > 1 and not candidate.shared_by_all:
-            return NodeLocalSession(self.team, candidate.folders, candidate.id, share=share)
+            return NodeLocalSession(self.team, candidate.folders, candidate.id, options, share=share)
         source = Source(candidate.folders, candidate.id)
         return (
-            SharedSession(self.team, source, share=True) if share and self.team.size > 1 else Session(source)
+            SharedSession(self.team, source, options, share=True)
+            if share and self.team.size > 1
+            else Session(source, options)
         )
 
     def match(self, session: Session) -> Match:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from engines.format.manifest import Part
 from engines.ranks.team import Team, distinct
 from engines.reader.plan import Reads
-from engines.reader.session import LOADING, SharedSession
+from engines.reader.session import SharedSession
+from engines.reader.shared_reads import LOADING
 from engines.reader.source import Source, read_manifest
+from engines.reader.transfer import ReadOptions
 from engines.storage.location import Location
 
 
@@ -34,7 +36,9 @@ class _Documents(NamedTuple):
 class NodeLocalSession(SharedSession):
     """Making it is collective, and so is each method but `close`."""
 
-    def __init__(self, team: Team, folders: Sequence[Location], save: str | None, *, share: bool) -> None:
+    def __init__(
+        self, team: Team, folders: Sequence[Location], save: str | None, options: ReadOptions, *, share: bool
+    ) -> None:
         source = Source(folders, save) if folders else None
         reaches = team.gather(LOADING, _Savers(source.reachable if source else []))
         different, self._reach_of = distinct(reaches)
@@ -48,7 +52,7 @@ class NodeLocalSession(SharedSession):
             sent = team.agree(LOADING, own, lambda documents: documents[sender], _Document)
             source = source or Source([], sent=(sent.text.encode("latin-1"), sent.path))
         assert source is not None
-        super().__init__(team, source, share=share)
+        super().__init__(team, source, options, share=share)
 
     def _able(self, saver: int, ranks: Sequence[int]) -> Sequence[int]:
         return [rank for rank in ranks if saver in self._reaches[self._reach_of[rank]]]

@@ -19,7 +19,7 @@ from engines.gc_pause import gc_paused
 from engines.reader.plan import whole_file
 from engines.reader.session import Session
 from engines.reader.source import Source, Vanished
-from engines.reader.transfer import Transfer
+from engines.reader.transfer import ReadOptions, Transfer
 from engines.state.restore import LoadContext, LoadPlan
 from engines.state.sharded import Piece
 from engines.state.stored import Stored, top_level
@@ -35,7 +35,8 @@ class Checkpoint:
     Threads that share one take turns, and a forked process may go on using its parent's.
     """
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, options: ReadOptions | None = None) -> None:
+        self._options = options or ReadOptions()
         with gc_paused():
             self._source = Source([folder])
         self._sessions: dict[int, Session] = {}
@@ -71,7 +72,7 @@ class Checkpoint:
             if self._closed:
                 raise CheckpointError(f"{self.path} has been closed. Read it within the `with` block.")
             if pid not in self._sessions:
-                self._sessions[pid] = Session(self._source)
+                self._sessions[pid] = Session(self._source, self._options)
             yield self._sessions[pid]
 
     def tree(self, *keys: Any) -> Any:
@@ -152,22 +153,36 @@ def _without_omitted(tree: Any) -> Any:
 
 
 def open_checkpoint(
-    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+    path: str | os.PathLike[str],
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    read_threads: int | None = None,
+    read_block_size: int | None = None,
 ) -> Checkpoint:
     """Open a checkpoint folder. Use the result in a `with` block."""
+    options = ReadOptions(read_threads, read_block_size)
+    options.check()
     folder = resolve(path, storage_options)
     entry = look_at(folder)
     if entry is None:
         raise CheckpointNotFound(why_none_at(folder))
     if entry.problem is not None:
         raise entry.problem
-    return Checkpoint(folder)
+    return Checkpoint(folder, options)
 
 
-def load(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    read_threads: int | None = None,
+    read_block_size: int | None = None,
+) -> Any:
     """Read any checkpoint folder as plain containers and whole CPU tensors."""
     for _ in range(_ATTEMPTS):
-        with open_checkpoint(path, storage_options) as checkpoint:
+        with open_checkpoint(
+            path, storage_options, read_threads=read_threads, read_block_size=read_block_size
+        ) as checkpoint:
             try:
                 return checkpoint.read(checkpoint.tree())
             except CorruptCheckpoint:

@@ -11,25 +11,20 @@ from engines.errors import printable
 from engines.format.documents import damaged
 from engines.ranks.team import Exchange, Team
 from engines.reader.plan import Block, Reads, Wanted
-from engines.reader.shared_reads import SharedReads
+from engines.reader.shared_reads import LOADING, SharedReads
 from engines.reader.source import Source
-from engines.reader.transfer import LOCAL_BLOCK, Transfer
+from engines.reader.transfer import ReadOptions, Transfer
 from engines.state.restore import LoadContext, LoadPlan
 from engines.state.stored import Decoder, Stored
 
 T = TypeVar("T")
 
 
-LOADING = "a load"
-"""The purpose of all of a load's exchanges, so that a rank's error meets whichever the others are at."""
-
-
 class Session:
     """Reads by itself, from folders that hold all of the checkpoint."""
 
-    def __init__(self, source: Source) -> None:
-        self.source, self.transfer = source, Transfer(source)
-        self._block_size = self.transfer.block_size
+    def __init__(self, source: Source, options: ReadOptions) -> None:
+        self.source, self.transfer = source, Transfer(source, options)
 
     def close(self) -> None:
         self.transfer.close()
@@ -41,7 +36,7 @@ class Session:
         """Also checks their files, so that one that is missing shows before anything is overwritten."""
         wanted = Wanted(self.source, reads)
         self.fetch_tables(wanted.ranks)
-        blocks = wanted.blocks(self._block_size)
+        blocks = wanted.blocks(self.transfer.block_size)
         self.transfer.check_files(blocks)
         return blocks
 
@@ -99,10 +94,11 @@ class Session:
 class SharedSession(Session):
     """With `share`, one rank reads what all need and sends it on."""
 
-    def __init__(self, team: Team, source: Source, *, share: bool) -> None:
-        super().__init__(source)
+    def __init__(self, team: Team, source: Source, options: ReadOptions, *, share: bool) -> None:
+        super().__init__(source, options)
         self._team, self._share = team, share
-        self._block_size = LOCAL_BLOCK  # All must cut files alike, whatever kind of storage each has.
+        # All must cut files alike, whatever machine and storage each has.
+        self.transfer.block_size = team.agree(LOADING, self.transfer.block_size, lambda sizes: sizes[0], int)
 
     def arrange(self, blocks: list[Block], exchange: Exchange) -> Callable[[], None]:
         self.transfer.aim(blocks)
@@ -111,7 +107,7 @@ class SharedSession(Session):
             exchange,
             self.source,
             blocks,
-            cell_size=self._block_size,
+            cell_size=self.transfer.block_size,
             share=self._share,
             able=self._able,
         )

@@ -1,8 +1,16 @@
-"""Ranks reading for each other: what every rank needs, and what only one node's disk has."""
+"""Ranks reading for each other: what every rank needs, and what only one node's disk has.
+
+Parcels are broadcast in rounds of a fixed size. Each rank reads its own ahead of their rounds, so a larger
+world has more reads in flight. A receiver verifies every block on the host before it reaches a tensor.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -11,39 +19,19 @@ import torch.distributed as dist
 from engines.errors import CheckpointError, RankMismatch
 from engines.ranks.team import Exchange, Team
 from engines.reader.plan import Block
+from engines.reader.schedule import Able, Cell, Parcel, Span, needs_of, parcels
 from engines.reader.source import Source
 from engines.reader.transfer import Transfer, verify
-from engines.storage.memory import allocate
+from engines.staging.devices import Copies, HostBuffer, SideStreams
+from engines.workers import Workers
 
-_BLOCKS_A_ROUND = 8
-
-Able = Callable[[int, Sequence[int]], Sequence[int]]
-"""On rank 0: given a saving rank and some of this job's, those that can read what it wrote."""
-
-
-class _Cell(NamedTuple):
-    """A stretch of a file that no block crosses."""
-
-    saver: int
-    file: int
-    number: int
+LOADING = "a load"
+"""The purpose of all of a load's exchanges, so that a rank's error meets whichever the others are at."""
+_PARCELS_A_ROUND = 8
 
 
-class _Need(NamedTuple):
-    cell: _Cell
-    low: int
-    high: int
-
-
-class _Needs(NamedTuple):
-    cells: list[_Need]
-
-
-class _Read(NamedTuple):
-    reader: int
-    cell: _Cell
-    low: int
-    high: int
+class _Spans(NamedTuple):
+    spans: list[Span]
 
 
 class SharedReads:
@@ -63,91 +51,167 @@ class SharedReads:
         share: bool,
         able: Able,
     ) -> None:
-        self._team, self._source, self._cell_size, self._share, self._able = (
-            team,
-            source,
-            cell_size,
-            share,
-            able,
-        )
-        self._cells: dict[_Cell, list[Block]] = {}
+        self._team, self._source, self._cell_size = team, source, cell_size
+        self._cells: dict[Cell, list[Block]] = {}
         for block in blocks:
-            self._cells.setdefault(_Cell(block.rank, block.file, block.low // cell_size), []).append(block)
-        needs = _Needs([_Need(cell, own[0].low, own[-1].high) for cell, own in self._cells.items()])
-        self._schedule = exchange.agree(needs, self._plan, list[_Read])
-
-    def _plan(self, needs: list[_Needs]) -> list[_Read]:
-        wanted: dict[_Cell, list[tuple[int, int, int]]] = {}
-        for rank, own in enumerate(needs):
-            for cell, low, high in own.cells:
-                wanted.setdefault(cell, []).append((rank, low, high))
-        schedule: list[_Read] = []
-        able: dict[int, Sequence[int]] = {}
-        for cell, askers in sorted(wanted.items()):
-            ranks, lows, highs = zip(*askers, strict=True)
-            if (self._share and len(ranks) == len(needs)) or len(self._able(cell.saver, ranks)) < len(ranks):
-                if cell.saver not in able:
-                    able[cell.saver] = self._able(cell.saver, range(len(needs)))
-                reader = able[cell.saver][len(schedule) % len(able[cell.saver])]
-                schedule.append(_Read(reader, cell, min(lows), max(highs)))
-        return schedule
+            self._cells.setdefault((block.rank, block.file, block.low // cell_size), []).append(block)
+        own = [Span(cut[0].rank, cut[0].file, cut[0].low, cut[-1].high) for cut in self._cells.values()]
+        listed = team.agree(LOADING, _Spans([] if team.rank else own), lambda sent: sent[0], _Spans).spans
+        self._parcels = exchange.agree(
+            needs_of(own, listed, reachable=set(source.reachable), cell_size=cell_size),
+            lambda needs: parcels(needs, listed, share=share, able=able, cell_size=cell_size),
+            list[Parcel],
+        )
 
     def run(self, transfer: Transfer) -> None:
         """Raises only after its last broadcast, so that no rank is left waiting."""
-        schedule, errors = self._schedule, list[Exception]()
-        buffers = [allocate(self._cell_size) for _ in schedule[:_BLOCKS_A_ROUND]]
-        for first in range(0, len(schedule), _BLOCKS_A_ROUND):
-            batch = list(zip(schedule[first : first + _BLOCKS_A_ROUND], buffers, strict=False))
-            self._round(transfer, batch, errors)
-        if errors:
-            raise errors[0]
+        if self._parcels:
+            rounds = _Rounds(self._team, self._source, transfer, self._cells, self._cell_size)
+            try:
+                rounds.run(self._parcels)
+            finally:
+                rounds.close()
         transfer.run([block for own in self._cells.values() for block in own])
 
-    def _round(
-        self, transfer: Transfer, batch: list[tuple[_Read, memoryview]], errors: list[Exception]
+
+@dataclass
+class _Load:
+    """A parcel on its way through this rank."""
+
+    parcel: Parcel
+    buffer: HostBuffer
+    reads: list[Future[object]] = field(default_factory=list)
+    blocks: list[tuple[Block, memoryview]] = field(default_factory=list)
+    """Those of this rank that it brings, each with its bytes."""
+    copies: list[Copies] = field(default_factory=list)
+
+    def spans(self) -> Iterator[tuple[Span, memoryview]]:
+        starts = itertools.accumulate((span.room for span in self.parcel.spans), initial=0)
+        for span, start in zip(self.parcel.spans, starts, strict=False):
+            yield span, self.buffer.view[start : start + span.room]
+
+    def tensor(self) -> torch.Tensor:
+        size = sum(span.room for span in self.parcel.spans)
+        return torch.frombuffer(self.buffer.view[:size], dtype=torch.uint8)
+
+    def settle(self) -> None:
+        for copies in self.copies:
+            copies.wait()
+
+
+class _Rounds:
+    """The threads and buffers of the broadcasts. It takes the blocks that they bring out of `cells`."""
+
+    def __init__(
+        self, team: Team, source: Source, transfer: Transfer, cells: dict[Cell, list[Block]], cell_size: int
     ) -> None:
-        def read(item: tuple[_Read, memoryview]) -> None:
-            (_, (saver, file, _), low, high), buffer = item
-            transfer.read(Block(saver, file, self._source.table(saver).files[file], low, high), buffer)
-
-        def place(item: tuple[_Read, memoryview]) -> None:
-            (_, cell, low, _), buffer = item
-            for block in self._cells.pop(cell, ()):
-                data = buffer[block.low - low : block.high - low]
-                # Checked again here: the reader may have failed, and sent whatever its buffer held.
-                folder = self._source.table(cell.saver).path.rpartition("/")[0]
-                verify(block, data, f"{folder}/{block.record.name}")
-                transfer.place(block, data)
-
-        try:
-            if not errors:
-                transfer.each(read, [(job, buffer) for job, buffer in batch if job.reader == self._team.rank])
-        except Exception as error:
-            errors.append(error)
-        self._broadcast([(job.reader, buffer[: job.high - job.low]) for job, buffer in batch])
-        try:
-            if not errors:
-                transfer.each(place, batch)
-        except Exception as error:
-            errors.append(error)
-
-    def _broadcast(self, batch: list[tuple[int, memoryview]]) -> None:
-        group = self._team.channel.group if self._team.channel else None
+        group = team.channel.group if team.channel else None
         if group is None:
             raise CheckpointError("This load needs the process group, which has been destroyed.")
-        hosts = [torch.frombuffer(buffer, dtype=torch.uint8) for _, buffer in batch]
-        on_host = "gloo" in str(dist.get_backend_config(group))
-        device = torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
-        wires = [host.to(device) for host in hosts]
-        try:
-            works = [
-                dist.broadcast(wire, group=group, group_src=reader, async_op=True)
-                for wire, (reader, _) in zip(wires, batch, strict=True)
+        self._group, self._rank, self._source, self._transfer = group, team.rank, source, transfer
+        self._cells, self._cell_size = cells, cell_size
+        accelerator = None
+        if "gloo" not in str(dist.get_backend_config(group)):
+            accelerator = torch.accelerator.current_accelerator()
+        self._device = accelerator and torch.device(
+            accelerator.type, torch.accelerator.current_device_index()
+        )
+        self._streams = SideStreams([self._device] if self._device else [])
+        self._readers = Workers(transfer.threads, "read")
+        self._buffers: list[HostBuffer] = []
+        self._done: deque[_Load] = deque()
+        self._errors: list[BaseException] = []
+
+    def run(self, schedule: list[Parcel]) -> None:
+        unread = deque(parcel for parcel in schedule if parcel.reader == self._rank)
+        ahead: deque[_Load] = deque()
+        for first in range(0, len(schedule), _PARCELS_A_ROUND):
+            while unread and len(ahead) < max(_PARCELS_A_ROUND, self._readers.count):
+                ahead.append(self._start_reading(unread.popleft()))
+            loads = [
+                ahead.popleft() if parcel.reader == self._rank else self._load(parcel)
+                for parcel in schedule[first : first + _PARCELS_A_ROUND]
             ]
-            for work, host, wire in zip(works, hosts, wires, strict=True):
-                work.wait()
-                host.copy_(wire)
-        except RuntimeError as error:
-            raise RankMismatch(
-                f"A rank was lost while the ranks read a checkpoint together: {error}"
-            ) from error
+            for load in loads:
+                self._errors.extend(filter(None, (read.exception() for read in load.reads)))
+                self._claim_blocks(load)
+            try:
+                self._broadcast(loads)
+            except RuntimeError as error:
+                raise RankMismatch(
+                    f"A rank was lost while the ranks read a checkpoint together: {error}"
+                ) from error
+            self._done.extend(loads)
+            try:
+                self._transfer.each(self._place, [] if self._errors else loads)
+            except Exception as error:
+                self._errors.append(error)
+        if self._errors:
+            raise self._errors[0]
+
+    def close(self) -> None:
+        self._readers.shutdown()
+        for load in self._done:
+            load.settle()
+        for buffer in self._buffers:
+            buffer.close()
+
+    def _load(self, parcel: Parcel) -> _Load:
+        if self._done:
+            self._done[0].settle()
+            return _Load(parcel, self._done.popleft().buffer)
+        self._buffers.append(buffer := HostBuffer(self._cell_size))
+        self._streams.pin(buffer)
+        self._transfer.pin(buffer)
+        return _Load(parcel, buffer)
+
+    def _start_reading(self, parcel: Parcel) -> _Load:
+        def read(span: Span, buffer: memoryview) -> object:
+            record = self._source.table(span.saver).files[span.file]
+            return self._transfer.read(Block(span.saver, span.file, record, span.low, span.high), buffer)
+
+        load = self._load(parcel)
+        if not self._errors:
+            load.reads = [self._readers.submit(read, span, buffer) for span, buffer in load.spans()]
+        return load
+
+    def _claim_blocks(self, load: _Load) -> None:
+        for span, buffer in load.spans():
+            cell, left = span.cell(self._cell_size), []
+            for block in self._cells.get(cell, ()):
+                if span.low <= block.low and block.high <= span.high:
+                    load.blocks.append((block, buffer[block.low - span.low : block.high - span.low]))
+                else:  # The span is what another rank cannot reach, and this one can.
+                    left.append(block)
+            self._cells[cell] = left
+
+    def _place(self, load: _Load) -> None:
+        for block, data in load.blocks:
+            if load.parcel.reader != self._rank:  # It may have failed, and sent whatever its buffer held.
+                folder = self._source.table(block.rank).path.rpartition("/")[0]
+                verify(block, data, f"{folder}/{block.record.name}")
+            load.copies.append(self._transfer.place(block, data))
+
+    def _broadcast(self, loads: list[_Load]) -> None:
+        hosts = [load.tensor() for load in loads]
+        if self._device is None:
+            self._send(loads, hosts)
+            return
+        queued = self._streams.cuda
+        with self._streams.use():
+            wires = [torch.empty_like(host, device=self._device) for host in hosts]
+            for load, host, wire in zip(loads, hosts, wires, strict=True):
+                if load.parcel.reader == self._rank:
+                    wire.copy_(host, non_blocking=queued)
+            self._send(loads, wires)
+            for load, host, wire in zip(loads, hosts, wires, strict=True):
+                if load.parcel.reader != self._rank and load.blocks:
+                    host.copy_(wire, non_blocking=queued)
+
+    def _send(self, loads: list[_Load], tensors: list[torch.Tensor]) -> None:
+        works = [
+            dist.broadcast(tensor, group=self._group, group_src=load.parcel.reader, async_op=True)
+            for load, tensor in zip(loads, tensors, strict=True)
+        ]
+        for work in works:
+            work.wait()

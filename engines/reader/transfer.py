@@ -4,43 +4,70 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from engines.catalog.entries import reading
-from engines.errors import CorruptCheckpoint
-from engines.format.checksums import SUM_SIZE, chunk_sums
+from engines.errors import ConfigError, CorruptCheckpoint
+from engines.format.checksums import MAX_CHUNK, SUM_SIZE, chunk_sums
 from engines.format.documents import damaged
 from engines.format.regions import Box, Region, boxes
 from engines.reader.plan import Block, Move, fills_its_box
 from engines.reader.source import Source, passed_over
-from engines.staging.devices import HostBuffer, SideStreams
+from engines.staging.devices import Copies, HostBuffer, SideStreams
 from engines.state.sharded import Piece
 from engines.state.tensors import box_view, copy_elements
 from engines.storage.direct import BLOCK
 from engines.storage.location import FileReader, Location
 from engines.storage.memory import address_of, copy_bytes, round_up
+from engines.tuning import choose, storage_kind, this_machine
 from engines.workers import Workers
 
 T = TypeVar("T")
-LOCAL_BLOCK, REMOTE_BLOCK = 4 << 20, 8 << 20
-_THREADS = 4
 _MOST_IDLE_FILES = 32
+
+
+class ReadOptions(NamedTuple):
+    """What is `None` follows the machine and the storage."""
+
+    threads: int | None = None
+    block_size: int | None = None
+
+    def check(self) -> None:
+        """For values that did not come through a config."""
+        limits = (("read_threads", self.threads, 256), ("read_block_size", self.block_size, 1 << 30))
+        for key, value, most in limits:
+            if value is not None and not (type(value) is int and 1 <= value <= most):
+                raise ConfigError(f"{key} is {value!r}, but it must be a whole number from 1 to {most:,}.")
+
+
+@dataclass
+class _Slot:
+    """A buffer, and the copies out of it."""
+
+    buffer: HostBuffer = field(default_factory=lambda: HostBuffer(0))
+    copies: Copies = field(default_factory=Copies)
 
 
 class Transfer:
     """The threads, buffers and open files of a load. Its memory does not grow with the checkpoint."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, options: ReadOptions) -> None:
         self._source = source
-        self.block_size = REMOTE_BLOCK if source.remote else LOCAL_BLOCK
+        path = source.folders[0].path() if source.folders else None
+        tuning = choose(this_machine(), "object" if source.remote else storage_kind(path))
+        self.threads = options.threads or tuning.read_threads
+        self.block_size = round_up(options.block_size or tuning.read_block_size, MAX_CHUNK)
         self.bytes_read = 0
-        self._workers = Workers(_THREADS, "read")
-        self._ring = [HostBuffer(0) for _ in range(_THREADS)]
+        self._workers = Workers(self.threads, "read")
+        # Two for each thread, which reads into one while a device copies from the other.
+        self._slots = [[_Slot(), _Slot()] for _ in range(self.threads)]
         self._streams = SideStreams(())
         self._lock = threading.Lock()
         self._open: dict[str, FileReader] = {}
@@ -49,8 +76,9 @@ class Transfer:
 
     def close(self) -> None:
         self._workers.shutdown()
-        for buffer in self._ring:
-            buffer.close()
+        for slot in itertools.chain(*self._slots):
+            slot.copies.wait()
+            slot.buffer.close()
         while self._open:
             self._open.popitem()[1].close()
 
@@ -62,6 +90,10 @@ class Transfer:
         moves = (move for block in blocks for move in block.moves if not move.address)
         self._streams = SideStreams(move.target.data.device for move in moves)
 
+    def pin(self, buffer: HostBuffer) -> None:
+        """Pin a buffer that blocks will be placed from, if any goes to a GPU."""
+        self._streams.pin(buffer)
+
     def check_files(self, blocks: Sequence[Block]) -> None:
         """Find missing and truncated files before anything live has been overwritten."""
         first = {(block.rank, block.file): block for block in blocks if self._source.copies_of(block.rank)}
@@ -69,18 +101,26 @@ class Transfer:
 
     def run(self, blocks: Sequence[Block], progress: Callable[[int], object] | None = None) -> None:
         def load(block: Block, lane: int) -> None:
-            size = round_up(block.high - block.low, BLOCK)
-            if len(self._ring[lane]) < size:
-                self._ring[lane] = HostBuffer(
-                    size if size < self.block_size // 4 else max(size, self.block_size)
-                )
-            self._streams.pin(self._ring[lane])
-            self.place(block, self.read(block, self._ring[lane].view))
+            slots, size = self._slots[lane], round_up(block.high - block.low, BLOCK)
+            if slots[0].copies.in_flight:
+                slots.reverse()
+            slot = slots[0]
+            slot.copies.wait()
+            if len(slot.buffer) < size:
+                # A pinned buffer is made once, since releasing it waits for the whole device.
+                small = size < self.block_size // 4 and not self._streams.cuda
+                slot.buffer = HostBuffer(size if small else max(size, self.block_size))
+            self.pin(slot.buffer)
+            slot.copies = self.place(block, self.read(block, slot.buffer.view))
             if progress is not None:
                 with self._lock:
                     progress(block.high - block.low)
 
-        self._workers.each(load, blocks)
+        try:
+            self._workers.each(load, blocks)
+        finally:
+            for slot in itertools.chain(*self._slots):
+                slot.copies.wait()
 
     def read(self, block: Block, buffer: memoryview) -> memoryview:
         """The block's verified bytes, at the start of `buffer`."""
@@ -97,7 +137,8 @@ class Transfer:
         self._from_any_copy(block, attempt)
         return buffer[:size]
 
-    def place(self, block: Block, data: memoryview) -> None:
+    def place(self, block: Block, data: memoryview) -> Copies:
+        """`data` must stay as it is until the copies have ended."""
         address, low, high, awkward = address_of(data) - block.low, block.low, block.high, []
         for move in block.moves:
             start, stop = max(move.low, low), min(move.high, high)
@@ -105,10 +146,12 @@ class Transfer:
                 copy_bytes(move.address + start - move.low, address + start, stop - start)
             else:
                 awkward.append((move, start, data[start - low : stop - low]))
-        if awkward:
-            with self._streams.use():
-                for move, start, part in awkward:
-                    _scatter(move, start, part)
+        if not awkward:
+            return Copies()
+        with self._streams.queue() as copies:
+            for move, start, part in awkward:
+                _scatter(move, start, part)
+        return copies
 
     def _from_any_copy(self, block: Block, action: Callable[[FileReader, str], None]) -> None:
         folders, problems = [folder for folder, _ in self._source.copies_of(block.rank)], []
@@ -171,6 +214,9 @@ def _scatter(move: Move, start: int, data: memoryview) -> None:
         source = values[before : before + math.prod(box.sizes)].view(box.sizes)
         for target_box, view in targets:
             if (shared := box.intersect(target_box)) is not None:
+                if view.is_cuda and not _within(source, box, shared).is_contiguous():
+                    # torch would first gather the part on the host, in memory that is not pinned.
+                    source = source.to(view.device, non_blocking=True)
                 copy_elements(_within(view, target_box, shared), _within(source, box, shared))
 
 

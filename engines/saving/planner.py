@@ -17,7 +17,7 @@ from engines.staging import partition
 from engines.staging.layout import Entry, FileLayout, lay_out
 from engines.staging.partition import Classes, Holding, Pattern, Regions, Shares
 from engines.state.capture import Capture, Leaf
-from engines.state.fingerprints import quick_fingerprint
+from engines.state.fingerprints import quick_fingerprints
 from engines.state.sharded import Computed, Sharded
 from engines.state.tensors import DTYPE_NAMES
 
@@ -259,8 +259,8 @@ def _fingerprints(capture: Capture, replicated: Sequence[str]) -> _Fingerprints:
         if isinstance(leaf, Sharded) and not leaf.first_holder and leaf.pieces[0].box is None:
             data = leaf.pieces[0].data
             if data.numel() == math.prod(leaf.shape):
-                found[f"{data.device.type}:{name}"] = quick_fingerprint(data)
-    return _Fingerprints(found)
+                found[f"{data.device.type}:{name}"] = data
+    return _Fingerprints(dict(zip(found, quick_fingerprints(found.values()), strict=True)))
 
 
 def _check_equal(ranks: list[_Fingerprints]) -> None:

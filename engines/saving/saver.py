@@ -139,7 +139,9 @@ class Saver:
         plan, destination, agreed = self._plan(request, team, saving=True)
         spec, *onward = specs_for(request, plan, destination, team, self.choice.name)
         copy = self._tiers.copy_for(spec, onward[0], team) if onward else None
-        snapshot = Snapshot(plan.layouts, plan.leaves, spec.control, plan.capture.before_copy)
+        snapshot = Snapshot(
+            plan.layouts, plan.leaves, spec.control, plan.capture.before_copy, checks=plan.capture.checks
+        )
         base = self.base if self._config.incremental else None
         ticket = Ticket(
             **vars(replace(spec, base=base, await_turn=self.queue.turn(snapshot, spec.control))),

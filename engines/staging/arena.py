@@ -55,6 +55,8 @@ class Arena:
                 ) from error
             self.generation += 1
         snapshot.pin(self._buffer)
+        if not snapshot.files:  # With nothing to fill, a writer could commit before the snapshot's checks.
+            snapshot._settle()
         return starts
 
     def warm(self, snapshot: Snapshot) -> None:

@@ -19,8 +19,31 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+class Copies:
+    """Copies that have been queued. Their host memory must be left alone until `wait()` has returned."""
+
+    def __init__(self) -> None:
+        self._ends: list[torch.cuda.Event] = []
+
+    @property
+    def in_flight(self) -> bool:
+        return bool(self._ends)
+
+    def mark(self, stream: torch.cuda.Stream) -> None:
+        """Include all that has been queued on the stream."""
+        # A blocking event sleeps, where the default would spin on a core that training needs.
+        event = torch.cuda.Event(blocking=True)
+        event.record(stream)
+        self._ends.append(event)
+
+    def wait(self) -> None:
+        while self._ends:
+            self._ends[-1].synchronize()
+            self._ends.pop()
+
+
 class SideStreams:
-    """Made on the caller's thread. Work under `use()` follows all that the caller had queued by then."""
+    """Made on the caller's thread. Work on them follows all that the caller had queued by then."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._streams = []
@@ -36,28 +59,33 @@ class SideStreams:
         return bool(self._streams)
 
     @contextlib.contextmanager
+    def queue(self) -> Iterator[Copies]:
+        """Queue copies on the side streams. Unless the block raises, they may outlast it."""
+        copies = Copies()
+        try:
+            with contextlib.ExitStack() as stack:
+                # Tensors made in inference mode can be written only there, and it suits all others.
+                stack.enter_context(torch.inference_mode())
+                for stream in self._streams:
+                    # A new thread's device is 0, and touching it would start a context on another rank's GPU.
+                    torch.cuda.set_device(stream.device)
+                    stack.enter_context(torch.cuda.stream(stream))
+                    stack.callback(copies.mark, stream)
+                yield copies
+        except BaseException:
+            copies.wait()
+            raise
+
+    @contextlib.contextmanager
     def use(self) -> Iterator[None]:
-        """Queue copies on the side streams. They have all ended when the block has."""
-        with contextlib.ExitStack() as stack:
-            # Tensors that were made in inference mode can be written only there, and it suits all others.
-            stack.enter_context(torch.inference_mode())
-            for stream in self._streams:
-                # A new thread's device is 0, and touching that would start a context on another rank's GPU.
-                torch.cuda.set_device(stream.device)
-                stack.enter_context(torch.cuda.stream(stream))
-                stack.callback(_drain, stream)
+        """As `queue`, but the copies have all ended when the block has."""
+        with self.queue() as copies:
             yield
+        copies.wait()
 
     def pin(self, buffer: HostBuffer) -> None:
         if self._streams:
             buffer.pin(self._streams[0].device)
-
-
-def _drain(stream: torch.cuda.Stream) -> None:
-    # A blocking event sleeps, where the default would spin on a core that training needs.
-    event = torch.cuda.Event(blocking=True)
-    event.record(stream)
-    event.synchronize()
 
 
 class HostBuffer:

@@ -2,7 +2,7 @@
 
 The snapshot counts what has been read, and lets the trainer go on by that alone. So an engine cannot
 release the trainer too early: `save()` returns once every file that is not deferred has been read, and the
-fences open once every file has. Each byte can be read once.
+fences open once every file has. A byte counts as read when its copy has ended, and can be read once.
 """
 
 from __future__ import annotations
@@ -16,13 +16,17 @@ import torch
 
 from engines.catalog.control import Control
 from engines.errors import SaveFailed
-from engines.staging.devices import HostBuffer, SideStreams
+from engines.staging.devices import Copies, HostBuffer, SideStreams
 from engines.staging.layout import Entry, FileLayout
-from engines.state.capture import Leaf
+from engines.state.capture import Check, Leaf
 from engines.state.sharded import Computed, Sharded
-from engines.state.tensors import byte_view, is_packed, packed_range
+from engines.state.tensors import byte_view, host_bytes, is_packed, packed_range
 from engines.storage.memory import address_of, copy_bytes
 from engines.torch_private import version_of
+
+# A tensor that is not packed is gathered on its device. One such copy at a time bounds that memory.
+_GATHER_BYTES = 8 << 20
+_gathering = threading.Lock()
 
 
 class Snapshot:
@@ -32,8 +36,11 @@ class Snapshot:
         leaves: Mapping[str, Leaf],
         control: Control,
         before_copy: Sequence[Callable[[], None]] = (),
+        *,
+        checks: Sequence[Check] = (),
     ) -> None:
-        self._control, self._before_copy = control, list(before_copy)
+        """`checks` run within the last read, so after `save()` has returned and before any commit."""
+        self._control, self._before_copy, self._checks = control, list(before_copy), list(checks)
         self.files = [SnapshotFile(self, layout, leaves) for layout in layouts]
         """Those that the trainer waits for come first."""
         self.size = sum(file.size for file in self.files)
@@ -43,7 +50,8 @@ class Snapshot:
         self._unread = {flag: sum(f.size for f in self.files if f.deferred == flag) for flag in (False, True)}
         self._holds = 0
         self._lock, self._hook_lock = threading.Lock(), threading.Lock()
-        if self.deferred and not self._unread[False]:
+        self._releases_early = self.deferred or bool(checks)
+        if self._releases_early and not self._unread[False]:
             self.released.set()
 
     def pin(self, buffer: HostBuffer) -> None:
@@ -58,13 +66,14 @@ class Snapshot:
         yield
         with self._lock:
             self._holds -= 1
-        self._settle()
+        if self._control.failure is None:  # Otherwise `end` follows, and no check need run again.
+            self._settle()
 
     def end(self) -> None:
         """The save is over, for better or worse. Let the trainer go on, and let go of its tensors."""
         for file in self.files:
             file._forget()
-        self._before_copy = []
+        self._before_copy, self._checks = [], []
         self.released.set()
         self.staged.set()
 
@@ -72,6 +81,7 @@ class Snapshot:
         """Before a commit. An engine with a format of its own has no need of our headers."""
         if sum(self._unread.values()) > sum(len(file._layout.header) for file in self.files):
             raise SaveFailed("the engine wrote its files without having read the whole snapshot")
+        self._run_checks()
         self._settle()
 
     def _settle(self) -> None:
@@ -92,11 +102,39 @@ class Snapshot:
     def _count(self, deferred: bool, count: int) -> None:
         with self._lock:
             self._unread[deferred] -= count
-            if not any(self._unread.values()) and not self._holds:
+            if self._releases_early and not self._unread[False]:
                 self.released.set()
-                self.staged.set()
-            elif self.deferred and not self._unread[False]:
-                self.released.set()
+            if any(self._unread.values()):
+                return
+        self._run_checks()
+        if not self._holds:
+            self.released.set()
+            self.staged.set()
+
+    def _run_checks(self) -> None:
+        with self._hook_lock:
+            for check in self._checks:
+                check(self._control.advance)
+            self._checks = []
+
+
+class PendingRead:
+    """A read whose copies may still be on their way from a device."""
+
+    def __init__(self, copies: Copies, finish: Callable[[], None] | None) -> None:
+        self._copies, self._finish = copies, finish
+
+    @property
+    def in_flight(self) -> bool:
+        """False if no device is involved, so that `wait()` has no copy to wait for."""
+        return self._copies.in_flight
+
+    def wait(self) -> None:
+        """Block until the buffer is filled. Only then do its bytes count as read."""
+        self._copies.wait()
+        finish, self._finish = self._finish, None
+        if finish is not None:
+            finish()
 
 
 class SnapshotFile:
@@ -122,12 +160,17 @@ class SnapshotFile:
 
     def read_into(self, offset: int, buffer: memoryview | bytearray) -> None:
         """Fill `buffer` with the file's bytes from `offset` on. Threads may read different parts at once."""
+        self.start_read(offset, buffer).wait()
+
+    def start_read(self, offset: int, buffer: memoryview | bytearray) -> PendingRead:
+        """As `read_into`, without waiting for a device. Leave `buffer` alone until the result's `wait()`."""
         view = memoryview(buffer).cast("B")
         end, header, offsets = offset + len(view), self._layout.header, self.spec.offsets
         if not 0 <= offset <= end <= self.size:
             raise SaveFailed(f"the engine read bytes {offset} to {end} of a file of {self.size}")
+        copies = Copies()
         if not view:
-            return
+            return PendingRead(copies, None)
         sources, entries = self._sources, self._layout.entries
         self._snapshot._admit(self, len(view))
         if offset < len(header):
@@ -144,11 +187,15 @@ class SnapshotFile:
             elif low < high:
                 awkward.append((index, low - start, view[low - offset : high - offset]))
         if awkward:
-            with self._snapshot._streams.use():
+            with self._snapshot._streams.queue() as copies:
                 for index, skip, target in awkward:
                     _copy_out(sources[index], entries[index], skip, target)
-        self._check_unchanged(first, last)
-        self._snapshot._count(self.deferred, len(view))
+
+        def finish() -> None:
+            self._check_unchanged(first, last)
+            self._snapshot._count(self.deferred, len(view))
+
+        return PendingRead(copies, finish)
 
     @contextlib.contextmanager
     def tensors(self) -> Iterator[dict[str, torch.Tensor]]:
@@ -162,8 +209,14 @@ class SnapshotFile:
             for entry, source in zip(self._layout.entries, self._sources, strict=True):
                 whole = source if isinstance(source, torch.Tensor) else source.take(entry.size)
                 label, shape = entry.label()
-                vector = packed_range(whole, entry.skip, entry.skip + entry.region.stop - entry.region.start)
-                pieces[label] = vector.cpu().view(shape)
+                count = entry.region.stop - entry.region.start
+                if whole.is_cpu:
+                    vector = packed_range(whole, entry.skip, entry.skip + count)
+                else:
+                    vector = torch.empty(count, dtype=whole.dtype, device="cpu")
+                    if count:
+                        _copy_range(whole, entry.skip * whole.itemsize, host_bytes(vector), queued=False)
+                pieces[label] = vector.view(shape)
         yield pieces
         self._check_unchanged(0, len(pieces))
         self._snapshot._count(self.deferred, self.size)
@@ -205,13 +258,24 @@ class _OnDemand:
 def _copy_out(source: torch.Tensor | _OnDemand, entry: Entry, skip: int, target: memoryview) -> None:
     """Copy a piece's bytes from `skip` on, where a plain memory copy will not do."""
     tensor = source if isinstance(source, torch.Tensor) else source.take(len(target))
-    width = tensor.element_size()
-    first, last = skip // width, -(-(skip + len(target)) // width)
-    data = byte_view(packed_range(tensor, entry.skip + first, entry.skip + last))
-    data = data[skip - first * width :][: len(target)]
-    if data.is_cpu:
-        copy_bytes(address_of(target), data.data_ptr(), len(target))
-    else:
-        # A computed tensor's device was not known beforehand, so it may have no side stream to wait for.
-        queued = data.is_cuda and tensor is source
-        torch.frombuffer(target, dtype=torch.uint8).copy_(data, non_blocking=queued)
+    # A computed tensor's device was not known beforehand, so it may have no side stream to wait for.
+    queued = tensor.is_cuda and tensor is source
+    _copy_range(tensor, entry.skip * tensor.itemsize + skip, target, queued=queued)
+
+
+def _copy_range(tensor: torch.Tensor, skip: int, target: memoryview, *, queued: bool) -> None:
+    """Fill `target` with the bytes from `skip` on that the tensor would have if it were packed."""
+
+    def copy(at: int, part: memoryview) -> None:
+        first, last = at // tensor.itemsize, -(-(at + len(part)) // tensor.itemsize)
+        data = byte_view(packed_range(tensor, first, last))[at - first * tensor.itemsize :][: len(part)]
+        if data.is_cpu:
+            copy_bytes(address_of(part), data.data_ptr(), len(part))
+        else:
+            torch.frombuffer(part, dtype=torch.uint8).copy_(data, non_blocking=queued)
+
+    gathers = not tensor.is_cpu and not is_packed(tensor)
+    step = _GATHER_BYTES if gathers else len(target)
+    for done in range(0, len(target), step):
+        with _gathering if gathers else contextlib.nullcontext():
+            copy(skip + done, target[done : done + step])

@@ -21,6 +21,8 @@ from engines.state.survey import Survey
 from engines.state.tensors import DTYPE_NAMES, NO_MEMORY, UNINITIALISED, lacks_memory
 
 Leaf = Sharded | Computed
+Check = Callable[[Callable[[], None]], None]
+"""Raises to fail a save. It is given a function to call now and then, as a sign of progress."""
 _AS_IS = (str, bool, type(None))
 
 
@@ -39,8 +41,11 @@ class Capture:
         """For each tensor and `PerRank` in a `Spread`, the name of the entry that it is in."""
         self.notes: dict[str, dict[str, Any]] = {}
         self.before_copy: list[Callable[[], None]] = []
+        self.checks: list[Check] = []
+        """What must pass before the commit, and may run after `save()` has returned."""
+        self.snapshot = snapshot
 
-        self._rank, self._snapshot = rank, snapshot
+        self._rank = rank
         self._survey = Survey(state, lazy=snapshot == "lazy")
         self._spread_nodes: dict[str, dict[str, Any]] = {}
         self._ties: dict[Hashable, str] = {}
@@ -171,7 +176,7 @@ class Capture:
 
     def _state_of(self, value: Any, name: str) -> Any:
         notes = self.notes.setdefault(name.partition("/")[0], {})
-        context = SaveContext(self._snapshot, self._survey, notes, self.before_copy)
+        context = SaveContext(self.snapshot, self._survey, notes, self.before_copy)
         inner: Any = modules.unwrap(value) if isinstance(value, nn.Module) else value
         if hasattr(type(inner), "checkpoint_state"):
             state = inner.checkpoint_state(context)

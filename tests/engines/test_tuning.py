@@ -4,6 +4,8 @@ import os
 import pytest
 
 from engines import tuning
+from engines.config import CheckpointConfig
+from engines.registry import load_engine
 from engines.tuning import Machine, Tuning, choose
 
 MIB = 1 << 20
@@ -68,3 +70,13 @@ def test_the_kind_of_storage(monkeypatch, tmp_path, filesystem, kind):
     monkeypatch.setattr(tuning, "filesystem_of", lambda path, mounts: filesystem)
     assert tuning.storage_kind(str(tmp_path / "new")) == tuning.storage_kind(f"file://{tmp_path}") == kind
     assert tuning.storage_kind("s3://bucket/run") == "object"
+
+
+@pytest.mark.parametrize("writer", ["fast", "pinned", "decoupled"])
+def test_an_engine_gets_the_machines_values_for_the_options_that_are_not_set(monkeypatch, tmp_path, writer):
+    monkeypatch.setattr(tuning, "this_machine", lambda: Machine(cores=64))
+    monkeypatch.setattr(tuning, "storage_kind", {str(tmp_path): "network"}.get)
+    cls = load_engine(writer)
+    engine = cls(cls.Options(io_threads=4), CheckpointConfig(directory=tmp_path))
+    engine.close()
+    assert (engine.options.io_threads, engine.options.io_buffer_size) == (4, 16 * MIB)

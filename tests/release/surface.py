@@ -34,6 +34,7 @@ RECEIVED = {
     *("ExportHandle", "ExportResult", "ImportResult"),
     *("Commit", "Replica", "Sink", "SinkStream", "Snapshot", "SnapshotFile", "Ticket", "Transaction"),
     *("Loader", "ZeroModel", "ZeroOptimizer"),
+    "PendingRead",
 }
 COMMANDS = ["engines.cli", "engines.bench.command", "zero_core.bench.command"]
 

@@ -28,7 +28,7 @@ from engines.ranks.team import Team
 from engines.reader.plan import Wanted
 from engines.reader.session import Session
 from engines.reader.source import Source
-from engines.reader.transfer import LOCAL_BLOCK
+from engines.reader.transfer import ReadOptions
 from engines.saving.planner import Changes
 from engines.state.capture import Capture
 from engines.storage.local import LocalLocation
@@ -114,7 +114,7 @@ class Job:
 
         def run() -> None:
             loader = Loader(Team(TIMEOUT), CheckpointConfig(), state, strict=False, optional=())
-            with gc_paused(), contextlib.closing(Session(Source([self._saved]))) as session:
+            with gc_paused(), contextlib.closing(Session(Source([self._saved]), ReadOptions())) as session:
                 reads = loader.match(session).plan.reads
                 if len(reads) != tensors:
                     raise BenchError(f"The load plans {len(reads)} reads for {tensors} tensors.")
@@ -123,7 +123,7 @@ class Job:
                     needed.update(wanted.ranks)
                 else:
                     session.fetch_tables(wanted.ranks)
-                    wanted.blocks(LOCAL_BLOCK)
+                    wanted.blocks(session.transfer.block_size)
 
         return run
 

@@ -22,6 +22,7 @@ from engines.sdk import (
     Snapshot,
     Ticket,
     Transaction,
+    tuned,
 )
 
 log = logging.getLogger("engines")
@@ -44,6 +45,7 @@ class DecoupledEngine(Engine):
     asynchronous = True
 
     def __init__(self, options: ArenaOptions, config: CheckpointConfig) -> None:
+        options = tuned(options, config.directory)
         super().__init__(options, config)
         self._writer = _WriterProcess(options.io_threads, config.timeout, Control())
         self._arena = Arena(options.copy_threads, shared=True)

@@ -38,6 +38,10 @@ class Cache:
             control.advance()
             return self._free.pop()
 
+    def take_if_free(self) -> int | None:
+        with self._changed:
+            return self._free.pop() if self._free else None
+
     def give_back(self, slot: int) -> None:
         with self._changed:
             self._free.append(slot)

@@ -2,7 +2,17 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from engines.sdk import CheckpointConfig, Commit, Engine, EngineOptions, Size, Snapshot, Ticket, Workers
+from engines.sdk import (
+    CheckpointConfig,
+    Commit,
+    Engine,
+    EngineOptions,
+    Size,
+    Snapshot,
+    Ticket,
+    Workers,
+    tuned,
+)
 from zero_ckpt_datastates.cache import PAGE, Cache
 from zero_ckpt_datastates.stream import Stream
 
@@ -11,7 +21,7 @@ class DataStatesOptions(EngineOptions):
     host_cache_size: Size = Field(default=1 << 30, ge=PAGE)
     """The host memory that each rank stages through, shared by all its saves in flight."""
     io_threads: int = Field(default=4, ge=1, le=256)
-    """How many chunks are hashed and written at once."""
+    """How many chunks are hashed and written at once. Unless set, it follows the cores and the storage."""
 
 
 class DataStatesEngine(Engine):
@@ -23,6 +33,7 @@ class DataStatesEngine(Engine):
     max_in_flight = 8
 
     def __init__(self, options: DataStatesOptions, config: CheckpointConfig) -> None:
+        options = tuned(options, config.directory)
         super().__init__(options, config)
         self._cache = Cache(options.host_cache_size)
         self._stagers = Workers(self.max_in_flight, "stage")

@@ -8,8 +8,20 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from engines.sdk import Commit, Failure, Sink, Snapshot, SnapshotFile, Ticket, Transaction, Workers
+from engines.sdk import (
+    Commit,
+    Failure,
+    PendingRead,
+    Sink,
+    Snapshot,
+    SnapshotFile,
+    Ticket,
+    Transaction,
+    Workers,
+)
 from zero_ckpt_datastates.cache import Cache
+
+_COPIES_IN_FLIGHT = 4
 
 
 class _Chunk(NamedTuple):
@@ -23,6 +35,7 @@ class Stream:
     def __init__(self, snapshot: Snapshot, ticket: Ticket, cache: Cache, writers: Workers) -> None:
         self._snapshot, self._ticket, self._cache, self._writers = snapshot, ticket, cache, writers
         self._staged: queue.SimpleQueue[_Chunk | None] = queue.SimpleQueue()
+        self._copying: deque[tuple[_Chunk, PendingRead]] = deque()
         self._exhausted = False
         self._errors: list[BaseException] = []
 
@@ -41,22 +54,48 @@ class Stream:
             raise
 
     def _stage(self) -> None:
-        cache = self._cache
         try:
             for file in self._snapshot.files:
-                for offset in range(0, file.size, cache.slot_size):
-                    slot = cache.take(self._ticket.control)
-                    data = cache.buffer.view[slot : slot + min(cache.slot_size, file.size - offset)]
-                    try:
-                        file.read_into(offset, data)
-                    except BaseException:
-                        cache.give_back(slot)
-                        raise
-                    self._staged.put(_Chunk(file, offset, slot, data))
+                # `save()` waits for the files that are not deferred, and must not wait for any other.
+                while file.deferred and self._copying and not self._copying[0][0].file.deferred:
+                    self._finish_copy()
+                for offset in range(0, file.size, self._cache.slot_size):
+                    self._start_copy(file, offset)
         except BaseException as error:
             self._give_up(error)
-        finally:
-            self._staged.put(None)
+        # Also after a failure: a slot must not be lent again while a device still writes to it.
+        while self._copying:
+            try:
+                self._finish_copy()
+            except BaseException as error:
+                self._give_up(error)
+        self._staged.put(None)
+
+    def _start_copy(self, file: SnapshotFile, offset: int) -> None:
+        cache = self._cache
+        # Our own copies may be what fills the cache, so they end before we wait for a slot.
+        while (slot := cache.take_if_free()) is None and self._copying:
+            self._finish_copy()
+        slot = cache.take(self._ticket.control) if slot is None else slot
+        data = cache.buffer.view[slot : slot + min(cache.slot_size, file.size - offset)]
+        try:
+            self._copying.append((_Chunk(file, offset, slot, data), file.start_read(offset, data)))
+        except BaseException:
+            cache.give_back(slot)
+            raise
+        while self._copying and (
+            len(self._copying) >= _COPIES_IN_FLIGHT or not self._copying[0][1].in_flight
+        ):
+            self._finish_copy()
+
+    def _finish_copy(self) -> None:
+        chunk, read = self._copying.popleft()
+        try:
+            read.wait()
+        except BaseException:
+            self._cache.give_back(chunk.slot)
+            raise
+        self._staged.put(chunk)
 
     def _chunks(self) -> Iterator[_Chunk]:
         while not self._exhausted:
