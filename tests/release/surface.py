@@ -14,7 +14,11 @@ from unittest import mock
 
 from pydantic import BaseModel
 
+from engines.convert import live
+from engines.format.manifest import Summary
 from engines.registry import load_engine
+from zero_core.data import Loader, make
+from zero_core.sharding.cuts import Cut
 
 LISTED = Path(__file__).with_name("surface.txt")
 MODULES = [
@@ -36,6 +40,7 @@ RECEIVED = {
     *("Loader", "ZeroModel", "ZeroOptimizer"),
     "PendingRead",
 }
+PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__len__"}
 COMMANDS = ["engines.cli", "engines.bench.command", "zero_core.bench.command"]
 
 
@@ -49,7 +54,20 @@ def surface():
         lines.update([f"engine {name}", *_keys(f"engine {name}", load_engine(name).Options)])
     for name in COMMANDS:
         lines.update(_flags(_parser(name)))
+    lines.update(_reached())
     return lines | set(_without_importing("engines.hosts.deepspeed"))
+
+
+def _reached():
+    """What the docs name and no export list does: programs get at it through something that is exported."""
+    yield from _describe("the result of prepare_dataloader: Loader", Loader)
+    own = inspect.signature(make.make_loader).parameters
+    for name in own.keys() - {"dataset", "rank", "world_size", "batch_size", "loader_kwargs"}:
+        yield f"zero_core.ZeroPlugin.prepare_dataloader({name}): keyword, default {_shown(own[name].default)}"
+    yield from (f"zero_core.ZeroPlugin.prepare_dataloader({name}): DataLoader's" for name in make._PASSED_ON)
+    yield from (f"engines.convert.save_pretrained({name}): keyword" for name in live._OPTIONS)
+    yield from (f"the summary of a Checkpoint or a Ticket: {f.name}" for f in dataclasses.fields(Summary))
+    yield from (f"an optimizer's zero_sharding allows {str(cut)!r}" for cut in Cut)
 
 
 def _without_importing(module):
@@ -67,10 +85,12 @@ def _describe(name, value):
     yield name
     if inspect.isclass(value) and issubclass(value, BaseModel):
         yield from _keys(name, value)
+        yield from (f"{name}.{key}" for key, member in vars(value).items() if isinstance(member, property))
     elif inspect.isclass(value):
         ours = [cls for cls in value.__mro__ if cls.__module__.split(".")[0] in ("engines", "zero_core")]
         yield from (f"{name} is a {cls.__name__}" for cls in ours[1:] if not cls.__name__.startswith("_"))
         members = {key: member for cls in reversed(ours) for key, member in vars(cls).items()}
+        members = {key: None for cls in ours for key in inspect.get_annotations(cls)} | members
         with contextlib.suppress(OSError, TypeError):
             members |= dict.fromkeys(
                 re.findall(r"\bself\.([a-z]\w*)(?=[:,]| =)", inspect.getsource(value.__init__))
@@ -78,7 +98,9 @@ def _describe(name, value):
         if dataclasses.is_dataclass(value):
             members |= dict.fromkeys(field.name for field in dataclasses.fields(value))
         for key, member in members.items():
-            if not key.startswith("_") or (key == "__init__" and value.__name__ not in RECEIVED):
+            if key in PROTOCOLS:
+                yield f"{name}.{key}"
+            elif not key.startswith("_") or (key == "__init__" and value.__name__ not in RECEIVED):
                 yield f"{name}.{key}"
                 yield from _parameters(f"{name}.{key}", getattr(member, "__func__", member))
     else:
