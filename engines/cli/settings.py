@@ -9,10 +9,12 @@ import json
 import yaml
 from pydantic_core import to_jsonable_python
 
+from engines.builtin.options import WritingOptions
 from engines.cli.output import OK, Output, Styled
 from engines.config import WriterConfig, json_schema, load_config, resolved
 from engines.errors import EngineNotFound
 from engines.registry import engine_options, installed_engines, load_engine
+from engines.tuning import tuned
 
 
 def run_engines(args: argparse.Namespace, out: Output) -> int:
@@ -53,7 +55,10 @@ def run_config(args: argparse.Namespace, out: Output) -> int:
             raise
         out.warn(f'{error}\nIts options are not checked, and a job here would fall back to "{fallback}".')
     else:
-        options = to_jsonable_python(engine_options(engine, writer), fallback=str)
+        chosen = engine_options(engine, writer)
+        if isinstance(chosen, WritingOptions):  # Whether an add-on tunes its options is known only to it.
+            chosen = tuned(chosen, config.checkpoint.directory)
+        options = to_jsonable_python(chosen, fallback=str)
         document["checkpoint"]["writer"] = {"type": writer.type, **options}
     if out.as_json:
         out.document(document)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from engines.state.stored import map_leaves
+from engines.trees import map_leaves
 
 MapLocation = str | int | torch.device | dict[str, str] | Callable[[Any, str], Any] | None
 

@@ -47,6 +47,7 @@ def advise(
     keys: dict[str, Any] = {"directory": directory, "writer": writer}
     if passed[1:]:
         keys["fallback"] = passed[1]
+    keys |= {"read_threads": tuning.read_threads, "read_block_size": _mebibytes(tuning.read_block_size)}
     share = f"{counted(machine.ranks, 'rank')} on {counted(machine.cores, 'core')}"
     reasons = [_REASONS[name], f"Threads and block sizes are for {share}, with {storage} storage."]
     if logs_in:

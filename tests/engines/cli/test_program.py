@@ -13,7 +13,7 @@ import torch
 import yaml
 
 import engines
-from engines import entry_points
+from engines import entry_points, tuning
 from engines.cli import main
 from engines.config import json_schema
 from engines.convert import EXPORT_FORMATS
@@ -133,6 +133,12 @@ def test_config_prints_what_reads_back_the_same(cli, tmp_path):
     file.write_text(text)
     assert cli("config", file).out == text
     assert cli("config", "--schema").json == json_schema()
+
+
+def test_config_shows_the_threads_that_a_run_would_use(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "this_machine", lambda: tuning.Machine(cores=64))
+    (tmp_path / "train.yaml").write_text("checkpoint: {directory: 's3://bucket/run'}")
+    assert cli("config", tmp_path / "train.yaml", "--json").json["checkpoint"]["writer"]["io_threads"] == 16
 
 
 @pytest.mark.parametrize(
