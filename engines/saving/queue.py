@@ -11,7 +11,7 @@ from engines.catalog.control import Control
 from engines.runtime.outcome import Outcome
 from engines.saving.choice import EngineChoice
 from engines.saving.run import Phase, SaveRun, Work
-from engines.staging.snapshot import Snapshot
+from engines.staging.snapshot import CheckedSnapshot, Snapshot
 from engines.workers import Workers
 
 
@@ -38,12 +38,12 @@ class SaveQueue:
         self._threads = self._threads or Workers(self._choice.engine.max_in_flight, "save")
         return self._threads
 
-    def turn(self, snapshot: Snapshot, control: Control) -> Callable[[], None]:
+    def turn(self, snapshot: CheckedSnapshot, control: Control) -> Callable[[], None]:
         """For the next save: a function that blocks until the one before it has ended."""
         earlier = [run.outcome.ended for run in self._runs[-1:]]
 
         def await_turn() -> None:
-            snapshot._check_read()
+            snapshot.check_read()
             while not all(ended.wait(0.05) for ended in earlier):
                 control.advance()
 

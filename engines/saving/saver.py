@@ -29,7 +29,7 @@ from engines.saving.queue import SaveQueue
 from engines.saving.request import SaveRequest
 from engines.saving.run import SaveRun, Work
 from engines.saving.tickets import specs_for
-from engines.staging.snapshot import Snapshot
+from engines.staging.snapshot import CheckedSnapshot, Snapshot
 from engines.state.capture import Capture
 from engines.state.sharded import Sharded
 from engines.storage.location import Location
@@ -139,7 +139,7 @@ class Saver:
         plan, destination, agreed = self._plan(request, team, saving=True)
         spec, *onward = specs_for(request, plan, destination, team, self.choice.name)
         copy = self._tiers.copy_for(spec, onward[0], team) if onward else None
-        snapshot = Snapshot(
+        snapshot = CheckedSnapshot(
             plan.layouts, plan.leaves, spec.control, plan.capture.before_copy, checks=plan.capture.checks
         )
         base = self.base if self._config.incremental else None

@@ -55,8 +55,10 @@ class Arena:
                 ) from error
             self.generation += 1
         snapshot.pin(self._buffer)
-        if not snapshot.files:  # With nothing to fill, a writer could commit before the snapshot's checks.
-            snapshot._settle()
+        if not snapshot.files:
+            # No read will run the snapshot's checks or release the trainer. The end of a hold does both.
+            with snapshot.hold():
+                pass
         return starts
 
     def warm(self, snapshot: Snapshot) -> None:
@@ -89,7 +91,6 @@ class Arena:
 
         self._copiers.each(copy, enumerate(blocks))
         on_filled(len(self.view))
-        snapshot._settle()
 
     def close(self) -> None:
         self._copiers.shutdown()

@@ -41,12 +41,16 @@ class Snapshot:
     ) -> None:
         """`checks` run within the last read, so after `save()` has returned and before any commit."""
         self._control, self._before_copy, self._checks = control, list(before_copy), list(checks)
-        self.files = [SnapshotFile(self, layout, leaves) for layout in layouts]
+        self._sources = [_FileSources(layout, leaves) for layout in layouts]
+        self._streams = SideStreams(device for sources in self._sources for device in sources.devices)
+        self.files = [
+            SnapshotFile(sources, streams=self._streams, admit=self._admit, count=self._count)
+            for sources in self._sources
+        ]
         """Those that the trainer waits for come first."""
         self.size = sum(file.size for file in self.files)
         self.deferred = any(file.deferred for file in self.files)
         self.released, self.staged = threading.Event(), threading.Event()
-        self._streams = SideStreams(device for file in self.files for device in file._devices)
         self._unread = {flag: sum(f.size for f in self.files if f.deferred == flag) for flag in (False, True)}
         self._holds = 0
         self._lock, self._hook_lock = threading.Lock(), threading.Lock()
@@ -71,18 +75,11 @@ class Snapshot:
 
     def end(self) -> None:
         """The save is over, for better or worse. Let the trainer go on, and let go of its tensors."""
-        for file in self.files:
-            file._forget()
+        for sources in self._sources:
+            sources.forget()
         self._before_copy, self._checks = [], []
         self.released.set()
         self.staged.set()
-
-    def _check_read(self) -> None:
-        """Before a commit. An engine with a format of its own has no need of our headers."""
-        if sum(self._unread.values()) > sum(len(file._layout.header) for file in self.files):
-            raise SaveFailed("the engine wrote its files without having read the whole snapshot")
-        self._run_checks()
-        self._settle()
 
     def _settle(self) -> None:
         """Let the trainer go on if nothing is left to read. A rank without files has no read to do that."""
@@ -118,6 +115,17 @@ class Snapshot:
             self._checks = []
 
 
+class CheckedSnapshot(Snapshot):
+    """A snapshot as the core holds it, with the call that engines have no use for."""
+
+    def check_read(self) -> None:
+        """Before a commit. An engine with a format of its own has no need of our headers."""
+        if sum(self._unread.values()) > sum(len(sources.layout.header) for sources in self._sources):
+            raise SaveFailed("the engine wrote its files without having read the whole snapshot")
+        self._run_checks()
+        self._settle()
+
+
 class PendingRead:
     """A read whose copies may still be on their way from a device."""
 
@@ -140,23 +148,17 @@ class PendingRead:
 class SnapshotFile:
     """A safetensors file that exists only as a view of live tensors."""
 
-    def __init__(self, snapshot: Snapshot, layout: FileLayout, leaves: Mapping[str, Leaf]) -> None:
+    def __init__(
+        self,
+        sources: _FileSources,
+        *,
+        streams: SideStreams,
+        admit: Callable[[SnapshotFile, int], None],
+        count: Callable[[bool, int], None],
+    ) -> None:
+        layout = self._layout = sources.layout
         self.spec, self.size, self.deferred = layout.spec, layout.spec.size, layout.deferred
-        self._snapshot, self._layout = snapshot, layout
-        self._sources: list[torch.Tensor | _OnDemand] = []
-        self._watched: dict[int, tuple[torch.Tensor, int]] = {}
-        self._devices: set[torch.device] = set()
-        for index, entry in enumerate(layout.entries):
-            leaf = leaves[entry.name]
-            if isinstance(leaf, Sharded):
-                data = leaf.pieces[entry.source].data
-                self._sources.append(data)
-                if not data.is_cpu:
-                    self._devices.add(data.device)
-                if self.deferred and leaf.watch is not None and not leaf.watch.is_inference():
-                    self._watched[index] = leaf.watch, version_of(leaf.watch)
-            else:
-                self._sources.append(_OnDemand(entry, leaf))
+        self._sources, self._streams, self._admit, self._count = sources, streams, admit, count
 
     def read_into(self, offset: int, buffer: memoryview | bytearray) -> None:
         """Fill `buffer` with the file's bytes from `offset` on. Threads may read different parts at once."""
@@ -171,8 +173,8 @@ class SnapshotFile:
         copies = Copies()
         if not view:
             return PendingRead(copies, None)
-        sources, entries = self._sources, self._layout.entries
-        self._snapshot._admit(self, len(view))
+        sources, entries = self._sources.pieces, self._layout.entries
+        self._admit(self, len(view))
         if offset < len(header):
             view[: min(end, len(header)) - offset] = header[offset:end]
         first, last = max(bisect.bisect_right(offsets, offset) - 1, 0), bisect.bisect_left(offsets, end)
@@ -187,13 +189,13 @@ class SnapshotFile:
             elif low < high:
                 awkward.append((index, low - start, view[low - offset : high - offset]))
         if awkward:
-            with self._snapshot._streams.queue() as copies:
+            with self._streams.queue() as copies:
                 for index, skip, target in awkward:
                     _copy_out(sources[index], entries[index], skip, target)
 
         def finish() -> None:
-            self._check_unchanged(first, last)
-            self._snapshot._count(self.deferred, len(view))
+            self._sources.check_unchanged(first, last)
+            self._count(self.deferred, len(view))
 
         return PendingRead(copies, finish)
 
@@ -203,10 +205,10 @@ class SnapshotFile:
 
         They are packed CPU tensors, the live ones where possible, and are good until the block ends.
         """
-        self._snapshot._admit(self, self.size)
+        self._admit(self, self.size)
         pieces = {}
-        with self._snapshot._streams.use():
-            for entry, source in zip(self._layout.entries, self._sources, strict=True):
+        with self._streams.use():
+            for entry, source in zip(self._layout.entries, self._sources.pieces, strict=True):
                 whole = source if isinstance(source, torch.Tensor) else source.take(entry.size)
                 label, shape = entry.label()
                 count = entry.region.stop - entry.region.start
@@ -218,21 +220,42 @@ class SnapshotFile:
                         _copy_range(whole, entry.skip * whole.itemsize, host_bytes(vector), queued=False)
                 pieces[label] = vector.view(shape)
         yield pieces
-        self._check_unchanged(0, len(pieces))
-        self._snapshot._count(self.deferred, self.size)
+        self._sources.check_unchanged(0, len(pieces))
+        self._count(self.deferred, self.size)
 
-    def _check_unchanged(self, first: int, last: int) -> None:
+
+class _FileSources:
+    """The live tensors behind a file's pieces."""
+
+    def __init__(self, layout: FileLayout, leaves: Mapping[str, Leaf]) -> None:
+        self.layout = layout
+        self.pieces: list[torch.Tensor | _OnDemand] = []
+        self.devices: set[torch.device] = set()
+        self._watched: dict[int, tuple[torch.Tensor, int]] = {}
+        for index, entry in enumerate(layout.entries):
+            leaf = leaves[entry.name]
+            if isinstance(leaf, Sharded):
+                data = leaf.pieces[entry.source].data
+                self.pieces.append(data)
+                if not data.is_cpu:
+                    self.devices.add(data.device)
+                if layout.deferred and leaf.watch is not None and not leaf.watch.is_inference():
+                    self._watched[index] = leaf.watch, version_of(leaf.watch)
+            else:
+                self.pieces.append(_OnDemand(entry, leaf))
+
+    def check_unchanged(self, first: int, last: int) -> None:
         watched = self._watched
         for index in range(first, last) if watched else ():
             if index in watched and version_of(watched[index][0]) != watched[index][1]:
                 raise SaveFailed(
-                    f"{self._layout.entries[index].name} was changed before its deferred copy was made. Call "
+                    f"{self.layout.entries[index].name} was changed before its deferred copy was made. Call "
                     "wait_staged() on its handle before editing it, or set checkpoint.snapshot to eager"
                 )
 
-    def _forget(self) -> None:
-        # Also ends the cycle with the snapshot's list of files from holding any tensor.
-        self._sources, self._watched = [], {}
+    def forget(self) -> None:
+        # Also ends the cycle between a snapshot and its files from holding any tensor.
+        self.pieces, self._watched = [], {}
 
 
 class _OnDemand:
