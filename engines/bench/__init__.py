@@ -1,1 +1,4 @@
-"""`python -m engines.bench`. Nothing in this package is a public interface."""
+"""The benchmarks behind `python -m engines.bench`. Only that command is public.
+
+`suites` has what is asked, `contenders` has who takes part, and `harness` has how they are run and reported.
+"""

@@ -1,152 +1,41 @@
-"""The flags of `python -m engines.bench`, and which mode takes which."""
+"""The suites and flags of the command line."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
+import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from engines.bench.contenders.data_parallel import CONTENDERS
+from engines.bench.harness import devices
+from engines.bench.harness.suite import Suite
+from engines.bench.suites import (
+    comparison,
+    conversion,
+    incremental,
+    object_store,
+    simulation,
+    tiers,
+    training,
+    zero_stages,
+)
 from engines.config import Size
 
-_PEERS = ("torch.save", "safetensors", "dcp", "dcp-process", "dcp-thread", "memcpy", "direct-io")
-_ASYNC_PEERS = ("dcp-process", "dcp-thread", "dcp-overlap")
-_SNAPSHOTS = ("auto", "lazy", "eager")
-_GPT2_BYTES = 1_493_277_696
-_DEFAULTS: dict[str, Any] = {
-    "device": "cpu",
-    "size": _GPT2_BYTES,
-    "tensors": 10_000,
-    "ranks": 1,
-    "rounds": 7,
-    "engines": None,
-    "peers": None,
-    "option": [],
-    "memory": True,
-    "steps": 3,
-    "every": 1,
-    "tokens": 512,
-    "stage": 2,
-    "snapshots": [],
-    "cache": [],
-    "worlds": [64, 512, 4096],
-    "layers": 80,
-}
-_COMPETING = "device ranks engines peers option memory"
 
-
-@dataclass(frozen=True)
-class Mode:
-    function: str
-    flags: str
-    """Those that it takes, beside --rounds and the ones for output."""
-    engines: Sequence[str] | None = None
-    """By default. `None` is all that are installed."""
-    peers: Sequence[str] = ()
-    allowed_peers: Sequence[str] = _PEERS
-    disk_factor: int = 2
-    defaults: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def uses_engines(self) -> bool:
-        return "engines" in self.flags.split()
-
-
-MODES = {
-    "compare": Mode("comparison:model_state", f"size {_COMPETING}", peers=_PEERS),
-    "tiny": Mode("comparison:tiny", f"tensors {_COMPETING}", peers=_PEERS[:2], disk_factor=0),
-    "scaling": Mode(
-        "comparison:scaling",
-        f"size tensors {_COMPETING}",
-        ["fast"],
-        disk_factor=11,
-        defaults={"size": 500_000_000},
-    ),
-    "train": Mode(
-        "training:lost_time",
-        f"size steps every tokens stage snapshots cache {_COMPETING}",
-        peers=_ASYNC_PEERS,
-        allowed_peers=_ASYNC_PEERS,
-        disk_factor=6,
-    ),
-    "incremental": Mode("incremental:lora_run", "device size ranks engines option", defaults={"rounds": 3}),
-    "throttle": Mode(
-        "tiers:slow_store",
-        "device size engines option",
-        disk_factor=7,
-        defaults={"size": 200_000_000, "rounds": 3},
-    ),
-    "simulate": Mode(
-        "simulation:large_jobs", "worlds layers memory", [], disk_factor=0, defaults={"rounds": 3}
-    ),
-}
-
-
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _parser()
-    given = vars(parser.parse_args(argv))
-    name = "throttle" if "throttle" in given else given.get("mode", "compare")
-    mode = MODES[name]
-    for key in given.keys() & _DEFAULTS.keys() - {"rounds", *mode.flags.split()}:
-        flag = "--no-memory" if key == "memory" else f"--{key}"
-        users = [f"--{other}" for other in MODES if other != "compare" and key in MODES[other].flags.split()]
-        parser.error(f"{flag} has no effect on this benchmark. It goes with {', '.join(users)}.")
-    if unknown := [peer for peer in given.get("peers", ()) if peer not in mode.allowed_peers]:
-        parser.error(f"--peers: {unknown[0]} is not one of {', '.join(mode.allowed_peers)}, none.")
-    if unknown := [kind for kind in given.get("snapshots", ()) if kind not in _SNAPSHOTS]:
-        parser.error(f"--snapshots: {unknown[0]} is not one of {', '.join(_SNAPSHOTS)}.")
-    values: dict[str, Any] = (
-        _DEFAULTS
-        | {"memory": "memory" in mode.flags}
-        | mode.defaults
-        | _device_defaults(name, given)
-        | given
-        | {"mode": name}
-    )
-    if "steps" not in given:
-        values["steps"] = max(1, values["steps"] // values["every"]) * values["every"]
-    if values["steps"] % values["every"]:
-        parser.error(f"--steps must be a multiple of --every, which is {values['every']}.")
-    if any(world % 64 for world in values["worlds"]) or values["layers"] % 8:
-        parser.error("--worlds must be multiples of 64 and --layers of 8, to fit the 3D layout.")
-    return argparse.Namespace(**values | {"cache": dict(values["cache"])})
-
-
-def _device_defaults(name: str, given: dict[str, Any]) -> dict[str, Any]:
-    from engines.bench.harness import devices, trainer
-
-    if "device" not in MODES[name].flags or given.get("device") == "cpu" or devices.default() == "cpu":
-        return {}
-    training = trainer.sized_for_gpu() | {"every": 10, "rounds": 3} if name == "train" else {}
-    return {"device": "cuda", **training}
-
-
-def positive(text: str) -> int:
+def _positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
 
 
-def names(text: str) -> list[str]:
+def _names(text: str) -> list[str]:
     found = dict.fromkeys(name.strip().lower() for name in text.split(","))
     return [name for name in found if name not in ("", "none")]
-
-
-def add_output_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--no-memory", dest="memory", action="store_false", help="skip the pass that measures memory")
-    add(
-        "--json",
-        nargs="?",
-        const="-",
-        default=None,
-        metavar="FILE",
-        help="to FILE, or in place of the tables",
-    )
-    add("--plot", default=None, metavar="FILE", help="draw the results as .png, .svg or .pdf")
 
 
 def _size(text: str) -> int:
@@ -159,82 +48,130 @@ def _size(text: str) -> int:
     return size
 
 
-def _matching(pattern: str, form: str) -> Callable[[str], tuple[str, ...]]:
-    def convert(text: str) -> tuple[str, ...]:
-        if not (found := re.fullmatch(pattern, text)):
-            raise argparse.ArgumentTypeError(f"{text!r} is not of the form {form}")
-        return found[1].lower(), *found.groups()[1:]
-
-    return convert
+def _worlds(text: str) -> list[int]:
+    return sorted(set(map(_positive, text.split(","))))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m engines.bench",
-        description="Time every installed engine beside its peers and the machine's limits, interleaved.",
-        argument_default=argparse.SUPPRESS,
-    )
-    modes = parser.add_argument_group("other benchmarks").add_mutually_exclusive_group()
-    for name, text in {
-        "train": "the time that a ZeRO training loop loses to saving",
-        "tiny": "many tiny tensors",
-        "scaling": "ten times the bytes, and ten times the tensors",
-        "incremental": "the bytes that a LoRA run's later saves write",
-        "simulate": "planning and commit for thousands of simulated ranks",
-    }.items():
-        modes.add_argument(f"--{name}", dest="mode", action="store_const", const=name, help=text)
-    modes.add_argument(
-        "--throttle",
-        nargs="?",
-        const=100_000_000,
-        type=_size,
-        metavar="RATE",
-        help="engines with tiers against a store of RATE a second (100MB)",
-    )
-    add = parser.add_argument
-    add("--size", type=_size, help="of the state (1.49GB; --scaling: 500MB; --throttle: 200MB)")
-    add("--dir", default=".", help="a folder on the disk to measure (the current one); it is left as it was")
-    add("--device", choices=("cpu", "cuda"), help="that holds the state (cuda where there is a GPU)")
-    add("--ranks", type=positive, help="processes that share the state (1)")
-    add("--rounds", type=positive, help="after the warm-up (7; --incremental, --throttle and --simulate: 3)")
-    add("--engines", type=names, metavar="A,B", help="or none (all that are installed)")
+def _cache(text: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(r"([^=]+)\.(\w+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form ENGINE.KEY")
+    return found[1].lower(), found[2]
+
+
+def _option(text: str) -> tuple[str, str, Any]:
+    """The contender's name, which may be empty, the key, and the value as a config file would have it."""
+    if not (found := re.fullmatch(r"(?:([^=]+)\.)?(\w+)=(.*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME.KEY=VALUE or KEY=VALUE")
+    name, key, value = found.groups("")
+    with contextlib.suppress(yaml.YAMLError):
+        value = value if value.startswith(("{ram}", "{disk}")) else yaml.safe_load(value)
+    return name.lower(), key, value
+
+
+SUITES = {
+    "compare": comparison.COMPARE,
+    "train": training.TRAIN,
+    "tiny": comparison.TINY,
+    "scaling": comparison.SCALING,
+    "incremental": incremental.INCREMENTAL,
+    "throttle": tiers.THROTTLE,
+    "simulate": simulation.SIMULATE,
+    "zero": zero_stages.ZERO,
+    "store": object_store.STORE,
+    "convert": conversion.CONVERT,
+}
+"""By the flag that chooses each. `compare` runs when none is chosen."""
+# The suites whose flag takes a value, which goes to the field of `Settings` with that name.
+_SUITE_VALUES: dict[str, dict[str, Any]] = {
+    "throttle": {"nargs": "?", "const": 100_000_000, "type": _size, "metavar": "RATE"},
+    "store": {"metavar": "URL"},
+    "convert": {"metavar": "FOLDER"},
+}
+
+
+def parse(argv: Sequence[str] | None, prog: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
+    """The suite, and the flags that were given. With `only`, the command has that suite's flags alone."""
+    parser = _parser(prog, only)
+    given = vars(parser.parse_args(argv))
+    name = only or next((name for name in SUITES if name in given), "compare")
+    suite = SUITES[name]
+    for key in given:
+        if key != name and not suite.takes(key):
+            flag = {"memory": "no-memory", "options": "option"}.get(key, key)
+            users = [f"--{other}" for other in SUITES if other != "compare" and SUITES[other].takes(key)]
+            parser.error(f"--{flag} has no effect on this benchmark. It goes with {', '.join(users)}.")
+    if unknown := [peer for peer in given.get("peers", ()) if peer not in suite.peers]:
+        parser.error(f"--peers: {unknown[0]} is not one of {', '.join(suite.peers)}, none.")
+    options: dict[str, dict[str, Any]] = {}
+    for contender, key, value in given.get("options", ()):
+        if suite.takes("engines") and not contender:
+            parser.error(f"--option {key}=... is not of the form NAME.KEY=VALUE.")
+        options.setdefault(contender, {})[key] = value
+    return suite, given | {"options": options, "cache": dict(given.get("cache", ()))}
+
+
+def defaults(suite: Suite, device: str | None) -> dict[str, Any]:
+    """What the suite runs with on that device, or on the best one, where no flag says otherwise."""
+    device = (device or devices.default()) if suite.takes("device") else "cpu"
+    devices.check(device, ranks=1)
+    general = {"device": device, "peers": suite.peers, "memory": suite.takes("memory")}
+    return {**general, **suite.defaults, **(suite.gpu_defaults() if device == "cuda" else {})}
+
+
+def _parser(prog: str, only: str | None) -> argparse.ArgumentParser:
+    description = f"Measure {SUITES[only or 'compare'].summary}. The contenders are interleaved."
+    parser = argparse.ArgumentParser(prog, description=description, argument_default=argparse.SUPPRESS)
+    if only is None:
+        others = parser.add_argument_group("other benchmarks").add_mutually_exclusive_group()
+        for name, suite in list(SUITES.items())[1:]:
+            how: dict[str, Any] = _SUITE_VALUES.get(name, {"action": "store_true"})
+            others.add_argument(f"--{name}", help=suite.summary, **how)
+
+    def add(flag: str, text: str, **how: Any) -> None:
+        if only is None or SUITES[only].takes(how.get("dest", flag)):
+            parser.add_argument(f"--{flag}", help=text, **how)
+
+    add("size", "of the state (1.49GB; --scaling: 500MB; --throttle and --store: 200MB)", type=_size)
+    add("dir", "a folder on the disk to measure (the current one); it is left as it was")
+    add("device", "that holds the state (cuda where there is a GPU)", choices=("cpu", "cuda"))
+    add("ranks", "processes that share the state (1; ZeRO stages: 2, if there are the GPUs)", type=_positive)
+    add("rounds", "after the warm-up (7; 3 to 5 for the slower benchmarks)", type=_positive)
+    add("engines", "or none (all that are installed)", type=_names, metavar="A,B")
+    peers = (f"{name}: {', '.join(SUITES[name].peers)}" for name in ("compare", "train", "store"))
+    add("peers", f"or none ({'; '.join(peers)})", type=_names, metavar="A,B")
     add(
-        "--peers",
-        type=names,
-        metavar="A,B",
-        help=f"of {', '.join(_PEERS)}; for --train, of {', '.join(_ASYNC_PEERS)}; or none",
-    )
-    add(
-        "--option",
+        "option",
+        "an option of an engine or a peer, where {ram} and {disk} stand for temporary folders; "
+        f"for the ZeRO stages, with no NAME, one of {', '.join(zero_stages.OPTIONS)}",
+        dest="options",
         action="append",
-        type=_matching(r"([^=]+)\.(\w+)=(.*)", "NAME.KEY=VALUE"),
-        metavar="NAME.KEY=VALUE",
-        help="an option of an engine or a peer; {ram} and {disk} stand for temporary folders",
+        type=_option,
+        metavar="[NAME.]KEY=VALUE",
     )
-    add_output_flags(parser)
-    add = parser.add_argument_group(
-        "--train", "On a GPU, --size and --tokens follow its memory, --every is 10 and --rounds 3."
-    ).add_argument
-    add("--steps", type=positive, help="in a round (3, or --every if that is more)")
-    add("--every", type=positive, metavar="N", help="save every N steps (1)")
-    add("--tokens", type=positive, help="in a rank's batch, which sets the length of a step (512)")
-    add("--stage", type=int, choices=range(4), help="of ZeRO (2)")
-    add("--snapshots", type=names, metavar="A,B", help="of auto, lazy, eager (all; for add-ons, auto)")
+    add("no-memory", "skip the pass that measures memory", dest="memory", action="store_false")
+    add("json", "to FILE, or in place of the tables", nargs="?", const="-", metavar="FILE")
+    add("plot", "draw the results as .png, .svg or .pdf", metavar="FILE")
+    add("steps", "--train: in a round (3, or --every if that is more)", type=_positive)
+    add("every", "--train: save every N steps (1; on a GPU, 10)", type=_positive, metavar="N")
     add(
-        "--cache",
+        "tokens", "in a rank's step (--train: 512; ZeRO stages: 128; on a GPU, by its memory)", type=_positive
+    )
+    add("stage", "--train: of ZeRO (2)", type=int, choices=range(4))
+    add("snapshots", "--train: of auto, lazy, eager (all; for add-ons, auto)", type=_names, metavar="A,B")
+    add(
+        "cache",
+        "--train: set this option to a tenth of the state's size, and check that it bounds the memory",
         action="append",
-        type=_matching(r"([^=]+)\.(\w+)", "ENGINE.KEY"),
+        type=_cache,
         metavar="ENGINE.KEY",
-        help="set this option to a tenth of the state's size, and check that it bounds the memory",
     )
-    add = parser.add_argument_group("--tiny and --scaling").add_argument
-    add("--tensors", type=positive, help="how many (10000)")
-    add = parser.add_argument_group("--simulate").add_argument
-    add(
-        "--worlds",
-        type=lambda text: sorted(set(map(positive, text.split(",")))),
-        metavar="A,B",
-        help="(64,512,4096)",
-    )
-    add("--layers", type=positive, help="of the model (80, which makes 70B parameters)")
+    add("tensors", "--tiny and --scaling: how many (10000)", type=_positive)
+    add("worlds", "--simulate: the numbers of ranks (64,512,4096)", type=_worlds, metavar="A,B")
+    add("layers", "of the model (ZeRO stages: 6; --simulate: 80, which makes 70B parameters)", type=_positive)
+    add("width", "ZeRO stages: of the model (768)", type=_positive)
+    add("vocabulary", "ZeRO stages: of the model (8192)", type=_positive)
+    contenders = ", ".join(CONTENDERS)
+    add("contenders", f"ZeRO stages: of {contenders} (all that are installed)", type=_names, metavar="A,B")
+    add("endpoint", "--store: the S3 server; credentials come from the environment", metavar="URL")
+    add("only", "--convert: one of its two halves", choices=("memory", "speed"))
     return parser

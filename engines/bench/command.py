@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import importlib
 import importlib.util
 import json
 import os
@@ -15,13 +13,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import yaml
-
-from engines.bench.arguments import MODES, parse
+from engines.bench.arguments import defaults, parse
 from engines.bench.harness import memory
+from engines.bench.harness.job import launch
 from engines.bench.harness.plot import plot
 from engines.bench.harness.report import Report, sized
 from engines.bench.harness.settings import BenchError, Settings
+from engines.bench.harness.suite import Suite
 from engines.config import WriterConfig
 from engines.errors import CheckpointError
 from engines.registry import engine_options, installed_engines, load_engine
@@ -29,131 +27,116 @@ from engines.registry import engine_options, installed_engines, load_engine
 _BUILT_IN = ("torch", "fast", "pinned", "decoupled")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(
+    argv: Sequence[str] | None = None, *, prog: str = "python -m engines.bench", only: str | None = None
+) -> int:
     """0 if it ran, 1 if nothing could be measured or a contender that was named failed, 2 for bad input."""
-    arguments = parse(argv)
+    suite, given = parse(argv, prog, only)
+    json_path, plot_path = given.get("json"), given.get("plot")
     try:
-        notes = check_outputs(arguments)
-        with _scratch(arguments.dir) as disk, _scratch(_ram_disk()) as ram, ending_on_sigterm():
-            report = _run(arguments, disk, ram)
-        report.notes += notes
-        deliver(report, arguments)
+        _check_outputs(json_path, plot_path)
+        with _ending_on_sigterm(), contextlib.ExitStack() as scratch:
+            if suite.takes("dir"):
+                given["disk"] = scratch.enter_context(_scratch(given.get("dir", ".")))
+                given["ram"] = scratch.enter_context(_scratch(_ram_disk()))
+            report = _run(suite, given)
+        _deliver(report, json_path, plot_path)
     except (CheckpointError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    named = {*(arguments.engines or ()), *(arguments.peers or ())}
+    named = {*given.get("engines", ()), *given.get("peers", ())}
     failed = [row.name.partition(" ")[0] for row in report.rows if row.error]
-    return int(len(failed) == len(report.rows) or not named.isdisjoint(failed))
+    return int(not report.passed or len(failed) == len(report.rows) or not named.isdisjoint(failed))
 
 
-def deliver(report: Report, arguments: argparse.Namespace) -> None:
-    text = json.dumps(report.as_json(), indent=2, default=str)
-    if arguments.json == "-":
-        print(text)
-    else:
-        report.show()
-        if arguments.json is not None:
-            with open(arguments.json, "w", encoding="utf-8") as file:
-                print(text, file=file)
-    if arguments.plot:
-        plot(report, arguments.plot)
-
-
-def typed(text: str) -> Any:
-    """An option's value as a config file would have it."""
-    try:
-        return text if text.startswith(("{ram}", "{disk}")) else yaml.safe_load(text)
-    except yaml.YAMLError:
-        return text
-
-
-def _check_writable(flag: str, path: str | None) -> None:
-    """Before the run, so that minutes of measuring are not lost to a typing mistake."""
-    if path is not None and path != "-":
-        folder = os.path.dirname(os.path.abspath(path))
-        if os.path.isdir(path) or not os.path.isdir(folder) or not os.access(folder, os.W_OK):
-            raise BenchError(f"{flag} {path} cannot be written. Name a file in a folder that exists.")
-
-
-def _run(arguments: argparse.Namespace, disk: str, ram: str) -> Report:
-    from engines.bench.harness.job import launch
-
-    mode = MODES[arguments.mode]
-    engines, left_out = _choose_engines(arguments)
-    peers = list(mode.peers if arguments.peers is None else arguments.peers)
-    given: dict[str, Any] = {name: getattr(arguments, name, None) for name in Settings.__dataclass_fields__}
-    given |= {"disk": disk, "ram": ram, "engines": engines, "peers": peers, "options": _options(arguments)}
-    settings = Settings(**given)
-    if stray := (settings.options.keys() | settings.cache.keys()) - {*engines, *peers, *left_out}:
-        raise BenchError(
-            f"An option is for {min(stray)}, which is not in this run: {', '.join(engines + peers)}."
-        )
-    if mode.uses_engines and not engines and not peers:
-        raise BenchError(" ".join(["There is nothing to measure.", *left_out.values()]))
-    free, needed = shutil.disk_usage(disk).free, mode.disk_factor * settings.size
-    if free < needed:
-        raise BenchError(
-            f"This needs {sized(needed)} in {arguments.dir}, which has {sized(free)}. Lower --size."
-        )
-    module, _, name = mode.function.partition(":")
-    function = getattr(importlib.import_module(f"engines.bench.suites.{module}"), name)
-    # A temporary folder is often in memory, where fsync and cold loads mean nothing.
-    in_memory = _filesystem(disk) in ("tmpfs", "ramfs")
-    report: Report = launch(function, settings, ranks=settings.ranks, device=settings.device)
+def _run(suite: Suite, given: dict[str, Any]) -> Report:
+    values = defaults(suite, given.get("device")) | given
+    settings = Settings(**{key: values[key] for key in values.keys() & Settings.__dataclass_fields__})
+    suite.check(settings)
+    notes = []
+    if suite.takes("engines"):
+        notes += _choose_engines(settings, values.get("engines"), named="engines" in given)
+    if settings.memory and not memory.available():
+        settings.memory = False
+        notes.append("Memory was not measured, since this kernel does not report RssAnon in /proc.")
+    if settings.disk:
+        free, needed = shutil.disk_usage(settings.disk).free, suite.disk_factor * settings.size
+        if free < needed:
+            folder = os.path.dirname(settings.disk)
+            raise BenchError(
+                f"This needs {sized(needed)} in {folder}, which has {sized(free)}. Lower --size."
+            )
+        kind = _filesystem(settings.disk)
+        # A temporary folder is often in memory, where fsync and cold loads mean nothing.
+        notes.append(f"Filesystem: {kind}." + " It is in memory: use --dir." * (kind in ("tmpfs", "ramfs")))
+    report = launch(suite.run, settings)
     report.ran_on(settings.device)
-    report.notes += left_out.values()
-    report.notes.append(f"Filesystem: {_filesystem(disk)}." + " It is in memory: use --dir." * in_memory)
+    report.notes += notes
     return report
 
 
-def _options(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    options: dict[str, dict[str, Any]] = {}
-    for name, key, text in arguments.option:
-        options.setdefault(name, {})[key] = typed(text)
-    return options
-
-
-def _choose_engines(arguments: argparse.Namespace) -> tuple[list[str], dict[str, str]]:
-    """Those to run, and why others are left out. One that was asked for by name is an error instead."""
-    mode, options = MODES[arguments.mode], _options(arguments)
-    names = mode.engines if arguments.engines is None else arguments.engines
+def _choose_engines(settings: Settings, names: Sequence[str] | None, *, named: bool) -> list[str]:
+    """Set those to run, and return why others are left out. One that was asked for is an error instead."""
     if names is None:
         found = [info.name for info in installed_engines()]
         names = list(dict.fromkeys([*(name for name in _BUILT_IN if name in found), *found]))
-    chosen, left_out = [], {}
+    left_out = {}
     for name in names:
-        given = options.get(name, {}) | ({arguments.cache[name]: 1 << 30} if name in arguments.cache else {})
         try:
-            cls = load_engine(name, key="--engines")
-            fields = cls.Options.model_fields
-            if lacking := [key for key, field in fields.items() if field.is_required() and key not in given]:
-                flags = " ".join(f"--option {name}.{key}=VALUE" for key in lacking)
-                raise BenchError(f"{name} needs {flags}. For a folder, VALUE may be {{ram}} or {{disk}}.")
-            engine_options(cls, WriterConfig(type=name, **given))
-            chosen.append(name)
+            _check_engine(name, settings)
         except CheckpointError as error:
-            if arguments.engines is not None or name in options:
+            if named or name in settings.options:
                 raise
             left_out[name] = f"Left out: {error}"
-    return chosen, left_out
+    settings.engines = [name for name in names if name not in left_out]
+    running = [*settings.engines, *settings.peers]
+    if stray := {*settings.options, *settings.cache} - {*running, *left_out}:
+        raise BenchError(f"An option is for {min(stray)}, which is not in this run: {', '.join(running)}.")
+    if not running:
+        raise BenchError(" ".join(["There is nothing to measure.", *left_out.values()]))
+    return list(left_out.values())
 
 
-def check_outputs(arguments: argparse.Namespace) -> list[str]:
-    """Returns notes for the report."""
+def _check_engine(name: str, settings: Settings) -> None:
+    given = dict(settings.options.get(name, {}))
+    if name in settings.cache:
+        given[settings.cache[name]] = 1 << 30
+    cls = load_engine(name, key="--engines")
+    fields = cls.Options.model_fields
+    if lacking := [key for key, field in fields.items() if field.is_required() and key not in given]:
+        flags = " ".join(f"--option {name}.{key}=VALUE" for key in lacking)
+        raise BenchError(f"{name} needs {flags}. For a folder, VALUE may be {{ram}} or {{disk}}.")
+    engine_options(cls, WriterConfig(type=name, **given))
+
+
+def _deliver(report: Report, json_path: str | None, plot_path: str | None) -> None:
+    text = json.dumps(report.as_json(), indent=2, default=str)
+    if json_path == "-":
+        print(text)
+    else:
+        report.show()
+        if json_path is not None:
+            with open(json_path, "w", encoding="utf-8") as file:
+                print(text, file=file)
+    if plot_path:
+        plot(report, plot_path)
+
+
+def _check_outputs(json_path: str | None, plot_path: str | None) -> None:
+    """Before the run, so that minutes of measuring are not lost to a typing mistake."""
     if sys.platform != "linux":
         raise BenchError("The benchmark needs Linux, for direct I/O and for cold loads.")
-    _check_writable("--json", arguments.json)
-    _check_writable("--plot", arguments.plot)
-    if arguments.plot and not arguments.plot.lower().endswith((".png", ".svg", ".pdf")):
-        raise BenchError(f"--plot {arguments.plot} must end in .png, .svg or .pdf.")
-    if arguments.plot and importlib.util.find_spec("matplotlib") is None:
+    for flag, path in (("--json", json_path), ("--plot", plot_path)):
+        if path is not None and path != "-":
+            folder = os.path.dirname(os.path.abspath(path))
+            if os.path.isdir(path) or not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+                raise BenchError(f"{flag} {path} cannot be written. Name a file in a folder that exists.")
+    if plot_path and not plot_path.lower().endswith((".png", ".svg", ".pdf")):
+        raise BenchError(f"--plot {plot_path} must end in .png, .svg or .pdf.")
+    if plot_path and importlib.util.find_spec("matplotlib") is None:
         raise BenchError('--plot needs matplotlib: pip install "zero-ckpt[bench]".')
-    if arguments.memory and not memory.available():
-        arguments.memory = False
-        return ["Memory was not measured, since this kernel does not report RssAnon in /proc."]
-    return []
 
 
 def _ram_disk() -> str:
@@ -180,7 +163,7 @@ def _scratch(parent: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def ending_on_sigterm() -> Iterator[None]:
+def _ending_on_sigterm() -> Iterator[None]:
     """So that gigabytes of scratch files are removed then too."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -54,10 +54,13 @@ def test_every_peer_saves_from_the_gpu_of_its_rank(bench):
 @pytest.mark.parametrize("peer", ["memcpy", "dcp-thread"])
 def test_the_limit_and_dcp_copy_into_pinned_memory(bench, peer):
     options = ["--option", "dcp-thread.threads=1"] if peer == "dcp-thread" else []
+    torch.cuda.init()  # Starting the device pins memory too.
     with counting() as counts:
         bench(*TINY, "--engines", "none", "--peers", peer, *options, "--no-memory")
     # The warm-up's save and the round's, into buffers that are pinned once.
-    assert counts.pinned_copies == 2 * 6
+    to_host = counts.pinned_copies - counts.waits.get("H2D pinned copy_", 0)  # The check copies them back.
+    assert to_host == 2 * 6
+    assert "D2H pinned copy_" not in counts.waits
     assert counts.pinnings == (1 if peer == "memcpy" else 6)
 
 
@@ -86,10 +89,9 @@ def test_training_saves_every_ten_steps_and_accumulates_on_a_small_gpu(bench, mo
 def test_training_is_sized_to_the_machine(monkeypatch, gpu, host, size, tokens):
     monkeypatch.setattr(devices, "gpu_memory", lambda: int(gpu))
     monkeypatch.setattr(devices, "host_memory", lambda: int(host))
-    chosen = arguments.parse(["--train"])
-    assert (chosen.size, chosen.tokens, chosen.every, chosen.steps) == (size, tokens, 10, 10)
-    chosen = arguments.parse(["--train", "--device", "cpu"])
-    assert (chosen.size, chosen.tokens, chosen.every) == (1_493_277_696, 512, 1)
+    chosen = arguments.defaults(arguments.SUITES["train"], None)
+    assert (chosen["size"], chosen["tokens"], chosen["every"]) == (size, tokens, 10)
+    assert "size" not in arguments.defaults(arguments.SUITES["train"], "cpu")
 
 
 def test_incremental_saves(bench):
@@ -98,7 +100,7 @@ def test_incremental_saves(bench):
 
 
 def test_the_stages_and_their_peers_train_alike(bench):
-    names = ["zero-1", "zero-2", "zero-3", "fsdp2"]
+    names = ["zero-1", "zero-2", "zero-3", "ddp", "zero-redundancy", "fsdp2"]
     small = ["--layers", "1", "--width", "64", "--vocabulary", "128", "--tokens", "16", "--rounds", "1"]
     report = bench(*small, "--contenders", ",".join(names), program=zero_main)
     assert list(report["rows"]) == names

@@ -33,7 +33,7 @@ OF_OTHER_LIBRARIES = {
 }
 # These subclass other trainers, whose private methods they check themselves.
 HOSTS = ROOT / "engines" / "hosts"
-NOT_SEARCHED = [ROOT / "engines" / "bench", ROOT / "zero_core"]
+NOT_SEARCHED = [ROOT / "zero_core"]
 
 
 def is_private(name):

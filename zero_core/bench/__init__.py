@@ -1,1 +1,1 @@
-"""`python -m zero_core.bench`. Nothing in this package is a public interface."""
+"""`python -m zero_core.bench`, which is another name for `python -m engines.bench --zero`."""

@@ -1,36 +1,44 @@
-"""One way to save and load a workload."""
+"""The one adapter: a way to save and load, which every suite drives through the same calls."""
 
 from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch.distributed as dist
 
 from engines.bench.harness.disk import evict, remove
 from engines.bench.harness.settings import BenchError
-from engines.bench.harness.states import Workload
+from engines.bench.harness.states import State
+
+Choices = Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: str
+    device: str
+    checkpoint: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of an engine's `Checkpointer`. DCP follows `keep_last` and `storage_options` too."""
 
 
 class Contender(ABC):
-    """A round calls `before_save`, `save`, `wait`, `before_load`, `load`, `check` and `clear`.
+    """The `before_` and `after_` calls are never timed, and neither are `clear` and `close`."""
 
-    Only `save`, `wait` and `load` are timed.
-    """
-
-    kind: ClassVar[str]
-    save_choices: ClassVar[Mapping[str, Sequence[Any]]] = {}
-    load_choices: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    kind: ClassVar[str] = "peer"
+    save_choices: ClassVar[Choices] = {}
+    load_choices: ClassVar[Choices] = {}
     """Options whose best value is found in the warm-up. The first value of each is used until then."""
     tries: ClassVar[int] = 1
     """How often the warm-up tries each value."""
     stores: ClassVar[bool] = True
 
-    def __init__(self, work: Workload, folder: str, options: dict[str, Any]) -> None:
-        self.work, self.folder, self.step = work, folder, 0
-        self.options = self.with_defaults(options)
+    def __init__(self, setup: Setup, options: dict[str, Any]) -> None:
+        self.setup, self.options, self.step = setup, options, 0
 
     @classmethod
     def with_defaults(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -41,36 +49,52 @@ class Contender(ABC):
 
     @property
     def step_folder(self) -> str:
-        return os.path.join(self.folder, str(self.step))
+        return os.path.join(self.setup.folder, str(self.step))
 
     @property
     def rank_file(self) -> str:
         return os.path.join(self.step_folder, f"rank{dist.get_rank()}")
 
-    def before_save(self) -> None:
+    def before_save(self, state: State) -> None:  # noqa: B027
+        """Only a limit may prepare here. For others, preparing is part of the save."""
+
+    def save(self, state: State) -> None:
+        """Save as the next step. The tensors may be changed once this and `wait_staged` have returned."""
         self.step += 1
-        os.makedirs(self.folder, exist_ok=True)
+        self.write(state)
 
     @abstractmethod
-    def save(self) -> None:
-        """Return as soon as the tensors may be changed."""
+    def write(self, state: State) -> None:
+        """Save as `step`, or start to."""
+
+    def wait_staged(self) -> None:  # noqa: B027
+        """Return once the last save has read the tensors. A training loop calls it before each update."""
 
     def wait(self) -> None:  # noqa: B027
-        """Return once the save is durable."""
+        """Return once the last save is durable."""
+
+    def settle(self) -> None:
+        """Return once nothing goes on in the background that would slow the next contender."""
+        self.wait()
+
+    def own_stalls(self) -> list[float]:
+        """Each save's since `clear`, from a contender that waits where a training loop cannot time it."""
+        return []
 
     def before_load(self) -> None:
-        self.work.blank_targets()
-        evict(self.folder)
+        evict(self.setup.folder)
 
     @abstractmethod
-    def load(self) -> None:
-        """Fill the workload's targets."""
+    def load(self, state: State) -> None:
+        """Fill the tensors from the last save."""
 
-    def check(self) -> None:
-        self.work.check()
+    def after_load(self, state: State) -> None:  # noqa: B027
+        """A limit reads into a buffer of its own, and fills the tensors only here."""
 
     def clear(self) -> None:
-        remove(self.step_folder)
+        """Remove all saves."""
+        for folder in Path(self.setup.folder).glob("*"):
+            remove(str(folder))
 
     def close(self) -> None:  # noqa: B027
         """Give back memory and processes."""

@@ -6,16 +6,16 @@ import ctypes
 import itertools
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from engines.bench.contenders.contender import Contender
+from engines.bench.contenders.contender import Contender, Setup
 from engines.bench.harness.disk import fsync
 from engines.bench.harness.settings import BenchError
-from engines.bench.harness.states import Workload, check_equal
+from engines.bench.harness.states import State, Tensors
 from engines.storage import memory
+from engines.workers import Workers
 
 T = TypeVar("T")
 _SECTOR, _COPY_STEP = 4096, 32 << 20
@@ -28,27 +28,31 @@ class _Limit(Contender):
     kind = "limit"
     tries = 2
 
-    def __init__(self, work: Workload, folder: str, options: dict[str, Any]) -> None:
-        super().__init__(work, folder, options)
-        *starts, size = itertools.accumulate((tensor.nbytes for tensor in work.tensors.values()), initial=0)
+    def __init__(self, setup: Setup, options: dict[str, Any]) -> None:
+        super().__init__(setup, options)
+        self._pools: dict[int, Workers] = {}
+        self._views: Tensors = {}
+
+    def before_save(self, state: State) -> None:
+        if self._views:
+            return
+        *starts, size = itertools.accumulate((tensor.nbytes for tensor in state.shares.values()), initial=0)
         self._buffer = self._allocate(memory.round_up(size, _SECTOR))
         self._blank()
-        self._pool = ThreadPoolExecutor(256)
-        self._views = {
-            name: torch.frombuffer(self._buffer, dtype=like.dtype, count=like.numel(), offset=at).view_as(
-                like
-            )
-            for at, (name, like) in zip(starts, work.tensors.items(), strict=True)
-        }
+        for start, (name, tensor) in zip(starts, state.shares.items(), strict=True):
+            flat = torch.frombuffer(self._buffer, dtype=tensor.dtype, count=tensor.numel(), offset=start)
+            self._views[name] = flat.view(tensor.shape)
 
-    def load(self) -> None:
+    def load(self, state: State) -> None:
         """A copy is only checked."""
 
-    def check(self) -> None:
-        check_equal(self.work.tensors, self._views)
+    def after_load(self, state: State) -> None:
+        for name, tensor in state.shares.items():
+            tensor.copy_(self._views[name])
 
     def close(self) -> None:
-        self._pool.shutdown()
+        for pool in self._pools.values():
+            pool.shutdown()
 
     def _allocate(self, size: int) -> memoryview:
         return memory.allocate(size)
@@ -57,29 +61,24 @@ class _Limit(Contender):
         ctypes.memset(memory.address_of(self._buffer), 0, len(self._buffer))
 
     def _each(self, call: Callable[[T], None], items: Sequence[T], threads: int) -> None:
-        queue = iter(items)
-
-        def drain() -> None:
-            for item in queue:
-                call(item)
-
-        for future in [self._pool.submit(drain) for _ in range(threads)]:
-            future.result()
+        if threads not in self._pools:
+            self._pools[threads] = Workers(threads, "limit")
+        self._pools[threads].each(lambda item, lane: call(item), items)
 
 
 class MemoryCopy(_Limit):
     save_choices: ClassVar = {"threads": _THREADS}
     stores = False
 
-    def __init__(self, work: Workload, folder: str, options: dict[str, Any]) -> None:
-        super().__init__(work, folder, options)
+    def before_save(self, state: State) -> None:
+        super().before_save(state)
         self._copies = [
             (self._views[name].data_ptr() + at, tensor.data_ptr() + at, min(_COPY_STEP, tensor.nbytes - at))
-            for name, tensor in work.tensors.items()
+            for name, tensor in state.shares.items()
             for at in range(0, tensor.nbytes, _COPY_STEP)
         ]
 
-    def save(self) -> None:
+    def write(self, state: State) -> None:
         self._each(lambda copy: memory.copy_bytes(*copy), self._copies, self.options["threads"])
 
 
@@ -88,8 +87,8 @@ class PinnedCopy(_Limit):
 
     stores = False
 
-    def save(self) -> None:
-        for name, tensor in self.work.tensors.items():
+    def write(self, state: State) -> None:
+        for name, tensor in state.shares.items():
             self._views[name].copy_(tensor, non_blocking=True)
         torch.cuda.current_stream().synchronize()
 
@@ -101,12 +100,12 @@ class DirectIo(_Limit):
     save_choices: ClassVar = {"threads": _THREADS, "block": (4 << 20, 16 << 20)}
     load_choices: ClassVar = {"read_threads": _THREADS, "read_block": (4 << 20, 16 << 20)}
 
-    def before_save(self) -> None:
-        super().before_save()
-        for name, tensor in self.work.tensors.items():
+    def before_save(self, state: State) -> None:
+        super().before_save(state)
+        for name, tensor in state.shares.items():
             self._views[name].copy_(tensor)
 
-    def save(self) -> None:
+    def write(self, state: State) -> None:
         os.makedirs(self.step_folder, exist_ok=True)
         descriptor = os.open(self.rank_file, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o600)
         try:
@@ -115,12 +114,12 @@ class DirectIo(_Limit):
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-        fsync(self.step_folder, self.folder)
+        fsync(self.step_folder, self.setup.folder)
 
     def before_load(self) -> None:
         self._blank()
 
-    def load(self) -> None:
+    def load(self, state: State) -> None:
         descriptor = os.open(self.rank_file, os.O_RDONLY | os.O_DIRECT)
         try:
             self._move(os.preadv, descriptor, self.options["read_threads"], self.options["read_block"])

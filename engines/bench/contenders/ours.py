@@ -5,58 +5,68 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from engines.bench.contenders.contender import Contender
+from engines.bench.contenders.contender import Contender, Setup
 from engines.bench.harness.disk import evict, remove
-from engines.bench.harness.states import Workload
+from engines.bench.harness.states import State
 from engines.checkpointer.front import Checkpointer
 from engines.saving.handle import SaveHandle
 
 
-def finish_background(checkpointer: Checkpointer) -> None:
-    """An engine with tiers goes on copying after the commit, which would slow the next contender."""
-    checkpointer.wait()
-    checkpointer._saver.choice.engine.flush()
+class _Checkpointer(Checkpointer):
+    """With the two things that a benchmark needs and a training job does not."""
 
+    def flush(self) -> None:
+        """An engine with tiers goes on copying after the commit."""
+        self.wait()
+        self._saver.choice.engine.flush()
 
-def has_tiers(checkpointer: Checkpointer) -> bool:
-    return len(checkpointer._saver.places()) > 1
-
-
-def copies(checkpointer: Checkpointer, handle: SaveHandle) -> list[str]:
-    """A save's folder in each tier, and last in the directory."""
-    return [place.path(os.path.basename(handle.path)) for place, _ in checkpointer._saver.places()]
+    def folders(self) -> list[str]:
+        """That of each tier, and last the directory."""
+        return [place.path() for place, _ in self._saver.places()]
 
 
 class Ours(Contender):
     kind = "engine"
 
-    def __init__(self, work: Workload, folder: str, options: dict[str, Any]) -> None:
-        super().__init__(work, folder, options)
-        self._checkpointer = Checkpointer(folder, writer=options, snapshot="eager")
+    def __init__(self, setup: Setup, options: dict[str, Any]) -> None:
+        super().__init__(setup, options)
+        self.checkpointer = _Checkpointer(setup.folder, writer=options, **setup.checkpoint)
+        self.handles: list[SaveHandle] = []
+        """Of the saves since `clear`."""
 
     @classmethod
     def with_defaults(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return dict(options)
+        return options
 
-    def save(self) -> None:
-        self._handle = self._checkpointer.save(self.step, {"state": self.work.whole})
+    def write(self, state: State) -> None:
+        self.handles.append(self.checkpointer.save(self.step, state.objects))
 
     def wait(self) -> None:
-        self._handle.wait()
+        self.handles[-1].wait()
+
+    def settle(self) -> None:
+        self.checkpointer.flush()
+
+    def own_stalls(self) -> list[float]:
+        return [handle.stall for handle in self.handles]
 
     def before_load(self) -> None:
-        finish_background(self._checkpointer)
-        self.work.blank_targets()
-        for folder in copies(self._checkpointer, self._handle):
+        for folder in self.copies(self.checkpointer.folders()):
             evict(folder)
 
-    def load(self) -> None:
-        self._checkpointer.load({"state": self.work.whole_targets}, self.step)
+    def load(self, state: State) -> None:
+        self.checkpointer.load(state.objects, self.step)
 
     def clear(self) -> None:
-        finish_background(self._checkpointer)
-        for folder in copies(self._checkpointer, self._handle):
+        self.settle()
+        for folder in self.copies(self.checkpointer.folders()):
             remove(folder)
+        self.handles = []
 
     def close(self) -> None:
-        self._checkpointer.close()
+        self.checkpointer.close()
+
+    def copies(self, folders: list[str]) -> list[str]:
+        """Where the saves are in those folders."""
+        names = [os.path.basename(handle.path) for handle in self.handles]
+        return [os.path.join(folder, name) for folder in folders for name in names]

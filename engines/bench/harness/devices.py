@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import re
 import time
-from collections.abc import Callable
 
 import torch
 
@@ -47,18 +45,6 @@ def host_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-class GpuMeter:
-    """The bytes in tensors on this rank's GPU. It has the calls of the meter for host memory."""
-
-    def restart(self) -> int:
-        gc.collect()
-        torch.cuda.reset_peak_memory_stats()
-        return torch.cuda.memory_allocated()
-
-    def peak(self) -> int:
-        return torch.cuda.max_memory_allocated()
-
-
 def clock(device: str) -> float:
     """The time at which the work queued so far has ended.
 
@@ -68,9 +54,3 @@ def clock(device: str) -> float:
     if device == "cuda":
         torch.cuda.current_stream().synchronize()
     return time.perf_counter()
-
-
-def seconds(device: str, call: Callable[[], object]) -> float:
-    started = clock(device)
-    call()
-    return clock(device) - started

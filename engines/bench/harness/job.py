@@ -9,40 +9,39 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from engines.bench.harness import devices
-from engines.bench.harness.settings import BenchError
+from engines.bench.harness.settings import BenchError, Settings
 from engines.testing.ranks import RankError, run_ranks
 
 T = TypeVar("T")
 _DAY = 86400.0
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
-def launch(function: Callable[..., T], *args: Any, ranks: int, device: str) -> T:
+def launch(function: Callable[[Settings], T], settings: Settings) -> T:
     """Rank 0's result. A single rank runs in this process, where a profiler can see it."""
+    device, ranks = settings.device, settings.ranks
     devices.check(device, ranks)
     # With both back ends, the harness's own messages never wait for a GPU.
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     # DCP's writer process makes a group of its own, by default on the machine's public address.
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    with _environment(**loopback, DS_ACCELERATOR=device):
+    # DeepSpeed, and the gloo of some releases, log to stdout, where the JSON goes.
+    with mock.patch.dict(os.environ, loopback, DS_ACCELERATOR=device), redirected(1, to=2):
         if ranks > 1:
             try:
-                result: T = run_ranks(_rank, ranks, function, args, device, timeout=_DAY, backend=backend)[0]
+                result: T = run_ranks(_rank, ranks, function, settings, timeout=_DAY, backend=backend)[0]
             except RankError as error:
                 raise BenchError(str(error)) from None
             return result
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
         threads = torch.get_num_threads()
         try:
-            return _rank(function, args, device)
+            return _rank(function, settings)
         finally:
             torch.set_num_threads(threads)
             dist.destroy_process_group()
@@ -73,6 +72,25 @@ def together(work: Callable[[], T]) -> list[T]:
     return [value for value, _ in outcomes]
 
 
+def worst(figures: list[dict[str, float]]) -> dict[str, float]:
+    """The highest of the ranks' figures under each key."""
+    return {key: max(own[key] for own in figures) for key in figures[0]}
+
+
+@contextlib.contextmanager
+def redirected(descriptor: int, *, to: int) -> Iterator[None]:
+    """Unlike `contextlib.redirect_stdout`, this holds for child processes and C code too."""
+    sys.stdout.flush()
+    original = os.dup(descriptor)
+    os.dup2(to, descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, descriptor)
+        os.close(original)
+
+
 def progress(text: str) -> None:
     """On a terminal each line replaces the last. No thread animates it, since that would be timed too."""
     if dist.is_initialized() and dist.get_rank():
@@ -85,33 +103,19 @@ def progress(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def _rank(function: Callable[..., T], args: tuple[Any, ...], device: str) -> T:
-    if device == "cuda":
+def _rank(function: Callable[[Settings], T], settings: Settings) -> T:
+    if settings.device == "cuda":
         torch.cuda.set_device(dist.get_rank())
-    torch.set_num_threads(max(1, cores() // dist.get_world_size()))
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // dist.get_world_size()))
     # DCP's shared-memory stager keeps a descriptor for each tensor.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
-        return function(*args)
+        return function(settings)
     except torch.OutOfMemoryError as error:
         raise BenchError(
             f"The run does not fit the GPU. Make it smaller, or pass --device cpu. {error}"
         ) from None
     finally:
         progress("")
-
-
-@contextlib.contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -8,9 +8,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from engines.bench.harness.settings import GPT2_BYTES
+
 POSITIONS = 1024
-_GPT2_WIDTH, _GPT2_VOCABULARY, _GPT2_BYTES = 768, 50257, 1_493_277_696
-_GPT2_LAYERS, _LORA_RANK = 12, 16
+_GPT2_LAYERS, _GPT2_WIDTH, _GPT2_VOCABULARY = 12, 768, 50257
+_LORA_RANK = 16
 
 
 def _quick(x: torch.Tensor) -> torch.Tensor:
@@ -61,7 +63,7 @@ class Gpt(nn.Module):
         """GPT-2 small, made wider or narrower so that it has about `size` bytes with Adam's moments."""
         # A GPU's fast kernels need round sizes.
         width_step, vocabulary_step = (64, 64) if device == "cuda" else (16, 1)
-        width = max(1, round(_GPT2_WIDTH * math.sqrt(size / _GPT2_BYTES) / width_step)) * width_step
+        width = max(1, round(_GPT2_WIDTH * math.sqrt(size / GPT2_BYTES) / width_step)) * width_step
         vocabulary = _GPT2_VOCABULARY * width // _GPT2_WIDTH
         return cls(_GPT2_LAYERS, width, vocabulary - vocabulary % vocabulary_step)
 

@@ -41,6 +41,11 @@ class Row:
             self.samples.setdefault(key, []).append(value)
             self.values[key] = statistics.median(self.samples[key])
 
+    def put(self, key: str, value: float | None) -> None:
+        """A figure that is derived from others is left out if one of those is missing."""
+        if value is not None:
+            self.values[key] = value
+
     def get(self, key: str) -> float | None:
         """A row that failed has no figures: it may have been fast only because it was wrong."""
         return None if self.error else self.values.get(key)
@@ -76,6 +81,8 @@ class Report:
     targets: list[Target] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     device: str = "cpu"
+    passed: bool = True
+    """A suite clears this to make the exit status 1."""
 
     def ran_on(self, device: str) -> None:
         self.device = device

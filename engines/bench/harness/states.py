@@ -5,15 +5,18 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
-from engines.bench.harness.settings import BenchError
+from engines.bench.harness.settings import GPT2_BYTES, BenchError
 
 Shapes = dict[str, tuple[int, ...]]
+Tensors = dict[str, torch.Tensor]
 TINY_ELEMENTS = 64
 
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
@@ -21,7 +24,18 @@ _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctype
 )
 
 
-def gpt2_with_adam(size: int | None = None) -> Shapes:
+class State(NamedTuple):
+    """The same tensors, in each form that a contender may take."""
+
+    shares: Tensors
+    """This rank's, as plain tensors."""
+    whole: dict[str, Any]
+    """For a library that knows of ranks."""
+    objects: dict[str, Any]
+    """For an engine."""
+
+
+def gpt2_with_adam(size: int) -> Shapes:
     """GPT-2 small's 148 weights with two moments each, their rows scaled to about `size` bytes in all."""
     width = 768
     weights: Shapes = {"wte.weight": (50257, width), "wpe.weight": (1024, width)}
@@ -32,12 +46,19 @@ def gpt2_with_adam(size: int | None = None) -> Shapes:
             weights[f"h.{layer}.{name}.bias"] = (outputs * width,)
     for norm in ("ln_f", *(f"h.{layer}.ln_{index}" for layer in range(12) for index in (1, 2))):
         weights[f"{norm}.weight"] = weights[f"{norm}.bias"] = (width,)
-    factor = 1 if size is None else size / (12 * sum(map(math.prod, weights.values())))
+    factor = size / GPT2_BYTES
     return {
         f"{kind}.{name}": (max(1, round(rows * factor)), *rest)
         for kind in ("model", "exp_avg", "exp_avg_sq")
         for name, (rows, *rest) in weights.items()
     }
+
+
+def gpt2_blocks(size: int) -> Shapes:
+    """The linear layers of as many of GPT-2 small's blocks as make about `size` bytes."""
+    shapes = [(768, 2304), (2304,), (768, 768), (768,), (768, 3072), (3072,), (3072, 768), (768,)]
+    blocks = max(1, round(size / (4 * sum(map(math.prod, shapes)))))
+    return {f"{block}.{index}": shape for block in range(blocks) for index, shape in enumerate(shapes)}
 
 
 def tiny_tensors(count: int) -> Shapes:
@@ -48,27 +69,27 @@ class Workload:
     """Random fp32 tensors, and others to load them into. Ranks hold equal shares of each one's rows."""
 
     def __init__(self, shapes: Shapes, device: str) -> None:
-        self.device = device
-        ranks = dist.get_world_size()
-        generator = np.random.default_rng(dist.get_rank())
-        self.tensors = {}
+        ranks, generator = dist.get_world_size(), np.random.default_rng(dist.get_rank())
+        shares = {}
         for name, (rows, *rest) in shapes.items():
             share = torch.empty(-(-rows // ranks), *rest)
             generator.random(dtype=np.float32, out=share.numpy())
-            self.tensors[name] = share.to(device)
-        self.targets = {name: torch.zeros_like(tensor) for name, tensor in self.tensors.items()}
-        self.nbytes = ranks * sum(tensor.nbytes for tensor in self.tensors.values())
-        self.whole, self.whole_targets = _as_whole(self.tensors, device), _as_whole(self.targets, device)
+            shares[name] = share.to(device)
+        self.saved = _state(shares, device)
+        self.loaded = _state({name: torch.zeros_like(share) for name, share in shares.items()}, device)
+        self.nbytes = ranks * sum(share.nbytes for share in shares.values())
 
     def advance(self) -> None:
         """Change every value, so that data left from an earlier save cannot pass the check."""
-        torch._foreach_add_(list(self.tensors.values()), 1.0)
+        for tensor in self.saved.shares.values():
+            tensor.add_(1.0)
 
-    def blank_targets(self) -> None:
-        torch._foreach_zero_(list(self.targets.values()))
+    def blank(self) -> None:
+        for tensor in self.loaded.shares.values():
+            tensor.zero_()
 
     def check(self) -> None:
-        check_equal(self.tensors, self.targets)
+        check_equal(self.saved.shares, self.loaded.shares)
 
 
 def check_equal(saved: Mapping[str, torch.Tensor], loaded: Mapping[str, torch.Tensor]) -> None:
@@ -87,11 +108,9 @@ def _same_bits(one: torch.Tensor, other: torch.Tensor | None) -> bool:
     return not one.nbytes or not _memcmp(one.data_ptr(), other.data_ptr(), one.nbytes)
 
 
-def _as_whole(shares: dict[str, torch.Tensor], device: str) -> dict[str, Any]:
-    if dist.get_world_size() == 1:
-        return shares
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import DTensor, Shard
-
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
-    return {name: DTensor.from_local(share, mesh, [Shard(0)]) for name, share in shares.items()}
+def _state(shares: Tensors, device: str) -> State:
+    whole = shares
+    if dist.get_world_size() > 1:
+        mesh = init_device_mesh(device, (dist.get_world_size(),))
+        whole = {name: DTensor.from_local(share, mesh, [Shard(0)]) for name, share in shares.items()}
+    return State(shares, whole, {"state": whole})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from engines.bench.harness import devices
 from engines.bench.harness.model import POSITIONS, Gpt, batch_shape
 from engines.bench.harness.settings import Settings
-from engines.bench.harness.states import check_equal
+from engines.bench.harness.states import State, Tensors, check_equal
 from engines.reader.checkpoint import open_checkpoint
 from engines.state.capture import Capture
 from engines.state.sharded import Sharded
@@ -60,8 +61,14 @@ class Trainer:
         self._plugin = ZeroPlugin(stage=settings.stage, precision="bf16")
         optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
         self._model, self._optimizer = self._plugin.configure(model, optimizer)
-        self.state = {"model": self._model, "optimizer": self._optimizer}
+        self._objects = {"model": self._model, "optimizer": self._optimizer}
         self.step()
+
+    @functools.cached_property
+    def state(self) -> State:
+        """Peers get the same tensors as the engines, as a flat dict that they do not have to build anew."""
+        flat = by_name(self.pieces())
+        return State(flat, flat, self._objects)
 
     def step(self, before_update: Callable[[], None] = lambda: None) -> None:
         """Nothing here makes the host wait for a GPU."""
@@ -76,7 +83,7 @@ class Trainer:
         """The live tensors that a save takes from this rank, by name and first element."""
         return {
             (name, piece.start): piece.data
-            for name, leaf in Capture(self.state, rank=dist.get_rank()).tensors.items()
+            for name, leaf in Capture(self._objects, rank=dist.get_rank()).tensors.items()
             if isinstance(leaf, Sharded)
             for piece in leaf.pieces
             if piece.data.numel()
@@ -84,6 +91,10 @@ class Trainer:
 
     def close(self) -> None:
         self._plugin.close()
+
+
+def by_name(pieces: Pieces) -> Tensors:
+    return {f"{name}@{start}": piece for (name, start), piece in pieces.items()}
 
 
 def check_checkpoint(folder: str, expected: Pieces) -> None:

@@ -1,1 +1,4 @@
-"""The benchmarks. Each sets contenders up, has the harness run them, and compares them with its targets."""
+"""The benchmarks. Each makes its entries, has the harness run them, and compares them with its targets.
+
+A new one is a module with a `Suite`, and a line in `engines.bench.arguments.SUITES`.
+"""

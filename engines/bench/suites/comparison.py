@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from engines.bench.harness.report import Column, Report, counted, least, ratio, sized
-from engines.bench.harness.rounds import Entry, compete
 from engines.bench.harness.settings import Settings
-from engines.bench.harness.states import TINY_ELEMENTS, Workload, gpt2_with_adam, tiny_tensors
+from engines.bench.harness.states import (
+    TINY_ELEMENTS,
+    Workload,
+    gpt2_with_adam,
+    tiny_tensors,
+)
+from engines.bench.harness.suite import COMPETING, Suite
+from engines.bench.suites.save_load import SaveLoad, compete
 
+_PEERS = ("torch.save", "safetensors", "dcp", "dcp-process", "dcp-thread", "memcpy", "direct-io")
 _TIMES = ("stall", "durable", "load")
 _SPARE_MEMORY = 64e6
 # Threads' stacks and the allocator's slack move a reading by this much.
@@ -28,9 +35,9 @@ _COLUMNS = [
 ]
 
 
-def model_state(settings: Settings) -> Report:
+def _model_state(settings: Settings) -> Report:
     work = Workload(gpt2_with_adam(settings.size), settings.device)
-    what = f"GPT-2 with Adam: {len(work.tensors)} tensors, {sized(work.nbytes)}"
+    what = f"GPT-2 with Adam: {len(work.saved.shares)} tensors, {sized(work.nbytes)}"
     report = _run("compare", what, _entries(settings, work), settings)
     get = report.get
     raw = get("direct-io", "durable")
@@ -54,7 +61,7 @@ def model_state(settings: Settings) -> Report:
     return report
 
 
-def tiny(settings: Settings) -> Report:
+def _tiny(settings: Settings) -> Report:
     work = Workload(tiny_tensors(settings.tensors), settings.device)
     what = f"{settings.tensors:,} tensors of {TINY_ELEMENTS} floats"
     report = _run("tiny", what, _entries(settings, work), settings)
@@ -64,7 +71,7 @@ def tiny(settings: Settings) -> Report:
     return report
 
 
-def scaling(settings: Settings) -> Report:
+def _scaling(settings: Settings) -> Report:
     pairs = {
         "bytes": {sized(size): gpt2_with_adam(size) for size in (settings.size, 10 * settings.size)},
         "tensors": {f"{n:,} tensors": tiny_tensors(n) for n in (settings.tensors, 10 * settings.tensors)},
@@ -83,25 +90,27 @@ def scaling(settings: Settings) -> Report:
                 growth = ratio(report.get(large, key), report.get(small, key))
                 report.at_most(f"{name}: {key}, ten times the {what}", growth, 11)
             # With more tensors, what grows is their description and not a buffer.
-            for key in ("save_memory", "load_memory") if what == "bytes" and name == "fast" else ():
+            if what != "bytes" or name != "fast":
+                continue
+            for key in ("save_memory", "load_memory"):
                 if (before := report.get(small, key)) is not None:
                     measure = f"{name}: {key.replace('_', ' ')}, ten times the bytes"
                     report.at_most(measure, report.get(large, key), before + _MEMORY_NOISE, "MB")
     return report
 
 
-def _entries(settings: Settings, work: Workload, suffix: str = "") -> list[Entry]:
-    return [Entry(settings, name, work, name + suffix) for name in (*settings.engines, *settings.peers)]
+def _entries(settings: Settings, work: Workload, suffix: str = "") -> list[SaveLoad]:
+    return [SaveLoad(settings, name, work, name + suffix) for name in (*settings.engines, *settings.peers)]
 
 
-def _run(mode: str, what: str, entries: list[Entry], settings: Settings, *, one: bool = True) -> Report:
+def _run(mode: str, what: str, entries: list[SaveLoad], settings: Settings, *, one: bool = True) -> Report:
     rows = compete(entries, settings)
     peers = [row for row in rows if row.kind == "peer" and one]
     for row in rows:
-        derived = {f"{key}_speedup": ratio(least(peers, key), row.get(key)) for key in _TIMES}
-        derived["save_rate"] = ratio(row.get("bytes"), row.get("durable"))
-        derived["load_rate"] = ratio(row.get("bytes"), row.get("load"))
-        row.values |= {key: value for key, value in derived.items() if value is not None}
+        for key in _TIMES:
+            row.put(f"{key}_speedup", ratio(least(peers, key), row.get(key)))
+        row.put("save_rate", ratio(row.get("bytes"), row.get("durable")))
+        row.put("load_rate", ratio(row.get("bytes"), row.get("load")))
     title = f"{what}; {counted(settings.ranks, 'rank')}; median of {counted(settings.rounds, 'round')}"
     report = Report(mode, title, _COLUMNS, rows, (*_TIMES, "save_memory"))
     report.notes.append("Durable includes fsync. Every load was compared with what was saved.")
@@ -112,3 +121,27 @@ def _run(mode: str, what: str, entries: list[Entry], settings: Settings, *, one:
     if settings.memory:
         report.notes.append("Memory is a rank's peak extra, with its writer process, from a separate pass.")
     return report
+
+
+COMPARE = Suite(
+    _model_state,
+    "every installed engine beside its peers and the machine's limits",
+    f"size {COMPETING}",
+    peers=_PEERS,
+    disk_factor=2,
+)
+TINY = Suite(
+    _tiny,
+    "many tiny tensors",
+    f"tensors {COMPETING}",
+    peers=_PEERS,
+    defaults={"peers": ("torch.save", "safetensors")},
+)
+SCALING = Suite(
+    _scaling,
+    "ten times the bytes, and ten times the tensors",
+    f"size tensors {COMPETING}",
+    peers=_PEERS,
+    defaults={"size": 500_000_000, "engines": ("fast",), "peers": ()},
+    disk_factor=11,
+)

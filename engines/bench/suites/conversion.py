@@ -1,162 +1,160 @@
-"""Measure import and export on a 1.5 GB checkpoint: peak memory, and time beside zero_to_fp32.py.
+"""Import and export of a 1.5 GB checkpoint: peak memory, and time beside DeepSpeed's zero_to_fp32.py."""
 
-    python benchmarks/convert.py FOLDER [--only memory|speed] [--rounds 3]
+from __future__ import annotations
 
-It needs DeepSpeed and transformers, and 8 GB in FOLDER. On the first run DeepSpeed trains GPT-2 small there
-for a step, at stage 2 in bf16 on two CPU ranks. Each measurement is a new process. The exit status is 1 if a
-conversion takes 500 MB or more, or if DeepSpeed's script is faster than `export` or gives other weights.
-"""
-
-import argparse
+import importlib.util
 import json
-import re
 import shutil
-import statistics
 import subprocess
 import sys
 import time
-import warnings
 from pathlib import Path
 
-SHARD = "200MB"
-MEMORY_LIMIT_MB = 500
+import torch
+from safetensors.torch import load_file
+
+from engines.bench.harness.job import progress
+from engines.bench.harness.report import Column, Report, Row, counted, ratio
+from engines.bench.harness.rounds import Entry, noting_failure, run_rounds
+from engines.bench.harness.settings import BenchError, Settings
+from engines.bench.harness.states import check_equal
+from engines.bench.harness.suite import Suite
+
+Command = tuple[str | Path, ...]
+_CHILD = ("-m", "engines.bench.suites.conversion_child")
+_SCRIPT = "zero_to_fp32.py"
+_SHARD = "200MB"
+_MEMORY_LIMIT = 500e6
+_COLUMNS = [
+    Column("memory", "Memory beyond\nimports", "MB"),
+    Column("work", "Conversion\nalone", "s"),
+    Column("seconds", "Whole\ncommands", "s"),
+]
 
 
-def train(folder):
-    import deepspeed
-    import torch
-    from transformers import GPT2Config, GPT2LMHeadModel
+class _Route(Entry):
+    """Commands that lead from DeepSpeed to Hugging Face. All must give the weights that the script does."""
 
-    deepspeed.init_distributed("gloo")
-    model = GPT2LMHeadModel(GPT2Config(architectures=["GPT2LMHeadModel"]))
-    zero = {"stage": 2, "reduce_bucket_size": 50_000_000}
-    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, "bf16": {"enabled": True}}
-    engine, *_ = deepspeed.initialize(
-        model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config
+    def __init__(self, name: str, folder: Path, *commands: Command) -> None:
+        super().__init__(Row(name, "peer" if name == _SCRIPT else "engine"))
+        self._folder, self._commands = folder, commands
+
+    def warm_up(self) -> None:
+        if self.row.name == _SCRIPT:
+            self.measure()
+
+    def measure(self) -> dict[str, float]:
+        out, theirs = self._folder / "out", self._folder / "theirs"
+        _remove(self._folder / "ours", out)
+        started = time.perf_counter()
+        for command in self._commands:
+            _python(*command)
+        seconds = time.perf_counter() - started
+        if self.row.name == _SCRIPT:
+            _remove(theirs)
+            out.rename(theirs)
+        else:
+            found, expected = _weights(out), _weights(theirs)
+            if "lm_head.weight" not in found:  # The script writes a tied weight twice.
+                expected.pop("lm_head.weight", None)
+            check_equal(expected, found)
+            check_equal(found, expected)
+        return {"seconds": seconds}
+
+
+def _check(settings: Settings) -> None:
+    if not _trained(Path(settings.convert)) and not all(
+        map(importlib.util.find_spec, ("deepspeed", "transformers"))
+    ):
+        raise BenchError('--convert first trains with DeepSpeed: pip install "zero-ckpt[deepspeed,hf]".')
+
+
+def _run(settings: Settings) -> Report:
+    folder = Path(settings.convert)
+    if not _trained(folder):
+        progress("training with DeepSpeed")
+        torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+        _python(*torchrun, *_CHILD, json.dumps({"out": str(folder / "deepspeed")}))
+    weighed = [] if settings.only == "speed" else _weigh_conversions(folder)
+    timed = [] if settings.only == "memory" else run_rounds(_routes(folder), settings)
+    title = (
+        f"Import and export, each in a new process; commands: median of {counted(settings.rounds, 'round')}"
     )
-    tokens = torch.arange(4)[None]
-    engine.backward(engine(tokens, labels=tokens).loss)
-    engine.step()
-    engine.save_checkpoint(folder)
-    if engine.global_rank == 0:
-        model.config.save_pretrained(folder)
+    report = Report("convert", title, _COLUMNS, weighed + timed, ("memory", "seconds"))
+    for row in weighed:
+        report.at_most(f"{row.name}: memory", row.get("memory"), _MEMORY_LIMIT, "MB")
+    against_script = ratio(report.get("export", "seconds"), report.get(_SCRIPT, "seconds"))
+    report.at_most(f"export / {_SCRIPT}", against_script, 1)
+    if timed:
+        report.notes.append(f"The weights of every route were compared with those of {_SCRIPT}, bit for bit.")
+    report.passed = all(target.met for target in report.targets) and not any(row.error for row in report.rows)
+    return report
 
 
-def resident_mb(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+def _weigh_conversions(folder: Path) -> list[Row]:
+    rows = []
+
+    def weigh(name: str, source: Path, out: Path, **options: str) -> None:
+        progress(f"memory: {name}")
+        rows.append(row := Row(name, "conversion"))
+        _remove(out)
+        with noting_failure(row):
+            printed = _python(*_CHILD, json.dumps({"source": str(source), "out": str(out), **options}))
+            row.values = json.loads(printed.splitlines()[-1])
+
+    weigh("import from deepspeed", folder / "deepspeed", folder / "ours")
+    for to in ("hf", "torch", "colossalai", "dcp"):
+        shards = {} if to == "torch" else {"max_shard_size": _SHARD}
+        out = folder / f"export-{to}"
+        weigh(f"export to {to}", folder / "ours", out, to=to, **shards)
+        weigh(f"import from {to}", out, folder / "again")
+        _remove(out)
+    return rows
 
 
-def child(action, source, out, options):
-    """Run one conversion, and print what it took once its modules were imported."""
-    if action == "train":
-        return train(source)
-    from engines.convert import export_checkpoint, import_checkpoint
+def _routes(folder: Path) -> list[_Route]:
+    source, ours, out = folder / "deepspeed", folder / "ours", folder / "out"
+    script = (source / _SCRIPT, source, out, "--safe_serialization", "--max_shard_size", _SHARD)
+    load = ("-m", "engines", "import", source, ours)
 
-    convert = import_checkpoint if action == "import" else export_checkpoint
-    warnings.simplefilter("ignore")
-    before, start = resident_mb("VmRSS"), time.perf_counter()
-    convert(source, out, **options)
-    print("\n" + json.dumps({"work": time.perf_counter() - start, "memory": resident_mb("VmHWM") - before}))
+    def export(checkpoint: Path) -> Command:
+        return ("-m", "engines", "export", checkpoint, out, "--to", "hf", "--max-shard-size", _SHARD)
+
+    return [
+        _Route(_SCRIPT, folder, script),
+        _Route("export", folder, export(source)),
+        _Route("import --weights-only, then export", folder, (*load, "--weights-only"), export(ours)),
+        _Route("import, then export", folder, load, export(ours)),
+    ]
 
 
-def remove(path):
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+def _trained(folder: Path) -> bool:
+    return (folder / "deepspeed" / "config.json").exists()
 
 
-def python(*arguments):
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+def _weights(folder: Path) -> dict[str, torch.Tensor]:
+    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def _python(*arguments: str | Path) -> str:
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
     if done.returncode:
-        sys.exit(done.stderr)
+        raise BenchError(done.stderr)
     return done.stdout
 
 
-def measure(action, source, out, **options):
-    remove(out)
-    call = json.dumps([action, str(source), str(out), options])
-    return json.loads(python(__file__, "--child", call).splitlines()[-1])
+def _remove(*paths: Path) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
-def memory(folder):
-    peaks = {"import from deepspeed": measure("import", folder / "deepspeed", folder / "ours")}
-    for to in ("hf", "torch", "colossalai", "dcp"):
-        shards = {} if to == "torch" else {"max_shard_size": SHARD}
-        out = folder / f"export-{to}"
-        peaks[f"export to {to}"] = measure("export", folder / "ours", out, to=to, **shards)
-        peaks[f"import from {to}"] = measure("import", out, folder / "again")
-        remove(out)
-    print(f"{'':24}{'MB beyond imports':>20}{'seconds':>10}")
-    for name, figures in peaks.items():
-        print(f"{name:24}{figures['memory']:20.0f}{figures['work']:10.1f}")
-    return all(figures["memory"] < MEMORY_LIMIT_MB for figures in peaks.values())
-
-
-def speed(folder, rounds):
-    source, ours, out = folder / "deepspeed", folder / "ours", folder / "out"
-    load, export = ("-m", "engines", "import", source, ours), ("-m", "engines", "export")
-    to_hf = (out, "--to", "hf", "--max-shard-size", SHARD)
-    script = (source / "zero_to_fp32.py", source, out, "--safe_serialization", "--max_shard_size", SHARD)
-    routes = {
-        "zero_to_fp32.py": [script],
-        "export": [(*export, source, *to_hf)],
-        "import --weights-only, then export": [(*load, "--weights-only"), (*export, ours, *to_hf)],
-        "import, then export": [load, (*export, ours, *to_hf)],
-    }
-    times, equal = {name: [] for name in routes}, True
-    for _ in range(rounds):
-        for name, commands in routes.items():
-            remove(ours)
-            remove(out)
-            start = time.perf_counter()
-            for command in commands:
-                python(*command)
-            times[name].append(time.perf_counter() - start)
-            if name == "zero_to_fp32.py":
-                remove(folder / "theirs")
-                out.rename(folder / "theirs")
-            else:
-                equal = equal and same_weights(out, folder / "theirs")
-    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
-    print(f"DeepSpeed to Hugging Face, whole commands, seconds, median of {rounds}")
-    for name, seconds in medians.items():
-        print(f"{name:36}{seconds:8.1f}")
-    print("The weights are", "bit-equal." if equal else "DIFFERENT.")
-    return equal and medians["export"] < medians["zero_to_fp32.py"]
-
-
-def same_weights(ours, theirs):
-    from safetensors.torch import load_file
-
-    a, b = (
-        {k: v for file in f.glob("*.safetensors") for k, v in load_file(file).items()} for f in (ours, theirs)
-    )
-    return b.keys() - a.keys() <= {"lm_head.weight"} and all(a[key].equal(b[key]) for key in a)
-
-
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", choices=("memory", "speed"))
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    folder = arguments.folder
-    if not (folder / "deepspeed/config.json").exists():
-        launch = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-        ]
-        call = json.dumps(["train", str(folder / "deepspeed"), None, None])
-        subprocess.run([*launch, __file__, "--child", call], check=True, stdout=subprocess.DEVNULL)
-    met = [
-        arguments.only == "speed" or memory(folder),
-        arguments.only == "memory" or speed(folder, arguments.rounds),
-    ]
-    return 0 if all(met) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(child(*json.loads(sys.argv[2])) if sys.argv[1:2] == ["--child"] else main())
+CONVERT = Suite(
+    _run,
+    "import and export of a checkpoint that DeepSpeed leaves in FOLDER, which needs 8 GB",
+    "only",
+    defaults={"rounds": 3},
+    check=_check,
+)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import time
-from functools import partial
 from pathlib import Path
 
-from engines.bench.contenders.ours import copies, finish_background
+from engines.bench.contenders.entry import ContenderEntry
+from engines.bench.contenders.ours import Ours
 from engines.bench.harness import devices
-from engines.bench.harness.disk import remove
 from engines.bench.harness.job import together
-from engines.bench.harness.report import Column, Report, Row, counted, ratio, sized
-from engines.bench.harness.rounds import each, shuffled
+from engines.bench.harness.report import Column, Report, counted, ratio, sized
+from engines.bench.harness.rounds import run_rounds
 from engines.bench.harness.settings import Settings
+from engines.bench.harness.suite import Suite
 from engines.bench.harness.trainer import Trainer, check_checkpoint
-from engines.checkpointer.front import Checkpointer
 
 _COLUMNS = [
     Column("first_data", "First save\nwrites", "MB"),
@@ -26,58 +25,50 @@ _COLUMNS = [
 ]
 
 
-class _Entry:
-    def __init__(self, settings: Settings, name: str) -> None:
-        self.row = Row(name, "engine", options={"type": name, **settings.options_of(name, name)})
-        self._folder = os.path.join(settings.disk, name)
+class _TwoSaves(ContenderEntry):
+    contender: Ours
 
-    def measure(self, trainer: Trainer) -> None:
-        folders: list[str] = []
-        self.row.add(together(lambda: self._two_saves(trainer, folders))[0])
-        for folder in folders:
-            together(partial(remove, folder))
+    def __init__(self, settings: Settings, name: str, trainer: Trainer) -> None:
+        super().__init__(settings, name, name, incremental=True)
+        self._trainer = trainer
+        self.row.values["trainable_bytes"] = trainer.trained_bytes
 
-    def _two_saves(self, trainer: Trainer, folders: list[str]) -> dict[str, float]:
+    def measure(self) -> dict[str, float]:
+        with contextlib.closing(self):
+            self.open()
+            values = together(self._save_twice)[0]
+            together(self.contender.clear)
+        return values
+
+    def _save_twice(self) -> dict[str, float]:
         values: dict[str, float] = {}
-        seen: set[int] = set()
-        with Checkpointer(self._folder, writer=self.row.options, incremental=True) as checkpointer:
-            for step, which in enumerate(("first", "second"), 1):
-                trainer.step()
-                started = devices.clock(trainer.device)
-                handle = checkpointer.save(step, trainer.state)
-                handle.wait()
-                values[f"{which}_durable"] = time.perf_counter() - started
-                finish_background(checkpointer)
-                folders += copies(checkpointer, handle)
-                files = {path: path.stat() for path in Path(handle.path).iterdir()}
-                new = {path: found.st_size for path, found in files.items() if found.st_ino not in seen}
-                seen = {found.st_ino for found in files.values()}
-                values[f"{which}_manifest"] = sum(
-                    size for path, size in new.items() if path.suffix == ".json"
-                )
-                values[f"{which}_data"] = sum(new.values()) - values[f"{which}_manifest"]
-            check_checkpoint(handle.path, trainer.pieces())
+        state, seen = self._trainer.state, set[int]()
+        for which in ("first", "second"):
+            self._trainer.step()
+            started = devices.clock(self.setup.device)
+            self.contender.save(state)
+            self.contender.wait()
+            values[f"{which}_durable"] = time.perf_counter() - started
+            self.contender.settle()
+            folder = self.contender.handles[-1].path
+            files = {path: path.stat() for path in Path(folder).iterdir()}
+            new = {path: found.st_size for path, found in files.items() if found.st_ino not in seen}
+            seen = {found.st_ino for found in files.values()}
+            values[f"{which}_manifest"] = sum(size for path, size in new.items() if path.suffix == ".json")
+            values[f"{which}_data"] = sum(new.values()) - values[f"{which}_manifest"]
+        check_checkpoint(folder, self._trainer.pieces())
         return values
 
 
-def lora_run(settings: Settings) -> Report:
-    trainer = Trainer(settings, lora=True)
-    entries = [_Entry(settings, name) for name in settings.engines]
-    try:
-        for number in range(1, settings.rounds + 1):
-            measure = partial(_Entry.measure, trainer=trainer)
-            each(f"round {number} of {settings.rounds}", measure, shuffled(entries, number))
-    finally:
-        trainer.close()
+def _run(settings: Settings) -> Report:
+    with contextlib.closing(Trainer(settings, lora=True)) as trainer:
+        rows = run_rounds([_TwoSaves(settings, name, trainer) for name in settings.engines], settings)
     title = (
         f"LoRA on a frozen bf16 GPT-2, {sized(trainer.trained_bytes)} of trainable state, incremental saves; "
         f"{counted(settings.ranks, 'rank')}; median of {counted(settings.rounds, 'round')}"
     )
-    report = Report(
-        "incremental", title, _COLUMNS, [e.row for e in entries], ("second_data", "second_durable")
-    )
-    for row in report.rows:
-        row.values["trainable_bytes"] = trainer.trained_bytes
+    report = Report("incremental", title, _COLUMNS, rows, ("second_data", "second_durable"))
+    for row in rows:
         written = ratio(row.get("second_data"), trainer.trained_bytes)
         report.at_most(f"{row.name}: second save's data / trainable state", written, 1.1)
     report.notes.append(
@@ -85,3 +76,12 @@ def lora_run(settings: Settings) -> Report:
         "Each second save was loaded and compared."
     )
     return report
+
+
+INCREMENTAL = Suite(
+    _run,
+    "the bytes that a LoRA run's later saves write",
+    "size dir device ranks engines options",
+    defaults={"rounds": 3},
+    disk_factor=2,
+)

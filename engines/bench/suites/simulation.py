@@ -11,8 +11,11 @@ import tracemalloc
 from collections.abc import Callable
 
 from engines.bench.harness.job import progress
+from engines.bench.harness.meters import Meters
 from engines.bench.harness.report import Column, Report, Row, counted, ratio
-from engines.bench.harness.settings import Settings
+from engines.bench.harness.rounds import Entry, run_rounds
+from engines.bench.harness.settings import BenchError, Settings
+from engines.bench.harness.suite import Suite
 from engines.bench.suites.large_model import Layout
 from engines.bench.suites.simulated_job import Job
 
@@ -29,7 +32,24 @@ _COLUMNS = [
 ]
 
 
-def large_jobs(settings: Settings) -> Report:
+class _Steps(Entry):
+    def __init__(self, row: Row, job: Job) -> None:
+        super().__init__(row)
+        self._job = job
+
+    def measure(self) -> dict[str, float]:
+        return {key: _seconds(getattr(self._job, key)()) for key in _STEPS}
+
+    def weigh(self, meters: Meters) -> dict[str, float]:
+        return {f"{key}_memory": _peak_bytes(getattr(self._job, key)()) for key in _STEPS}
+
+
+def _check(settings: Settings) -> None:
+    if any(world % 64 for world in settings.worlds) or settings.layers % 8:
+        raise BenchError("--worlds must be multiples of 64 and --layers of 8, to fit the 3D layout.")
+
+
+def _run(settings: Settings) -> Report:
     rows = {
         (kind, world): _simulate(Layout(world, settings.layers, kind == "3D"), kind, settings)
         for kind in ("ZeRO-3", "3D")
@@ -59,26 +79,20 @@ def large_jobs(settings: Settings) -> Report:
         "Plan and commit are the coordinator's, and the commit includes removing the checkpoint before.",
         "Load plans are one rank's. The other world is ZeRO-3 on three quarters of the ranks.",
         "3D is 8 pipeline stages of 8 tensor-parallel ranks, sharded over the rest.",
-        *(
-            ["Memory is the peak that a step allocates, by tracemalloc, in a separate pass."]
-            * settings.memory
-        ),
     ]
+    if settings.memory:
+        report.notes.append("Memory is the peak that a step allocates, by tracemalloc, in a separate pass.")
+    if errors := [row.error for row in report.rows if row.error]:
+        raise BenchError(errors[0])
     return report
 
 
 def _simulate(layout: Layout, kind: str, settings: Settings) -> Row:
-    row = Row(f"{kind} on {layout.world:,}", kind)
-    progress(f"{row.name}: working out what the ranks would send")
+    """One job at a time, so that only one is in memory."""
+    name = f"{kind} on {layout.world:,}"
+    progress(f"{name}: working out what the ranks would send")
     with contextlib.closing(Job(layout, os.path.join(settings.disk, "simulated"))) as job:
-        row.values |= job.facts
-        for number in range(1, settings.rounds + 1):
-            progress(f"{row.name}: round {number} of {settings.rounds}")
-            row.add({key: _seconds(getattr(job, key)()) for key in _STEPS})
-        if settings.memory:
-            progress(f"{row.name}: memory")
-            row.values |= {f"{key}_memory": _peak_bytes(getattr(job, key)()) for key in _STEPS}
-    return row
+        return run_rounds([_Steps(Row(name, kind, dict(job.facts)), job)], settings)[0]
 
 
 def _seconds(call: Callable[[], None]) -> float:
@@ -95,3 +109,12 @@ def _peak_bytes(call: Callable[[], None]) -> int:
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+SIMULATE = Suite(
+    _run,
+    "planning and commit for thousands of simulated ranks",
+    "worlds layers dir memory",
+    defaults={"layers": 80, "rounds": 3},
+    check=_check,
+)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import statistics
 import time
 from collections.abc import Callable
 
-from engines.bench.contenders.ours import copies, finish_background, has_tiers
+from engines.bench.contenders.contender import Setup
+from engines.bench.contenders.entry import ContenderEntry
+from engines.bench.contenders.ours import Ours
 from engines.bench.harness import devices
 from engines.bench.harness.disk import evict, remove
 from engines.bench.harness.job import together
-from engines.bench.harness.report import Column, Report, Row, counted, ratio, sized
-from engines.bench.harness.rounds import each, shuffled
+from engines.bench.harness.report import Column, Report, counted, ratio, sized
+from engines.bench.harness.rounds import run_rounds
 from engines.bench.harness.settings import BenchError, Settings
-from engines.bench.harness.states import Workload, gpt2_with_adam
+from engines.bench.harness.states import (
+    Workload,
+    gpt2_with_adam,
+)
+from engines.bench.harness.suite import Suite
 from engines.bench.harness.throttle import throttled_url
-from engines.checkpointer.front import Checkpointer
 
 _SAVES = 5
 _NOISE = 1.1
@@ -30,38 +36,35 @@ _COLUMNS = [
 ]
 
 
-class _Entry:
+class _Tiered(ContenderEntry):
+    contender: Ours
+
     def __init__(self, settings: Settings, name: str, rate: int, work: Workload) -> None:
-        self.row = Row(f"{name} ({'throttled' if rate else 'not throttled'})", "engine")
-        label = f"{name}-{rate}"
-        self.row.options = {"type": name, **settings.options_of(name, label)}
-        self._folder, self._rate, self._work = os.path.join(settings.disk, label), rate, work
+        label = f"{name} ({'throttled' if rate else 'not throttled'})"
+        self._store, self._work = os.path.join(settings.disk, f"{name}-{rate}"), work
+        url, link = throttled_url(self._store), {"rate": rate}
+        super().__init__(settings, name, label, folder=url, storage_options=link, snapshot="eager")
 
-    def measure(self) -> None:
-        self.row.add(together(self._round)[0])
-
-    def _checkpointer(self) -> Checkpointer:
-        url, options = throttled_url(self._folder), {"rate": self._rate}
-        return Checkpointer(url, storage_options=options, writer=self.row.options, snapshot="eager")
+    def measure(self) -> dict[str, float]:
+        with contextlib.closing(self):
+            self.opened.callback(remove, self._store)
+            self.open()
+            return together(self._round)[0]
 
     def _round(self) -> dict[str, float]:
-        state, saves = {"state": self._work.whole}, []
-        with self._checkpointer() as checkpointer:
-            # Not timed: it sets the engine up, and starts a copy to the store.
-            handles = [checkpointer.save(0, state)]
-            handles[0].wait()
-            for step in range(1, _SAVES + 1):
-                self._work.advance()
-                started = devices.clock(self._work.device)
-                handles.append(checkpointer.save(step, state))
-                stall = time.perf_counter() - started
-                handles[-1].wait()
-                saves.append((stall, time.perf_counter() - started, not handles[0].persisted()))
-            finish_background(checkpointer)
-            in_tiers = [folder for handle in handles for folder in copies(checkpointer, handle)[:-1]]
-            from_tier = self._restart(evict, in_tiers)
-            from_store = self._restart(remove, in_tiers)
-        remove(self._folder)
+        ours, saves = self.contender, []
+        # Not timed: it sets the engine up, and starts a copy to the store.
+        ours.save(self._work.saved)
+        ours.wait()
+        for _ in range(_SAVES):
+            self._work.advance()
+            started = devices.clock(self.setup.device)
+            ours.save(self._work.saved)
+            stall = time.perf_counter() - started
+            ours.wait()
+            saves.append((stall, time.perf_counter() - started, not ours.handles[0].persisted()))
+        ours.settle()
+        from_tier, from_store = self._restart(evict), self._restart(remove)
         # Means, so that one save that had to wait for the store is not hidden.
         stall, committed, overlapped = map(statistics.fmean, zip(*saves, strict=True))
         return {
@@ -73,35 +76,33 @@ class _Entry:
             "store_rate": self._work.nbytes / from_store,
         }
 
-    def _restart(self, treat: Callable[[str], None], in_tiers: list[str]) -> float:
-        for folder in in_tiers:
+    def _restart(self, treat: Callable[[str], None]) -> float:
+        for folder in self.contender.copies(self.contender.checkpointer.folders()[:-1]):
             treat(folder)
-        evict(self._folder)
-        self._work.blank_targets()
-        started = devices.clock(self._work.device)
-        with self._checkpointer() as checkpointer:
-            checkpointer.resume({"state": self._work.whole_targets})
-            seconds = devices.clock(self._work.device) - started
+        evict(self._store)
+        self._work.blank()
+        started = devices.clock(self.setup.device)
+        with contextlib.closing(Ours(self.setup, self.row.options)) as restarted:
+            restarted.checkpointer.resume(self._work.loaded.objects)
+            seconds = devices.clock(self.setup.device) - started
         self._work.check()
         return seconds
 
 
-def slow_store(settings: Settings) -> Report:
-    names = [name for name in settings.engines if _tiered(settings, name)]
+def _run(settings: Settings) -> Report:
+    names = [name for name in settings.engines if _has_tiers(settings, name)]
     if not names:
         raise BenchError(
             f"--throttle is for engines with tiers, and {', '.join(settings.engines)} have none. "
             "Install an add-on that has, such as zero-ckpt-nebula."
         )
     work = Workload(gpt2_with_adam(settings.size), settings.device)
-    entries = [_Entry(settings, name, rate, work) for name in names for rate in (settings.throttle, 0)]
-    for number in range(1, settings.rounds + 1):
-        each(f"round {number} of {settings.rounds}", _Entry.measure, shuffled(entries, number))
+    entries = [_Tiered(settings, name, rate, work) for name in names for rate in (settings.throttle, 0)]
+    rows = run_rounds(entries, settings)
     title = (
         f"{sized(work.nbytes)} through a tier to a store of {sized(settings.throttle)}/s; "
         f"median of {counted(settings.rounds, 'round')} of {_SAVES} saves"
     )
-    rows = [entry.row for entry in entries]
     report = Report("throttle", title, _COLUMNS, rows, ("committed", "tier_restart", "store_restart"))
     for name, slow, free in zip(names, rows[::2], rows[1::2], strict=True):
         slowed = ratio(slow.get("committed"), free.get("committed"))
@@ -115,7 +116,16 @@ def slow_store(settings: Settings) -> Report:
     return report
 
 
-def _tiered(settings: Settings, name: str) -> bool:
-    writer = {"type": name, **settings.options_of(name, name)}
-    with Checkpointer(os.path.join(settings.disk, name), writer=writer) as checkpointer:
-        return has_tiers(checkpointer)
+def _has_tiers(settings: Settings, name: str) -> bool:
+    setup = Setup(os.path.join(settings.disk, name), settings.device)
+    with contextlib.closing(Ours(setup, {"type": name, **settings.options_of(name, name)})) as ours:
+        return len(ours.checkpointer.folders()) > 1
+
+
+THROTTLE = Suite(
+    _run,
+    "engines with tiers against a store of RATE a second (100MB)",
+    "size dir device engines options",
+    defaults={"size": 200_000_000, "rounds": 3},
+    disk_factor=7,
+)

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-import gc
-import os
+import contextlib
 import statistics
 import time
-from functools import partial
 
-from engines.bench.contenders.loop_savers import DcpSaver, EngineSaver, LoopSaver
-from engines.bench.harness import devices, memory
-from engines.bench.harness.job import gather, together
+import torch
+
+from engines.bench.contenders.contender import Contender
+from engines.bench.contenders.entry import ContenderEntry
+from engines.bench.contenders.ours import Ours
+from engines.bench.harness import devices
+from engines.bench.harness.job import together, worst
+from engines.bench.harness.meters import Meters
 from engines.bench.harness.report import Column, Report, Row, counted, least, ratio, sized
-from engines.bench.harness.rounds import each, noting_failure, old_objects_frozen, shuffled
+from engines.bench.harness.rounds import Entry, run_rounds
 from engines.bench.harness.settings import BenchError, Settings
-from engines.bench.harness.trainer import Trainer
+from engines.bench.harness.states import (
+    State,
+    check_equal,
+)
+from engines.bench.harness.suite import COMPETING, Suite
+from engines.bench.harness.trainer import Pieces, Trainer, by_name, check_checkpoint, sized_for_gpu
 from engines.registry import load_engine
 
 _BASELINE = "no saving"
 _SPARE_MEMORY = 64e6
-_DCP_THREADS = (2, 1)
+_KEPT = 2
+_DCP_CHOICES = {"threads": (2, 1)}
 _SNAPSHOTS = ("auto", "lazy", "eager")
 _COLUMNS = [
     Column("step", "Step", "s"),
@@ -34,131 +43,135 @@ _COLUMNS = [
 ]
 
 
-class _Entry:
-    def __init__(self, settings: Settings, name: str, snapshot: str | None, state_bytes: int) -> None:
-        self.name, self.snapshot, self._settings = name, snapshot, settings
-        kind = "engine" if name in settings.engines else "peer" if name in settings.peers else "limit"
-        self.row = Row(f"{name} ({snapshot})" if snapshot else name, kind)
-        self._given = settings.options_of(name, self.row.name)
-        self.row.options = dict(self._given)
-        self.cache = state_bytes // settings.ranks // 10 if name in settings.cache else None
+class _NoSaving(Entry):
+    def __init__(self, trainer: Trainer, steps: int) -> None:
+        super().__init__(Row(_BASELINE, "limit"))
+        self._trainer, self._steps = trainer, steps
+
+    def measure(self) -> dict[str, float]:
+        def loop() -> dict[str, float]:
+            started = devices.clock(self._trainer.device)
+            for _ in range(self._steps):
+                self._trainer.step()
+            return {"step": (devices.clock(self._trainer.device) - started) / self._steps}
+
+        return worst(together(loop))
+
+
+class _Saving(ContenderEntry):
+    def __init__(self, settings: Settings, name: str, snapshot: str | None, trainer: Trainer) -> None:
+        label = f"{name} ({snapshot})" if snapshot else name
+        super().__init__(settings, name, label, snapshot=snapshot or "auto", keep_last=_KEPT)
+        self.snapshot, self._trainer = snapshot, trainer
+        self.cache = trainer.trained_bytes // settings.ranks // 10 if name in settings.cache else None
         if self.cache is not None:
             self.row.options[settings.cache[name]] = self.cache
-        self._saver = LoopSaver()
 
-    def warm_up(self, trainer: Trainer) -> None:
+    def warm_up(self) -> None:
         """Also checks that a save holds the values of its moment, though a step follows at once."""
-        together(lambda: self._start(trainer))
-        expected = {key: piece.to("cpu", copy=True) for key, piece in trainer.pieces().items()}
+        self.open()
+        expected = {key: piece.to("cpu", copy=True) for key, piece in self._trainer.pieces().items()}
+        together(self._save_and_step)
+        together(lambda: self._check(expected))
+        together(self.contender.clear)
+        if self.row.kind == "peer":
+            self.tune(_DCP_CHOICES, lambda: self.measure()["step"])
 
-        def save_and_step() -> None:
-            self._saver.save()
-            trainer.step(self._saver.before_update)
-            self._saver.finish()
+    def measure(self) -> dict[str, float]:
+        return self._loop(self._trainer, _steps(self.settings))
 
-        together(save_and_step)
-        together(lambda: self._saver.check(expected))
-        together(self._saver.clear)
-        if self.row.kind == "peer" and "threads" not in self._given:
-            times = []
-            for threads in _DCP_THREADS:
-                self.row.options["threads"] = threads
-                times.append((self._loop(trainer, self._settings.steps)["step"], threads))
-            self.row.options["threads"] = min(times)[1]
-
-    def measure(self, trainer: Trainer) -> None:
-        self.row.add(self._loop(trainer, self._settings.steps))
-
-    def weigh(self, meter: memory.Meter) -> None:
+    def weigh(self, meters: Meters) -> dict[str, float]:
         """With a new model, since a deferred save may leave memory there too."""
-        trainer = Trainer(self._settings)
-        try:
-            meters: dict[str, memory.Meter | devices.GpuMeter] = {"memory": meter}
-            if trainer.device == "cuda":
-                meters["gpu_memory"] = devices.GpuMeter()
-            for one in meters.values():
-                one.restart()
-            trainer.step()
-            before = {key: one.peak() for key, one in meters.items()}
-            together(lambda: self._start(trainer))
-            self._loop(trainer, min(self._settings.steps, 2 * self._settings.every))
-            for key, one in meters.items():
-                self.row.values[key] = max(gather(max(0, one.peak() - before[key])))
-        finally:
-            self.close()
-            trainer.close()
+        trainer = self.opened.enter_context(contextlib.closing(Trainer(self.settings)))
+        meters.restart()
+        trainer.step()
+        before = meters.peak()
+        self.open()
+        self._loop(trainer, min(_steps(self.settings), 2 * self.settings.every))
+        return meters.peak_above(before)
 
-    def close(self) -> None:
-        saver, self._saver = self._saver, LoopSaver()
-        with noting_failure(self.row):
-            together(saver.close)
+    def _save_and_step(self) -> None:
+        self.contender.save(self._trainer.state)
+        self._trainer.step(self.contender.wait_staged)
+        self.contender.settle()
 
-    def _start(self, trainer: Trainer) -> None:
-        folder, options = os.path.join(self._settings.disk, self.row.name), self.row.options
-        if self.row.kind == "engine":
-            self._saver = EngineSaver(
-                trainer, folder, {"type": self.name, **options}, self.snapshot or "auto"
-            )
-        elif self.row.kind == "peer":
-            if unknown := options.keys() - {"threads"}:
-                raise BenchError(f"it has no option {min(unknown)}. It has: threads")
-            self._saver = DcpSaver(
-                trainer, folder, self.name, lambda: options.get("threads", _DCP_THREADS[0])
-            )
+    def _check(self, expected: Pieces) -> None:
+        contender = self.contender
+        if isinstance(contender, Ours):
+            check_checkpoint(contender.handles[-1].path, expected)
+        else:
+            loaded = {name: torch.zeros_like(piece) for name, piece in by_name(expected).items()}
+            contender.load(State(loaded, loaded, {}))
+            check_equal(by_name(expected), loaded)
 
     def _loop(self, trainer: Trainer, steps: int) -> dict[str, float]:
-        saver = self._saver
-
-        def loop() -> dict[str, float]:
-            # The clock starts and stops just after a save, so it covers whole periods of a long run.
-            # The first save meets an idle device, so its stall has no wait for earlier work in it.
-            devices.clock(trainer.device)
-            saver.save()
-            started = devices.clock(trainer.device)
-            for step in range(1, steps + 1):
-                trainer.step(saver.before_update)
-                if step % self._settings.every == 0:
-                    saver.save()
-            ended = devices.clock(trainer.device)
-            times, stalls = {"step": (ended - started) / steps}, saver.finish()
-            if stalls:
-                # No step followed the last save, so its stall is not whole.
-                times |= {"stall": stalls[0], "loop_stall": statistics.mean(stalls[1:-1] or stalls[:1])}
-                times["tail"] = time.perf_counter() - ended
-            return times
-
-        gc.collect()
-        ranks = together(loop)
-        together(saver.clear)
-        return {key: max(times[key] for times in ranks) for key in ranks[0]}
+        times = worst(
+            together(lambda: _train(trainer, self.contender, steps=steps, every=self.settings.every))
+        )
+        together(self.contender.clear)
+        return times
 
 
-def lost_time(settings: Settings) -> Report:
-    trainer = Trainer(settings)
-    size = trainer.trained_bytes
+def _train(trainer: Trainer, contender: Contender, *, steps: int, every: int) -> dict[str, float]:
+    """The clock starts and stops just after a save, so it covers whole periods of a long run."""
+    state, timed = trainer.state, list[float]()
+
+    def save() -> None:
+        started = time.perf_counter()
+        contender.save(state)
+        timed.append(time.perf_counter() - started)
+
+    def before_update() -> None:
+        started = time.perf_counter()
+        contender.wait_staged()
+        timed[-1] += time.perf_counter() - started
+
+    # The first save meets an idle device, so its stall has no wait for earlier work in it.
+    devices.clock(trainer.device)
+    save()
+    started = devices.clock(trainer.device)
+    for step in range(1, steps + 1):
+        trainer.step(before_update)
+        if step % every == 0:
+            save()
+    ended = devices.clock(trainer.device)
+    contender.settle()
+    # No step followed the last save, so its stall is not whole.
+    first, *later, _ = contender.own_stalls() or timed
+    return {
+        "step": (ended - started) / steps,
+        "stall": first,
+        "loop_stall": statistics.mean(later or [first]),
+        "tail": time.perf_counter() - ended,
+    }
+
+
+def _steps(settings: Settings) -> int:
+    return settings.steps or max(1, 3 // settings.every) * settings.every
+
+
+def _check(settings: Settings) -> None:
+    if _steps(settings) % settings.every:
+        raise BenchError(f"--steps must be a multiple of --every, which is {settings.every}.")
+    if unknown := [kind for kind in settings.snapshots if kind not in _SNAPSHOTS]:
+        raise BenchError(f"--snapshots: {unknown[0]} is not one of {', '.join(_SNAPSHOTS)}.")
+
+
+def _run(settings: Settings) -> Report:
     variants = [(name, snapshot) for name in settings.engines for snapshot in _snapshots(settings, name)]
-    variants += [(name, None) for name in (*settings.peers, _BASELINE)]
-    entries = [_Entry(settings, name, snapshot, size) for name, snapshot in variants]
-    with old_objects_frozen():
-        try:
-            each("warm-up", partial(_Entry.warm_up, trainer=trainer), entries)
-            for number in range(1, settings.rounds + 1):
-                measure = partial(_Entry.measure, trainer=trainer)
-                each(f"round {number} of {settings.rounds}", measure, shuffled(entries, number))
-        finally:
-            for entry in entries:
-                entry.close()
-            trainer.close()
-        if settings.memory:
-            with memory.metered() as meter:
-                each("memory", partial(_Entry.weigh, meter=meter), entries[:-1])
+    variants += [(name, None) for name in settings.peers]
+    with contextlib.closing(Trainer(settings)) as trainer:
+        entries = [_Saving(settings, name, snapshot, trainer) for name, snapshot in variants]
+        rows = run_rounds([*entries, _NoSaving(trainer, _steps(settings))], settings)
     every = "step" if settings.every == 1 else f"{settings.every} steps"
     title = (
-        f"GPT-2 at ZeRO stage {settings.stage} in bf16, {sized(size)} saved every "
+        f"GPT-2 at ZeRO stage {settings.stage} in bf16, {sized(trainer.trained_bytes)} saved every "
         f"{every}; {counted(settings.ranks, 'rank')} of {settings.tokens} tokens; "
-        f"median of {counted(settings.rounds, 'round')} of {counted(settings.steps, 'step')}"
+        f"median of {counted(settings.rounds, 'round')} of {counted(_steps(settings), 'step')}"
     )
-    return _report(title, entries, settings)
+    report = Report("train", title, _COLUMNS, rows, ("lost", "stall", "memory"))
+    _compare(report, entries, settings)
+    return report
 
 
 def _snapshots(settings: Settings, name: str) -> list[str | None]:
@@ -169,17 +182,16 @@ def _snapshots(settings: Settings, name: str) -> list[str | None]:
     return [*(settings.snapshots or (_SNAPSHOTS if engine.__module__.startswith("engines.") else ["auto"]))]
 
 
-def _report(title: str, entries: list[_Entry], settings: Settings) -> Report:
-    rows = [entry.row for entry in entries]
-    baseline, peers = rows[-1], [row for row in rows if row.kind == "peer"]
-    for row in rows[:-1] if not baseline.error else ():
+def _compare(report: Report, entries: list[_Saving], settings: Settings) -> None:
+    *rows, baseline = report.rows
+    peers = [row for row in rows if row.kind == "peer"]
+    unsaved_steps = [] if baseline.error else baseline.samples["step"]
+    for row in rows:
         # Round by round, so that the machine's drift cancels.
-        for step, unsaved in zip(row.samples.get("step", ()), baseline.samples["step"], strict=False):
+        for step, unsaved in zip(row.samples.get("step", ()), unsaved_steps, strict=False):
             row.add({"lost": (step - unsaved) * settings.every, "lost_share": step / unsaved - 1})
     for row in rows:
-        if (value := ratio(row.get("lost"), least(peers, "lost"))) is not None:
-            row.values["lost_ratio"] = value
-    report = Report("train", title, _COLUMNS, rows, ("lost", "stall", "memory"))
+        row.put("lost_ratio", ratio(row.get("lost"), least(peers, "lost")))
     blocking = least([row for row in peers if row.name != "dcp-overlap"], "stall")
     for entry in entries:
         row = entry.row
@@ -203,7 +215,6 @@ def _report(title: str, entries: list[_Entry], settings: Settings) -> Report:
     ]
     if settings.device == "cuda":
         report.notes.append("In the loop, a save that blocks also waits for the kernels queued before it.")
-    return report
 
 
 def _gpu_targets(report: Report, row: Row, blocking: float | None, every: int) -> None:
@@ -213,3 +224,14 @@ def _gpu_targets(report: Report, row: Row, blocking: float | None, every: int) -
     report.at_most(f"{row.name}: extra GPU memory", row.get("gpu_memory"), _SPARE_MEMORY, "MB")
     if every == 10:
         report.at_most(f"{row.name}: time lost with a save every 10 steps", row.get("lost_share"), 0.01, "%")
+
+
+TRAIN = Suite(
+    _run,
+    "the time that a ZeRO training loop loses to saving; on a GPU, --size follows its memory",
+    f"size steps every tokens stage snapshots cache {COMPETING}",
+    peers=("dcp-process", "dcp-thread", "dcp-overlap"),
+    gpu_defaults=lambda: sized_for_gpu() | {"every": 10, "rounds": 3},
+    check=_check,
+    disk_factor=6,
+)

@@ -1,30 +1,29 @@
-"""Time training steps in interleaved rounds, then weigh each contender in a pass of its own."""
+"""The ZeRO stages beside DDP, FSDP2 and DeepSpeed: a step's time, its traffic and its memory."""
 
 from __future__ import annotations
 
-import contextlib
-import gc
+import importlib.util
 import math
-import os
-import sys
+import statistics
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from engines.bench.contenders.data_parallel import CONTENDERS, Wrapped
-from engines.bench.harness import devices, memory
-from engines.bench.harness.job import gather, together
+from engines.bench.harness import devices
+from engines.bench.harness.job import gather, together, worst
+from engines.bench.harness.meters import Meters
 from engines.bench.harness.model import POSITIONS, Gpt, batch_shape
 from engines.bench.harness.report import Column, Report, Row, counted, ratio
-from engines.bench.harness.rounds import each, noting_failure, old_objects_frozen, shuffled
+from engines.bench.harness.rounds import Entry, run_rounds
+from engines.bench.harness.settings import BenchError, Settings
+from engines.bench.harness.suite import Suite
 from engines.bench.harness.traffic import bytes_sent
-from engines.config import ZeroConfig
+from engines.config import ZeroConfig, load_config
 
+OPTIONS = ("reduce_bucket_size", "overlap_communication", "reshard_after_forward")
+"""Any other key of `zero` changes the results or the memory formula, and so what is being compared."""
 _CPU_SEQUENCE = 64
 _WARM_UP_STEPS = 2
 _LOSS_TOLERANCE = 1e-4
@@ -38,117 +37,104 @@ _COLUMNS = [
 ]
 
 
-@dataclass(frozen=True)
-class Settings:
-    contenders: list[str]
-    device: str
-    tokens: int
-    ranks: int
-    rounds: int
-    layers: int
-    width: int
-    vocabulary: int
-    options: dict[str, Any]
-    """Keys of the `zero` section."""
-    memory: bool
+class _Steps(Entry):
+    _wrapped: Wrapped
 
-    @property
-    def batch(self) -> tuple[int, int]:
-        return batch_shape(self.tokens, _CPU_SEQUENCE if self.device == "cpu" else POSITIONS)
-
-    def model(self) -> Gpt:
-        torch.manual_seed(0)
-        return Gpt(self.layers, self.width, self.vocabulary)
-
-
-class _Entry:
     def __init__(self, name: str, settings: Settings) -> None:
         ours = name.removeprefix("zero-").isdecimal()
-        self.stage = int(name[-1]) if ours else None
-        self.row = Row(name, "engine" if ours else "peer", options=dict(settings.options) if ours else {})
-        self._settings = settings
-        self._open: list[Wrapped] = []
+        options = settings.options_of("", name) if ours else {}
+        super().__init__(Row(name, "engine" if ours else "peer", options=options))
+        self._settings, self._device = settings, settings.device
 
     def warm_up(self) -> None:
-        self._batches = torch.Generator(self._settings.device).manual_seed(dist.get_rank())
-        make = CONTENDERS[self.row.name]
-        together(
-            lambda: self._open.append(
-                make(self._settings.model().to(self._settings.device), self.row.options)
-            )
-        )
+        def start() -> None:
+            model = _model(self._settings).to(self._device)
+            self._wrapped = CONTENDERS[self.row.name](model, self.row.options)
+            # Dropped too, or each contender's model would count in the memory of those after it.
+            self.opened.callback(delattr, self, "_wrapped")
+            self.opened.callback(self._wrapped.close)
+
+        self._batches = torch.Generator(self._device).manual_seed(dist.get_rank())
+        together(start)
         for _ in range(_WARM_UP_STEPS):
-            together(lambda: self._step().item())
+            together(self._step)
 
-    def measure(self) -> None:
-        def timed() -> tuple[float, float]:
-            started = time.perf_counter()
-            loss = self._step()
-            return time.perf_counter() - started, loss.item()
-
-        gc.collect()
+    def measure(self) -> dict[str, float]:
         before = bytes_sent()
-        seconds, losses = zip(*together(timed), strict=True)
-        sent = max(gather(bytes_sent() - before))
-        self.row.add({"step": max(seconds), "loss": sum(losses) / len(losses)})
-        if self._settings.device == "cpu":  # NCCL does not send over TCP.
-            self.row.add({"sent": sent})
+        seconds, losses = zip(*together(self._step), strict=True)
+        # NCCL does not send over TCP.
+        sent = {"sent": max(gather(bytes_sent() - before))} if self._device == "cpu" else {}
+        return {"step": max(seconds), "loss": statistics.fmean(losses), **sent}
 
-    def weigh(self, meter: memory.Meter | devices.GpuMeter) -> None:
-        """By what the process really has, so that buffers which no tensor accounts for count too."""
-        before = meter.restart()
-        try:
-            self.warm_up()
-            meter.restart()
-            together(lambda: self._backward().item())
-            peak, held = meter.peak(), meter.restart()
-            together(self._open[0].update)
-            self.row.values["peak_memory"] = max(gather(max(peak, meter.peak()) - before))
-            self.row.values["held_memory"] = max(gather(held - before))
-        finally:
-            self.close()
-
-    def close(self) -> None:
-        def close() -> None:
-            while self._open:
-                self._open.pop().close()
-
-        with noting_failure(self.row):
-            together(close)
+    def weigh(self, meters: Meters) -> dict[str, float]:
+        """On a CPU, by what the process really has, so that buffers which no tensor accounts for count."""
+        key = "memory" if self._device == "cpu" else "gpu_memory"
+        before = meters.restart()[key]
+        self.warm_up()
+        meters.restart()
+        together(lambda: self._backward().item())
+        peak, held = meters.peak()[key], meters.restart()[key]
+        together(self._wrapped.update)
+        peak = max(peak, meters.peak()[key])
+        return worst(gather({"peak_memory": peak - before, "held_memory": held - before}))
 
     def _backward(self) -> torch.Tensor:
-        wrapped = self._open[0]
+        uniform = torch.rand(_batch(self._settings), generator=self._batches, device=self._device)
         # Skewed, so that there is something to learn and a wrong update shows in the loss.
-        uniform = torch.rand(self._settings.batch, generator=self._batches, device=self._settings.device)
-        loss = wrapped.forward((uniform**8 * self._settings.vocabulary).long())
-        wrapped.backward(loss)
+        loss = self._wrapped.forward((uniform**8 * self._settings.vocabulary).long())
+        self._wrapped.backward(loss)
         return loss.detach()
 
-    def _step(self) -> torch.Tensor:
+    def _step(self) -> tuple[float, float]:
+        """Its seconds and its loss."""
+        started = time.perf_counter()
         loss = self._backward()
-        self._open[0].update()
-        if self._settings.device == "cuda":
+        self._wrapped.update()
+        if self._device == "cuda":
             # On every stream: what a contender leaves running is part of its step.
             torch.cuda.synchronize()
-        return loss
+        return time.perf_counter() - started, loss.item()
 
 
-def compare_steps(settings: Settings) -> Report:
-    entries = [_Entry(name, settings) for name in settings.contenders]
-    with _stdout_to_stderr(), old_objects_frozen():
-        try:
-            each("warm-up", _Entry.warm_up, entries)
-            for number in range(1, settings.rounds + 1):
-                each(f"round {number} of {settings.rounds}", _Entry.measure, shuffled(entries, number))
-        finally:
-            for entry in entries:
-                entry.close()
-        if settings.memory and settings.device == "cuda":
-            each("memory", partial(_Entry.weigh, meter=devices.GpuMeter()), entries)
-        elif settings.memory:
-            with memory.metered() as meter:
-                each("memory", partial(_Entry.weigh, meter=meter), entries)
-    return _report(entries, settings)
+def _model(settings: Settings) -> Gpt:
+    torch.manual_seed(0)
+    return Gpt(settings.layers, settings.width, settings.vocabulary)
+
+
+def _batch(settings: Settings) -> tuple[int, int]:
+    return batch_shape(settings.tokens, _CPU_SEQUENCE if settings.device == "cpu" else POSITIONS)
+
+
+def _installed() -> list[str]:
+    has_deepspeed = importlib.util.find_spec("deepspeed") is not None
+    return [name for name in CONTENDERS if has_deepspeed or not name.startswith("deepspeed")]
+
+
+def _gpu_defaults() -> dict[str, int]:
+    sequences = max(1, devices.gpu_memory() // 10**10)
+    return {"ranks": min(2, torch.cuda.device_count()), "tokens": sequences * POSITIONS}
+
+
+def _check(settings: Settings) -> None:
+    if (chosen := settings.contenders) is not None:
+        if not chosen or not set(chosen) <= CONTENDERS.keys():
+            raise BenchError(f"--contenders takes some of {', '.join(CONTENDERS)}.")
+        if not set(chosen) <= set(_installed()):
+            raise BenchError('DeepSpeed is not installed: pip install "zero-ckpt[deepspeed]".')
+    if settings.ranks < 2 and settings.device == "cpu":
+        raise BenchError("--ranks must be 2 or more: one rank has nothing to shard.")
+    if any(name or not keys.keys() <= set(OPTIONS) for name, keys in settings.options.items()):
+        raise BenchError(f"--option takes KEY=VALUE, with one of {', '.join(OPTIONS)}.")
+    load_config(zero=dict(settings.options.get("", {})))
+
+
+def _run(settings: Settings) -> Report:
+    rows = run_rounds([_Steps(name, settings) for name in settings.contenders or _installed()], settings)
+    report = _report(rows, settings)
+    report.passed = not any(row.error and (row.kind == "engine" or settings.contenders) for row in rows)
+    if not settings.contenders and len(rows) < len(CONTENDERS):
+        report.notes.append("DeepSpeed is not installed, and so is left out.")
+    return report
 
 
 def check_losses(rows: list[Row]) -> str | None:
@@ -161,32 +147,28 @@ def check_losses(rows: list[Row]) -> str | None:
     return sound[0].name if sound[1:] else None
 
 
-def _report(entries: list[_Entry], settings: Settings) -> Report:
+def _report(rows: list[Row], settings: Settings) -> Report:
     with torch.device("meta"):
-        parameters = sum(parameter.numel() for parameter in settings.model().parameters())
-    sequences, length = settings.batch
+        parameters = sum(parameter.numel() for parameter in _model(settings).parameters())
+    sequences, length = _batch(settings)
     ranks = f"{counted(settings.ranks, 'gloo rank')} of {counted(torch.get_num_threads(), 'thread')}"
     title = (
         f"GPT-2 of {parameters / 1e6:.1f}M parameters, fp32, fused AdamW, batch {sequences} x {length}; "
         f"{ranks if settings.device == 'cpu' else counted(settings.ranks, 'NCCL rank')}; "
         f"median of {counted(settings.rounds, 'round')}"
     )
-    report = Report(
-        "zero", title, _COLUMNS, [entry.row for entry in entries], ("step", "sent", "peak_memory")
-    )
+    report = Report("zero", title, _COLUMNS, rows, ("step", "sent", "peak_memory"))
     if reference := check_losses(report.rows):
         report.notes.append(f"Every round's loss was compared with {reference}'s.")
     for stage, peer, bound in ((1, "ddp", 1.05), (2, "ddp", 1.05), (3, "fsdp2", 0.85)):
         value = ratio(report.get(f"zero-{stage}", "step"), report.get(peer, "step"))
         report.at_most(f"zero-{stage}: step / {peer}'s", value, bound)
-    bucket = ZeroConfig(**settings.options).reduce_bucket_size
-    for entry in entries:
-        row = entry.row
-        if (value := ratio(row.get("step"), report.get("ddp", "step"))) is not None:
-            row.values["step_ratio"] = value
-        if entry.stage is not None and settings.memory:
+    bucket = ZeroConfig(**settings.options.get("", {})).reduce_bucket_size
+    for row in rows:
+        row.put("step_ratio", ratio(row.get("step"), report.get("ddp", "step")))
+        if row.kind == "engine" and settings.memory:
             # Of fp32 Adam's 16 bytes a parameter: the moments, then the gradient, then the weight.
-            shared = (0, 8, 12, 16)[entry.stage]
+            shared = (0, 8, 12, 16)[int(row.name[-1])]
             formula = row.values["formula"] = parameters * (16 - shared + shared / settings.ranks)
             measure = f"{row.name}: held, within 10% and two buckets of the formula"
             report.at_most(measure, row.get("held_memory"), 1.1 * formula + 2 * bucket, "MB")
@@ -197,15 +179,11 @@ def _report(entries: list[_Entry], settings: Settings) -> Report:
     return report
 
 
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """DeepSpeed logs to stdout, where the JSON goes."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
+ZERO = Suite(
+    _run,
+    "each ZeRO stage beside DDP, FSDP2 and DeepSpeed",
+    "contenders layers width vocabulary tokens device ranks options memory",
+    defaults={"ranks": 2, "tokens": 128},
+    gpu_defaults=_gpu_defaults,
+    check=_check,
+)

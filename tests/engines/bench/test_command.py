@@ -6,6 +6,7 @@ import torch
 
 from engines.bench.command import main
 from engines.bench.contenders import peers
+from engines.bench.contenders.ours import Ours
 from engines.bench.harness import memory
 from engines.bench.harness.report import Report, Row
 from engines.builtin.fast import FastEngine
@@ -17,7 +18,9 @@ QUICK = ["--size", "2MB", "--rounds", "1"]
 
 
 @pytest.fixture
-def bench(tmp_path, capsys):
+def bench(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("engines.bench.harness.model._GPT2_LAYERS", 2)
+
     def run(*arguments, status=0):
         disk = tmp_path / "disk"
         disk.mkdir(exist_ok=True)
@@ -81,21 +84,29 @@ def test_a_load_that_fills_nothing_fails_and_gets_no_figures(bench, monkeypatch)
 def test_one_wrong_bit_or_an_earlier_save_is_caught(bench, monkeypatch):
     real, first = peers.TorchSave.load, {}
 
-    def stale(self):
-        real(self)
-        for name, tensor in self.work.targets.items():
+    def stale(self, state):
+        real(self, state)
+        for name, tensor in state.shares.items():
             tensor.copy_(first.setdefault(name, tensor.clone()))
 
-    def flipped(self):
-        for name, tensor in self.work.tensors.items():
-            self.work.targets[name].copy_(tensor)
-        self.work.targets["layer.3.weight"].view(torch.int32)[-1] ^= 1
+    def flipped(self, state, load=peers.Safetensors.load):
+        load(self, state)
+        state.shares["layer.3.weight"].view(torch.int32)[-1] ^= 1
 
     monkeypatch.setattr(peers.TorchSave, "load", stale)
     monkeypatch.setattr(peers.Safetensors, "load", flipped)
     rows = bench("--tiny", "--tensors", "5", "--engines", "none", "--no-memory", status=1)["rows"]
     assert "5 of 5" in rows["torch.save"]["error"]
     assert "1 of 5 tensors, such as layer.3.weight" in rows["safetensors"]["error"]
+
+
+def test_what_a_library_prints_stays_out_of_the_json(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(peers.TorchSave, "after_load", lambda self, state: os.write(1, b"chatter\n"))
+    flags = ["--tiny", "--tensors", "2", "--rounds", "1", "--engines", "none", "--no-memory"]
+    assert main([*flags, "--dir", str(tmp_path), "--json"]) == 0
+    printed = capfd.readouterr()
+    assert json.loads(printed.out)["mode"] == "tiny"
+    assert "chatter" in printed.err
 
 
 def test_add_ons_appear_and_their_faults_are_not_fatal(bench, monkeypatch):
@@ -150,11 +161,9 @@ def test_training_loses_time_against_a_loop_that_never_saves(bench):
 
 
 def test_a_deferred_save_of_later_values_is_caught(bench, monkeypatch):
-    from engines.bench.contenders.loop_savers import EngineSaver
-
-    save, finish = EngineSaver.save, EngineSaver.finish
-    monkeypatch.setattr(EngineSaver, "save", lambda self: None)
-    monkeypatch.setattr(EngineSaver, "finish", lambda self: (save(self), finish(self))[1])
+    write, states = Ours.write, []
+    monkeypatch.setattr(Ours, "write", lambda self, state: states.append(state))
+    monkeypatch.setattr(Ours, "settle", lambda self: (write(self, states[0]), self.wait()))
     report = bench(
         "--train",
         *QUICK,
@@ -196,6 +205,16 @@ def test_tiers_restart_from_both_places(bench):
     assert len(report["targets"]) == 2
 
 
+def test_an_object_store_is_measured_and_left_empty(bench, s3):
+    flags = ["--store", s3.url, "--endpoint", s3.options["endpoint_url"], "--option", "dcp-s3.threads=1"]
+    rows = bench(*flags, *QUICK, "--engines", "fast")["rows"]
+    assert list(rows) == ["fast", "dcp-s3"]
+    for values in (row["values"] for row in rows.values()):
+        assert values["load_least"] == values["load"] == values["load_most"]
+    assert any(request.startswith(f"PUT /{s3.name}/run/") for request in s3.requests)
+    assert s3.keys() == []
+
+
 @pytest.mark.slow
 def test_every_peer_and_engine_runs_on_two_ranks(bench):
     for mode in ([], ["--train", "--tokens", "8", "--steps", "1"]):
@@ -216,6 +235,11 @@ def test_every_peer_and_engine_runs_on_two_ranks(bench):
         (["--device", "cuda", "--ranks", "999", "--size", "2MB"], "GPU"),
         (["--train", "--steps", "3", "--every", "2"], "multiple of --every"),
         (["--option", "fast.io_thread=2"], "io_threads"),
+        (["--option", "io_threads=2"], "NAME.KEY=VALUE"),
+        (["--train", "--snapshots", "late"], "late is not one of"),
+        (["--simulate", "--worlds", "100"], "multiples of 64"),
+        (["--zero", "--dir", "."], "--dir has no effect"),
+        (["--store", "s3://bucket/prefix"], "needs --endpoint"),
         (["--option", "fats.io_threads=2"], "not in this run"),
         (["--dir", "/no/such/folder"], "--dir must be"),
         (["--json", "/no/such/folder/out.json"], "cannot be written"),

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from engines.bench import command
 from engines.bench.harness.report import Row
 from engines.bench.suites.zero_stages import check_losses
 from zero_core.bench.command import main
@@ -41,4 +42,6 @@ def test_a_contender_with_another_loss_fails():
 )
 def test_bad_input_is_refused(arguments, message, capsys):
     assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+    assert command.main(["--zero", *arguments]) == 2
     assert message in capsys.readouterr().err
