@@ -1,5 +1,6 @@
 """Edits of half-precision weights on a GPU: what steps and saves make of them, and at what cost."""
 
+from functools import partial
 from itertools import product
 
 import pytest
@@ -95,36 +96,34 @@ def test_edits_count_up_to_the_call_and_no_further(tmp_path):
     run_on_gpus(_values, 2, tmp_path)
 
 
-def _costs(root):
-    for stage in (1, 2, 3):
-        kernels = {}
-        for precision, offload in (("fp32", False), ("bf16", False), ("bf16", True)):
-            net, checkpoint = (
-                many_tensors(),
-                {"directory": root / f"{stage}{precision}{offload}", "writer": "pinned"},
-            )
-            options = {"stage": stage, "precision": precision, "cpu_offload": offload}
-            with ZeroPlugin(checkpoint=checkpoint, **options) as zero, case(options):
-                model, optimizer = zero.configure(net, torch.optim.AdamW(net.parameters(), fused=True))
-                _step(model, optimizer, 32)
-                optimizer.backward(model(torch.ones(2, 32, device="cuda")).mean())
-                with counting() as step:
-                    optimizer.step()
-                kernels[precision, offload] = step.kernels
-                assert offload or step.host_waits == 0
-                if precision == "bf16":
-                    _check_saves_and_loads(zero, model)
-        assert kernels["bf16", False] <= kernels["fp32", False] + 8
+def _costs(root, stage):
+    kernels = {}
+    for precision, offload in (("fp32", False), ("bf16", False), ("bf16", True)):
+        net, checkpoint = (
+            many_tensors(),
+            {"directory": root / f"{precision}{offload}", "writer": "pinned"},
+        )
+        options = {"stage": stage, "precision": precision, "cpu_offload": offload}
+        with ZeroPlugin(checkpoint=checkpoint, **options) as zero, case(options):
+            model, optimizer = zero.configure(net, torch.optim.AdamW(net.parameters(), fused=True))
+            _step(model, optimizer, 32)
+            optimizer.backward(model(torch.ones(2, 32, device="cuda")).mean())
+            with counting() as step:
+                optimizer.step()
+            kernels[precision, offload] = step.kernels
+            assert offload or step.host_waits == 0
+            if precision == "bf16":
+                _check_saves_and_loads(zero, model)
+    assert kernels["bf16", False] <= kernels["fp32", False] + 8
 
 
 def _check_saves_and_loads(zero, model):
-    with counting() as first:
-        zero.save(1).wait()
-    assert first.kept_device_bytes <= 0
-    for number in (2, 3):
+    # The first save has to plan, and the second finds edits.
+    for number in (1, 2):
         with counting() as counts:
-            seen = _waits_at_first_read(lambda number=number: zero.save(number).wait())
+            seen = _waits_at_first_read(partial(zero.save, number))
         assert seen <= 2, counts
+        assert counts.kept_device_bytes <= 0
         for param in model.parameters():
             param.data.add_(1)
     assert model.memory()["host_copies"] > 0
@@ -149,13 +148,14 @@ def _waits_at_first_read(save):
     seen, before = [], waits()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Snapshot, "_admit", admit)
-        save()
+        save().wait()
     return seen[0] - before
 
 
 @pytest.mark.simulation
-def test_no_wait_or_kernel_is_spent_on_each_parameter(tmp_path):
-    run_on_gpus(_costs, 2, tmp_path)
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_no_wait_or_kernel_is_spent_on_each_parameter(tmp_path, stage):
+    run_on_gpus(_costs, 2, tmp_path, stage)
 
 
 def _peak(root):
