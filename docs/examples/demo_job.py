@@ -28,9 +28,12 @@ class Model(nn.Module):
     def forward(self, text: torch.Tensor) -> torch.Tensor:
         mask = nn.Transformer.generate_square_subsequent_mask(LENGTH, device=text.device)
         hidden = self.body(self.tokens(text[:, :-1]) + self.positions, mask, is_causal=True)
-        return nn.functional.cross_entropy(self.head(hidden).transpose(1, 2), text[:, 1:])
+        return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), text[:, 1:].flatten())
 
 
+# Some GPU kernels add in another order each time, and then no two runs agree bit for bit.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+torch.use_deterministic_algorithms(True)
 torch.manual_seed(0)
 text = torch.tensor(list("".join(pydoc_data.topics.topics.values()).encode()))
 dataset = text.unfold(0, LENGTH + 1, LENGTH)
