@@ -35,7 +35,7 @@ ENGINES = ["torch", "fast", "pinned", "decoupled", "nebula", "datastates"]
 # Only the library makes these, so their constructors are not public.
 RECEIVED = {
     *("Checkpoint", "LoadContext", "LoadResult", "SaveContext", "SaveHandle", "Stored"),
-    *("ExportHandle", "ExportResult", "ImportResult"),
+    *("Export", "ExportHandle", "ExportOptions", "ExportResult", "ImportResult"),
     *("Commit", "Replica", "Sink", "SinkStream", "Snapshot", "SnapshotFile", "Ticket", "Transaction"),
     *("Loader", "ZeroModel", "ZeroOptimizer"),
     "PendingRead",
