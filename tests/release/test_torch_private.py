@@ -33,7 +33,6 @@ OF_OTHER_LIBRARIES = {
 }
 # These subclass other trainers, whose private methods they check themselves.
 HOSTS = ROOT / "engines" / "hosts"
-NOT_SEARCHED = [ROOT / "zero_core"]
 
 
 def is_private(name):
@@ -110,7 +109,7 @@ def test_no_other_source_uses_a_private_name_of_torch(package):
     found = [
         f"{path.relative_to(ROOT)}:{line}: {name}"
         for path, tree in trees.items()
-        if path.is_relative_to(package) and not any(map(path.is_relative_to, NOT_SEARCHED))
+        if path.is_relative_to(package)
         for line, name in private_uses(tree, ours=ours, torchs=torchs, any_unknown=HOSTS not in path.parents)
     ]
     assert trees and not found, "Move these to torch_private.py:\n" + "\n".join(sorted(found))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 
 import torch
@@ -33,7 +32,7 @@ def name(device: str) -> str:
 
 def simulated(device: str) -> bool:
     """The tests' simulated GPU says so in its name."""
-    return re.search("simulated|pretend", name(device), re.IGNORECASE) is not None
+    return name(device).startswith("Simulated")
 
 
 def gpu_memory() -> int:

@@ -30,8 +30,9 @@ def launch(function: Callable[[Settings], T], settings: Settings) -> T:
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     # DCP's writer process makes a group of its own, by default on the machine's public address.
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    for_deepspeed = {"DS_ACCELERATOR": device, "LOCAL_RANK": "0"}  # Each of several ranks sets its own.
     # DeepSpeed, and the gloo of some releases, log to stdout, where the JSON goes.
-    with mock.patch.dict(os.environ, loopback, DS_ACCELERATOR=device), redirected(1, to=2):
+    with mock.patch.dict(os.environ, loopback | for_deepspeed), redirected(1, to=2):
         if ranks > 1:
             try:
                 result: T = run_ranks(_rank, ranks, function, settings, timeout=_DAY, backend=backend)[0]

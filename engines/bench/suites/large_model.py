@@ -44,7 +44,7 @@ class Layout:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(shape) for _, shape, _ in Layout(1, self.layers, False)._weights(0, False))
+        return sum(math.prod(shape) for _, shape, _ in Layout(1, self.layers, False).weights(0, False))
 
     def place(self, rank: int) -> int:
         """Among the ranks of its pipeline stage."""
@@ -77,7 +77,7 @@ class Layout:
         shards, shard = self.world, rank
         if self.hybrid:
             shards, (shard, column) = self.world // GROUP, divmod(self.place(rank), _TENSOR_RANKS)
-        for name, shape, cut in self._weights(rank, sample):
+        for name, shape, cut in self.weights(rank, sample):
             box, sizes = None, shape
             if self.hybrid:
                 sizes = tuple(size // _TENSOR_RANKS if dim == cut else size for dim, size in enumerate(shape))
@@ -86,7 +86,7 @@ class Layout:
             first, last = (min(sizes[0], rows * index) for index in (shard, shard + 1))
             yield name, shape, box, first * row, (last - first) * row
 
-    def _weights(self, rank: int, sample: bool) -> Iterator[tuple[str, Shape, int]]:
+    def weights(self, rank: int, sample: bool) -> Iterator[tuple[str, Shape, int]]:
         stages = _STAGES if self.hybrid else 1
         stage = rank * stages // self.world
         layers = range(stage * self.layers // stages, (stage + 1) * self.layers // stages)
