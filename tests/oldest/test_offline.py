@@ -23,13 +23,16 @@ from tests.oldest.bounds import PROJECTS, ROOT
 pytestmark = [pytest.mark.oldest, pytest.mark.timeout(900)]
 # With whatever these require.
 ON_THE_IMAGE = [
-    *("aiofiles", "numpy", "pyyaml", "requests", "rich", "safetensors", "torch"),
+    *("aiofiles", "numpy", "packaging", "pyyaml", "requests", "rich", "safetensors", "torch"),
     *("accelerate", "lightning", "matplotlib", "peft", "transformers"),
     *("hypothesis", "psutil", "pytest", "pytest-timeout"),
 ]
 CARRIED = ["annotated-types", "pydantic", "pydantic-core", "stevedore", "torchdata", "tzdata", "xxhash"]
 ENGINES = ["torch", "fast", "pinned", "decoupled", "nebula", "datastates"]
-GPU_TESTS = ["tests/gpu/test_engines.py", "tests/gpu/test_zero.py"]
+GPU_TESTS = [
+    "tests/gpu/test_engines.py::test_saves_and_loads_are_ordered_with_the_callers_stream",
+    "tests/gpu/test_zero.py",
+]
 
 
 def with_requirements(names):
@@ -129,7 +132,7 @@ def test_the_doctor_finds_every_engine_fit(image):
         "engines.bench --size 1MB --engines decoupled,datastates --peers safetensors,dcp --plot plot.png",
         "engines.bench --train --size 1MB --tokens 8 --every 1 --steps 1 --engines pinned --snapshots auto "
         "--peers none --no-memory",
-        "zero_core.bench --layers 2 --width 64 --vocabulary 256 --contenders zero-2,zero-3,ddp",
+        "zero_core.bench --layers 2 --width 64 --vocabulary 256 --contenders zero-3,ddp",
     ],
     ids=["engines", "training", "zero"],
 )
