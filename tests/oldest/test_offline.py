@@ -27,7 +27,7 @@ ON_THE_IMAGE = [
     *("accelerate", "lightning", "matplotlib", "peft", "transformers"),
     *("hypothesis", "psutil", "pytest", "pytest-timeout"),
 ]
-CARRIED = ["annotated-types", "pydantic", "pydantic-core", "stevedore", "torchdata", "tzdata", "xxhash"]
+CARRIED = ["annotated-types", "pydantic", "pydantic-core", "stevedore", "torchdata", "xxhash"]
 ENGINES = ["torch", "fast", "pinned", "decoupled", "nebula", "datastates"]
 GPU_TESTS = [
     "tests/gpu/test_engines.py::test_saves_and_loads_are_ordered_with_the_callers_stream",
