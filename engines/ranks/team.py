@@ -15,7 +15,7 @@ import json
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from types import NoneType
-from typing import Any, NamedTuple, Self, TypeVar, cast, get_args, get_type_hints
+from typing import NamedTuple, Self, TypeVar, cast
 
 import torch.distributed as dist
 from pydantic import TypeAdapter
@@ -156,20 +156,7 @@ def distinct(values: Sequence[T]) -> tuple[list[T], list[int]]:
     return list(objects.values()), [indices[id(value)] for value in values]
 
 
-@functools.cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    _resolve_annotations(kind)
-    return TypeAdapter(kind)
-
-
-def _resolve_annotations(kind: Any) -> None:
-    """pydantic 2.9 does not look up the names in a named tuple's annotations in that tuple's module."""
-    parts = list(get_args(kind))
-    if isinstance(kind, type) and hasattr(kind, "_fields"):
-        kind.__annotations__ = get_type_hints(kind, include_extras=True)
-        parts += kind.__annotations__.values()
-    for part in parts:
-        _resolve_annotations(part)
+_adapter = functools.cache(TypeAdapter)
 
 
 def _decode(message: bytes, kind: type[T]) -> T:
