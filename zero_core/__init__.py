@@ -1,6 +1,6 @@
 """ZeRO stages 0 to 3 for an ordinary training loop, with checkpoints that resume on any number of ranks."""
 
-import engines  # noqa: F401  (first, since it refuses an unsupported system)
+import engines.sharding_api  # noqa: F401  (first, since it refuses an unsupported system)
 from zero_core.errors import ZeroError, ZeroWarning
 from zero_core.interface import Plugin, Support
 from zero_core.model import ZeroModel

@@ -6,7 +6,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from engines.config import ZeroConfig
+from torch.optim import Optimizer
+
+from engines.sharding_api import ZeroConfig
 from zero_core.errors import ZeroWarning
 from zero_core.optimizer import ZeroOptimizer
 from zero_core.torch_private import has_scheduler
@@ -32,11 +34,12 @@ def warn_of_idle_keys(config: ZeroConfig) -> None:
             warnings.warn(f"{', '.join(idle)}: no effect without {need}.", ZeroWarning, stacklevel=3)
 
 
-def warn_of_unsaved_scheduler(state: Mapping[str, Any]) -> None:
+def warn_of_unsaved_scheduler(state: Mapping[str, Any], wrapped: Mapping[ZeroOptimizer, Optimizer]) -> None:
+    """`wrapped` has the user's own optimizer behind each that `configure` returned."""
     if any("sched" in str(key).lower() or hasattr(value, "last_epoch") for key, value in state.items()):
         return
     wrappers = [value for value in state.values() if isinstance(value, ZeroOptimizer)]
-    if any(has_scheduler(o) for each in wrappers for o in (each, each._inner.optimizer)):
+    if any(has_scheduler(o) for each in wrappers for o in (each, wrapped.get(each, each))):
         warnings.warn(
             "the optimizer has a scheduler that is not being saved, so a resume would start its schedule "
             'again. Give it to configure(), or pass {"scheduler": scheduler} to save() and resume().',

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from torch import nn
 
 if TYPE_CHECKING:
-    from engines import Checkpointer
+    from engines.sharding_api import Checkpointer
 
 
 class Support(NamedTuple):

@@ -15,8 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from engines.format.regions import Box
-from engines.state import optimizers
+from engines.sharding_api import Box, Member
 from zero_core.topology import Topology
 
 
@@ -61,7 +60,7 @@ class Layout:
     """Under a pipeline, each key of the whole state dict, with the first key that has the same value."""
     trained: dict[str, bool] = field(default_factory=dict)
     """Under a pipeline, whether each parameter of the whole model has ever been trained."""
-    groups: dict[torch.optim.Optimizer, list[list[optimizers.Slot]]] = field(default_factory=dict)
+    groups: dict[torch.optim.Optimizer, list[list[Member]]] = field(default_factory=dict)
     """Under a pipeline, each optimizer's groups as they were before the split."""
 
     def room_for(self, param: nn.Parameter) -> int:

@@ -44,7 +44,7 @@ class Adapters:
             import peft
         except ImportError as error:
             raise ZeroError("enable_lora() needs PEFT: pip install 'zero-ckpt[lora]'") from error
-        from engines.convert.formats.peft import is_saved_module
+        from engines.sharding_api import is_saved_module
 
         if isinstance(model, peft.PeftModel):
             raise ZeroError("this model has adapters already. Give it straight to configure().")

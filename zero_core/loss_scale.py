@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from engines.config import ZeroConfig
+from engines.sharding_api import ZeroConfig
 from zero_core.errors import ZeroError, ZeroWarning
 
 _log = logging.getLogger("zero_core")

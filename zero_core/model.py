@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import nn
 
-from engines.config import CheckpointConfig
+from engines.sharding_api import CheckpointConfig
 from zero_core import memory, precision
 from zero_core.errors import ZeroError
 from zero_core.gradients import Gradients
@@ -21,8 +21,7 @@ from zero_core.sharding.base import Sharding
 from zero_core.torch_private import is_compiled
 
 if TYPE_CHECKING:
-    from engines import LoadContext, SaveContext
-    from engines.convert.live import ExportHandle
+    from engines.sharding_api import ExportHandle, LoadContext, SaveContext
 
 
 class ZeroModel(nn.Module):
@@ -98,7 +97,7 @@ class ZeroModel(nn.Module):
 
     def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> ExportHandle:
         """Write a Hugging Face or PEFT folder through the configured engine. Collective."""
-        from engines.convert import save_pretrained
+        from engines.sharding_api import save_pretrained
 
         return save_pretrained(self._checkpoint, self, folder, **options)
 

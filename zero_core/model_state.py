@@ -7,29 +7,39 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from engines.state import modules
-from engines.state.sharded import Piece, Sharded, Spread, is_dtensor
-from engines.state.stored import Stored
-from engines.state.survey import changes_only_in_step
+from engines.sharding_api import (
+    LoadContext,
+    Piece,
+    SaveContext,
+    Sharded,
+    Spread,
+    Stored,
+    as_tensor,
+    changes_only_in_step,
+    describe_module,
+    is_dense,
+    is_dtensor,
+    model_configs,
+    plain_key,
+    renormalises,
+    restore_module,
+)
 from zero_core import collectives, precision
 from zero_core.errors import ZeroError
 from zero_core.layout import join_stages
 from zero_core.sharding.base import Sharding, have_nan
 from zero_core.sharding.edits import merged_on_host
 from zero_core.sharding.slot import Slot
-from zero_core.torch_private import copy_versions, set_versions
-
-if TYPE_CHECKING:
-    from engines import LoadContext, SaveContext
+from zero_core.torch_private import copy_versions
 
 
 def plain_names(module: nn.Module) -> dict[nn.Parameter, str]:
-    return {param: modules.plain_key(module, name) for name, param in module.named_parameters()}
+    return {param: plain_key(module, name) for name, param in module.named_parameters()}
 
 
 def sharded(slot: Slot, part: torch.Tensor, **options: Any) -> Sharded:
@@ -57,36 +67,33 @@ class ModelState:
         # A model with nothing to train, such as a moving average, changes in ways that we cannot see.
         trained = sharding.layout.trained | {slot.name: slot.trained for slot in sharding.slots}
         trains = any(trained.values())
-        context.notes.update(modules.describe(self._module))
+        context.notes.update(model_configs(self._module))
         context.notes["untrained"] = [name for name, is_trained in trained.items() if not is_trained]
         weights = self._weights(context, trains)
         quantized = self._quantized_prefixes()
-        state = Spread()
-        for key, (_, value) in entries.items():
-            if (owner := sharding.slot_of(value)) is not None:
-                value = weights[owner]
-            elif _is_dense(value):
-                frozen = trains and key.startswith(quantized)
-                value = Sharded.of(_bare(value), first_holder=True, frozen=frozen)
-            state[key] = value
-        return state
+        pieces = {
+            key: weights[own] for key, (_, value) in entries.items() if (own := sharding.slot_of(value))
+        }
+        return describe_module(
+            {key: value for key, (_, value) in entries.items()},
+            lambda key, _: {"first_holder": True, "frozen": trains and key.startswith(quantized)},
+            pieces,
+        )
 
     def restore(self, saved: Any, context: LoadContext) -> None:
-        if not isinstance(saved, dict):
-            context.mismatch(f"a model here, but {type(saved).__name__} in the checkpoint")
-            return
         sharding, entries = self._sharding, self._entries()
         sharding.fence.wait()
         slots = {key: slot for key, (_, value) in entries.items() if (slot := sharding.slot_of(value))}
+        found = saved if isinstance(saved, dict) else {}
         stored = {
-            slot: saved[key] for key, slot in reversed(slots.items()) if isinstance(saved.get(key), Stored)
+            slot: found[key] for key, slot in reversed(slots.items()) if isinstance(found.get(key), Stored)
         }
         loaded = [
             slot
             for slot in sharding.slots
             if slot in stored and stored[slot].omitted is None and stored[slot].shape == slot.whole_shape
         ]
-        trained = self._trained_before(loaded, saved, context)
+        trained = self._trained_before(loaded, found, context)
         # A layer that an earlier run trained gets its master back, even if it is frozen now.
         masters = {
             slot: master
@@ -98,13 +105,8 @@ class ModelState:
         targets = {}
         for slot in sharding.slots:
             compared = slot in stored and stored[slot].omitted and stored[slot].dtype == slot.weight.dtype
-            targets[slot] = sharded(slot, slot.weight if compared else masters.get(slot, slot.values))
-        live = {
-            key: targets[slots[key]] if key in slots else _bare(value) if _is_dense(value) else None
-            for key, (_, value) in entries.items()
-        }
-        filled = context.fill_keys(live, saved)
-        others = {entries[key][0]: value for key, value in filled.items() if key not in slots}
+            part = slot.weight if compared else masters.get(slot, slot.values)
+            targets[slot] = sharded(slot, part, identity=slot)
 
         def apply() -> None:
             for slot in trained:
@@ -116,11 +118,10 @@ class ModelState:
                 slot.set_master(master)
             sharding.publish(loaded)
             sharding.wait_for_weights()
-            # Buffers are in place by now. This serves modules with hooks or extra state.
-            if others:
-                self._module.load_state_dict(self._with_versions(others), strict=False)
 
         context.after(apply)
+        pieces = {key: targets[slot] for key, slot in slots.items()}
+        restore_module(self._module, self._module.state_dict(keep_vars=True), saved, context, pieces)
 
     @torch.no_grad()
     def gather(self) -> dict[str, Any]:
@@ -131,8 +132,8 @@ class ModelState:
         for key, (_, value) in entries.items():
             if (slot := sharding.slot_of(value)) is not None:
                 state[key] = whole[slot]
-            elif _is_dense(value):
-                copies.append(_bare(value).detach().to("cpu", copy=True))
+            elif is_dense(value):
+                copies.append(as_tensor(value).detach().to("cpu", copy=True))
                 state[key] = copies[-1]
             else:
                 state[key] = precision.to_host(value)
@@ -173,20 +174,15 @@ class ModelState:
         """By plain key: the module's own key, and the live value."""
         self._sharding.ready()
         state = self._module.state_dict(keep_vars=True)
-        entries = {modules.plain_key(self._module, key): (key, value) for key, value in state.items()}
+        entries = {plain_key(self._module, key): (key, value) for key, value in state.items()}
         return self._sharding.layout.with_aliases(entries)
-
-    def _with_versions(self, state: dict[str, Any]) -> dict[str, Any]:
-        versioned = OrderedDict(state)
-        set_versions(versioned, self._module)
-        return versioned
 
     def _quantized_prefixes(self) -> tuple[str, ...]:
         """The keys of quantized weights, and of the scales that come with them, begin with one of these."""
         prefixes: list[str] = []
         for name, param in self._module.named_parameters():
             if self._sharding.slot_of(param) is None and type(param) is not nn.Parameter:
-                prefixes.append(modules.plain_key(self._module, name).rpartition(".")[0] + ".")
+                prefixes.append(plain_key(self._module, name).rpartition(".")[0] + ".")
         return tuple(prefixes)
 
     def _trained_before(self, loaded: list[Slot], saved: dict[str, Any], context: LoadContext) -> list[Slot]:
@@ -220,21 +216,9 @@ class ModelState:
 
     def _renormalised(self) -> set[Slot | None]:
         return {
-            self._sharding.slot_of(layer.weight)
-            for layer in self._module.modules()
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
+            self._sharding.slot_of(layer.weight) for layer in self._module.modules() if renormalises(layer)
         }
 
 
 def _best_values(slot: Slot) -> torch.Tensor:
     return slot.weight if slot.master is None else merged_on_host(slot.master.cpu(), slot.weight.cpu())
-
-
-def _is_dense(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_quantized
-
-
-def _bare(tensor: torch.Tensor) -> torch.Tensor:
-    """Subclasses such as bitsandbytes' parameters redefine what copies rely on."""
-    plain = type(tensor) in (torch.Tensor, nn.Parameter) or is_dtensor(tensor)
-    return tensor if plain else tensor.as_subclass(torch.Tensor)

@@ -21,7 +21,7 @@ from zero_core.sharding.slot import Slot
 from zero_core.torch_private import mark_stepped, optimizer_hooks, support_hooks
 
 if TYPE_CHECKING:
-    from engines import LoadContext, SaveContext
+    from engines.sharding_api import LoadContext, SaveContext
 
 
 class ZeroOptimizer(torch.optim.Optimizer):

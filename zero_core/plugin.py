@@ -16,8 +16,15 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-import engines
-from engines.config import CheckpointConfig, Config, ConfigSource, load_config
+from engines.sharding_api import (
+    CheckpointConfig,
+    Checkpointer,
+    Config,
+    ConfigSource,
+    RngState,
+    SaveHandle,
+    load_config,
+)
 from zero_core import advice, lora, memory, precision, topology, wrapping
 from zero_core.errors import ZeroError, ZeroWarning
 from zero_core.gradients import Gradients
@@ -27,10 +34,10 @@ from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
 from zero_core.model import ZeroModel
 from zero_core.optimizer import ZeroOptimizer
+from zero_core.sharding.base import Sharding
 from zero_core.sharding.cuts import cut_for
 
 if TYPE_CHECKING:
-    from engines import Checkpointer, SaveHandle
     from zero_core.data.loader import Loader
     from zero_core.hybrid.schedule import Pipeline
 
@@ -62,7 +69,8 @@ class ZeroPlugin(Plugin):
         self._loss_scale = LossScale(settings, log) if settings.precision == "fp16" else None
         self._on_commit = on_commit
         self._checkpointer: Checkpointer | None = None
-        self._models: list[ZeroModel] = []
+        self._optimizers: dict[ZeroOptimizer, torch.optim.Optimizer] = {}
+        self._models: dict[ZeroModel, Sharding] = {}
         self._pipelines: dict[ZeroModel, Pipeline] = {}
         self._adapters = lora.Adapters()
         self._state: dict[str, Any] = {}
@@ -182,7 +190,9 @@ class ZeroPlugin(Plugin):
         wrapped = [
             ZeroOptimizer(each, sharding, gradients, cut) for each, cut in zip(optimizers, cuts, strict=True)
         ]
-        self._models.append(zero_model := ZeroModel(sharding, gradients, self.config.checkpoint))
+        self._optimizers.update(zip(wrapped, optimizers, strict=True))
+        zero_model = ZeroModel(sharding, gradients, self.config.checkpoint)
+        self._models[zero_model] = sharding
         if stage is not None:
             from zero_core.hybrid.schedule import Pipeline
 
@@ -219,7 +229,7 @@ class ZeroPlugin(Plugin):
         losses = [partial(batches.loss_of, model, micro, loss_fn) for micro in micros]
         if model in self._pipelines:
             return self._pipelines[model].step(micros, losses)
-        return batches.accumulate(losses, model._sharding)
+        return batches.accumulate(losses, self._models[model])
 
     def prepare_dataloader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
         """A loader that `resume` puts back at the very next sample, on any number of ranks.
@@ -319,14 +329,14 @@ class ZeroPlugin(Plugin):
             if self._checkpointer is not None:
                 self._checkpointer.__exit__(kind, error, trace)
             if error is None:
-                for model in self._models:
-                    model._sharding.wait_for_weights()
+                for sharding in self._models.values():
+                    sharding.wait_for_weights()
         finally:
             topology.leave(self)
 
     def _open_checkpointer(self) -> Checkpointer:
         self._check_open()
-        self._checkpointer = engines.Checkpointer.from_config(self.config, on_commit=self._on_commit)
+        self._checkpointer = Checkpointer.from_config(self.config, on_commit=self._on_commit)
         return self._checkpointer
 
     def _warn_if_late(self, call: str, outcome: str) -> None:
@@ -342,7 +352,7 @@ class ZeroPlugin(Plugin):
         self._check_open()
         tp_size = self._topology.tp_size
         # Tensor-parallel peers must go on drawing the same numbers.
-        rng = engines.RngState(stream=self.rank // tp_size, layout=f"tp={tp_size}" if tp_size > 1 else "")
+        rng = RngState(stream=self.rank // tp_size, layout=f"tp={tp_size}" if tp_size > 1 else "")
         state = self._state | {"rng": rng}
         if self._loss_scale is not None:
             state["loss_scale"] = self._loss_scale
@@ -352,7 +362,7 @@ class ZeroPlugin(Plugin):
             raise ZeroError(
                 f"extra has the key {taken[0]!r}, which the plugin saves itself. Use another name."
             )
-        advice.warn_of_unsaved_scheduler(state := state | dict(extra or {}))
+        advice.warn_of_unsaved_scheduler(state := state | dict(extra or {}), self._optimizers)
         return state
 
     def _check_open(self) -> None:

@@ -47,7 +47,7 @@ NAMES = {
     "torch.distributed:ProcessGroup": "_get_backend",
     "torch._C._distributed_c10d:Backend.Options": "_timeout",
     "torch.nn:Module": "_buffers _compiled_call_impl _metadata _modules _non_persistent_buffers_set "
-    "_parameters _version "
+    "_parameters "
     # ZeroModel overrides these two.
     "_apply _load_from_state_dict",
     "torch.nn.modules.batchnorm": "_NormBase",
@@ -225,12 +225,6 @@ def copy_versions(source: Mapping[str, Any], target: Mapping[str, Any]) -> None:
     """Hand the modules' version numbers from one state dict to another, an OrderedDict."""
     if hasattr(source, "_metadata"):
         vars(target)["_metadata"] = source._metadata
-
-
-def set_versions(state: Mapping[str, Any], model: nn.Module) -> None:
-    """Mark an OrderedDict as a state dict of today's version of each module."""
-    modules = model.named_modules(remove_duplicate=False)
-    vars(state)["_metadata"] = {name: {"version": module._version} for name, module in modules}
 
 
 def support_hooks(optimizer: torch.optim.Optimizer) -> None:

@@ -11,8 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from engines.config import ZeroConfig
-from engines.state.sharded import is_dtensor
+from engines.sharding_api import ZeroConfig, is_dtensor
 from zero_core import collectives, precision, torch_private
 from zero_core.errors import ZeroError
 from zero_core.inner import Inner

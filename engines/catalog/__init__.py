@@ -1,0 +1,1 @@
+"""What a checkpoint directory holds: its listing, its lease, retention and leftover files."""

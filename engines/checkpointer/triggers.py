@@ -39,7 +39,7 @@ class _Handler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         for triggers in tuple(_listening):
-            triggers._signalled = True
+            triggers.signalled = True
         if callable(self.earlier):
             self.earlier(number, frame)
         elif not _listening:  # A forked child, or a dropped Checkpointer: as easy to stop as it was.
@@ -53,7 +53,7 @@ def _shield_loader_worker(triggers: Triggers) -> None:
     So a forked data-loader worker heeds SIGTERM only from its rank, which is how a loader stops it.
     """
     target = getattr(multiprocessing.current_process(), "_target", None)
-    if triggers._closed or getattr(target, "__name__", "") != "_worker_loop" or sys.platform != "linux":
+    if triggers.closed or getattr(target, "__name__", "") != "_worker_loop" or sys.platform != "linux":
         return
     parent = os.getppid()
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
@@ -70,7 +70,7 @@ class Triggers:
     def __init__(self, config: CheckpointConfig) -> None:
         self._config = config
         self._saved_at = time.monotonic()
-        self._signalled = self._closed = False
+        self.signalled = self.closed = False
         if config.save_on_signal:
             if threading.current_thread() is not threading.main_thread():
                 raise ConfigError("checkpoint.save_on_signal needs a Checkpointer made on the main thread.")
@@ -92,17 +92,17 @@ class Triggers:
             elapsed = time.monotonic() - self._saved_at
             late = config.every_seconds is not None and elapsed >= config.every_seconds
             signalled, late = team().agree(
-                f"maybe_save(step={step})", _Due(self._signalled, late), _decide, _Due
+                f"maybe_save(step={step})", _Due(self.signalled, late), _decide, _Due
             )
         return signalled or late or bool(config.every_steps and step % config.every_steps == 0), signalled
 
     def saved(self, *, for_signal: bool = False) -> None:
         self._saved_at = time.monotonic()
         if for_signal:
-            self._signalled = False
+            self.signalled = False
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         _listening.discard(self)
         if not _listening and threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:

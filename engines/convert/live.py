@@ -35,9 +35,11 @@ from engines.runtime import exit
 from engines.runtime.outcome import Outcome
 from engines.saving.handle import SaveHandle
 from engines.state import modules
+from engines.state.model_configs import model_configs
+from engines.state.parameter_index import ParameterIndex
 from engines.state.protocol import SaveContext
 from engines.state.sharded import Sharded, Spread
-from engines.state.survey import Survey
+from engines.state.wrappers import plain_key, unwrap
 
 _PATIENCE_SECONDS = 10.0
 _SETTINGS = ("writer", "fallback", "snapshot", "timeout", "data_parallel")
@@ -100,7 +102,7 @@ class _Weights:
     """The part of a model that its folder holds, so that an adapter's base model is never copied."""
 
     def __init__(self, model: Any) -> None:
-        self._model = modules.unwrap(model) if isinstance(model, nn.Module) else model
+        self._model = unwrap(model) if isinstance(model, nn.Module) else model
         self.format = "peft" if isinstance(getattr(self._model, "peft_config", None), dict) else "hf"
 
     def checkpoint_state(self, context: SaveContext) -> Any:
@@ -108,8 +110,8 @@ class _Weights:
         if hasattr(type(model), "checkpoint_state"):
             state = model.checkpoint_state(context)
         elif isinstance(model, nn.Module):
-            context.notes.update(modules.describe(model))
-            state = modules.module_state(model, Survey({"model": model}))
+            context.notes.update(model_configs(model))
+            state = modules.module_state(model, ParameterIndex({"model": model}))
         else:
             raise ConfigError(f"save_pretrained needs a module, not a {type(model).__name__}.")
         if self.format == "hf":
@@ -117,7 +119,7 @@ class _Weights:
         # ZeRO remembers the weights that were trained and then frozen. With nothing to train, none is marked.
         frozen = {key: value.frozen for key, value in state.items() if isinstance(value, Sharded)}
         marked = any(frozen.values())
-        weights = {modules.plain_key(model, name): weight for name, weight in model.named_parameters()}
+        weights = {plain_key(model, name): weight for name, weight in model.named_parameters()}
         trained = [
             key
             for key, weight in weights.items()

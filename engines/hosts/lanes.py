@@ -16,8 +16,7 @@ from engines.config import CheckpointConfig, load_config
 from engines.errors import ConfigError, SaveFailed
 from engines.format.documents import MAX_DEPTH
 from engines.saving.handle import SaveHandle
-from engines.state.capture import is_stateful
-from engines.state.codecs import codec_for
+from engines.state.codecs import codec_for, is_stateful
 from engines.state.paths import child_name
 from engines.storage.location import Location
 from engines.storage.resolve import resolve

@@ -23,8 +23,8 @@ from engines.hosts.lanes import checked_config
 from engines.loading.recovery import settled
 from engines.ranks.team import team_of
 from engines.saving.handle import SaveHandle
-from engines.state.modules import unwrap
 from engines.state.rng import RngState
+from engines.state.wrappers import unwrap
 from engines.storage.resolve import resolve
 
 with needs("transformers", "hf"):

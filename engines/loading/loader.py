@@ -23,11 +23,12 @@ from engines.reader.shared_reads import LOADING
 from engines.reader.source import Source
 from engines.reader.transfer import ReadOptions
 from engines.saving.frozen import check_unchanged
+from engines.state.parameter_index import ParameterIndex
 from engines.state.paths import child_name
-from engines.state.restore import ELSEWHERE, LoadContext, LoadPlan
+from engines.state.restore import ELSEWHERE, LoadPlan
 from engines.state.sharded import PerRank
 from engines.state.stored import top_level
-from engines.state.survey import Survey
+from engines.state.torch_objects import TorchLoadContext
 
 _LISTED = 20
 
@@ -134,8 +135,8 @@ class Loader:
     def match(self, session: Session) -> Match:
         source, saved, team = session.source, self._decode(session), self.team
         plan, summary = LoadPlan(source.manifest.notes), source.summary
-        root = LoadContext(
-            plan, Survey(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
+        root = TorchLoadContext(
+            plan, ParameterIndex(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
         )
         replaced, excused = {}, []
         for key, live in self.state.items():

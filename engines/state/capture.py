@@ -13,12 +13,14 @@ from torch.optim import Optimizer
 from engines.errors import CheckpointError, SaveFailed, StateMismatch
 from engines.format.documents import MAX_DEPTH, MAX_DIMENSIONS, dump
 from engines.state import modules, optimizers
-from engines.state.codecs import Codec, codec_for
+from engines.state.codecs import Codec, codec_for, is_stateful
+from engines.state.model_configs import model_configs
+from engines.state.parameter_index import ParameterIndex
 from engines.state.paths import child_name
 from engines.state.protocol import SaveContext
 from engines.state.sharded import Computed, PerRank, Sharded, Spread, is_dtensor
-from engines.state.survey import Survey
 from engines.state.tensors import DTYPE_NAMES, NO_MEMORY, UNINITIALISED, lacks_memory
+from engines.state.wrappers import unwrap
 
 Leaf = Sharded | Computed
 Check = Callable[[Callable[[], None]], None]
@@ -46,7 +48,7 @@ class Capture:
         self.snapshot = snapshot
 
         self._rank = rank
-        self._survey = Survey(state, lazy=snapshot == "lazy")
+        self._index = ParameterIndex(state, lazy=snapshot == "lazy")
         self._spread_nodes: dict[str, dict[str, Any]] = {}
         self._ties: dict[Hashable, str] = {}
         self._leaves, self._scope, self._in_codec = self.tensors, "", False
@@ -176,20 +178,20 @@ class Capture:
 
     def _state_of(self, value: Any, name: str) -> Any:
         notes = self.notes.setdefault(name.partition("/")[0], {})
-        context = SaveContext(self.snapshot, self._survey, notes, self.before_copy)
-        inner: Any = modules.unwrap(value) if isinstance(value, nn.Module) else value
+        context = SaveContext(self.snapshot, self._index, notes, self.before_copy)
+        inner: Any = unwrap(value) if isinstance(value, nn.Module) else value
         if hasattr(type(inner), "checkpoint_state"):
             state = inner.checkpoint_state(context)
         elif isinstance(value, nn.Module):
-            notes.update(modules.describe(value))
+            notes.update(model_configs(value))
             try:
-                state = modules.module_state(value, self._survey)
+                state = modules.module_state(value, self._index)
             except StateMismatch as error:
                 raise _refusal(name, str(error)) from None
         elif isinstance(value, Optimizer):
             if reason := optimizers.unsupported(value):
                 raise _refusal(name, reason)
-            state = optimizers.optimizer_state(value, self._survey, context)
+            state = optimizers.optimizer_state(value, context, self._index.fence_of(value))
         elif is_stateful(value):
             state = value.state_dict()
         elif nn.parameter.is_lazy(value):
@@ -206,11 +208,6 @@ class Capture:
         except (TypeError, ValueError) as error:
             raise _refusal(name, f"its notes are not JSON ({error})") from None
         return state
-
-
-def is_stateful(value: object) -> bool:
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
-    return not isinstance(value, type) and all(map(callable, methods))
 
 
 def _mapping(items: list[tuple[Any, Any]]) -> dict[str, Any]:

@@ -53,6 +53,11 @@ def register_codec(
     _by_type[cls] = _by_name[name] = Codec(name, encode, decode)
 
 
+def is_stateful(value: object) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
+
+
 def codec_for(value: object) -> Codec | None:
     codec = _by_type.get(type(value))
     if codec is None and isinstance(value, np.generic):

@@ -1,154 +1,177 @@
-"""Optimizer state by parameter name, so that it does not depend on how the optimizer was built or sharded."""
+"""Optimizer state by parameter name, so that it does not depend on how the optimizer was built or sharded.
+
+All of it goes through the optimizer's own `state_dict` and `load_state_dict`, since some classes keep more
+there, or in another form, than `state` shows. A library that shards parameters subclasses `ParameterPieces`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from engines.errors import printable
+from engines.state.fence import Fence
+from engines.state.optimizer_matching import Member, group_settings, is_optimizer_state, match_parameters
 from engines.state.protocol import SaveContext
+from engines.state.restore import LoadContext
 from engines.state.sharded import Sharded, Spread, is_dtensor
 from engines.state.stored import Stored
 from engines.state.tensors import UNINITIALISED
-
-if TYPE_CHECKING:
-    from engines.state.restore import LoadContext
-    from engines.state.survey import Survey
-
-# These choose a kernel or label the parameters. They belong to this run, not to the saved one.
-_LIVE_SETTINGS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
-_SCHEDULER_SETTINGS = frozenset({"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"})
-_PARAMETER_SHAPED = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf"})
+from engines.trees import walk
 
 
-class Slot(NamedTuple):
-    """A live parameter. Where its name is unknown, its position in the optimizer stands in."""
+class ParameterPieces:
+    """Where this rank's pieces of one parameter's state live. Here, as the parameter's own do."""
 
-    name: str | int
-    shape: tuple[int, ...]
-    trainable: bool = True
+    is_held = True
+    """Whether this rank has any of the state."""
 
+    def __init__(self, member: Member, parameter: torch.Tensor) -> None:
+        self.member, self.parameter = member, parameter
 
-def match_parameters(
-    saved: Any,
-    groups: Sequence[Sequence[Slot]],
-    context: LoadContext,
-    *,
-    check_shapes: bool = False,
-    unfit: set[str | int] | None = None,
-) -> dict[str | int, dict[str, Any]] | None:
-    """The saved state of each live parameter that has some, or `None` after reporting why they do not fit.
+    @property
+    def identity(self) -> Hashable:
+        """That of the parameter's `Sharded` in its module's load."""
+        return Sharded.of(self.parameter).identity
 
-    Names are matched where both sides have them, and positions otherwise. Parameters that were reported as
-    missing or differently shaped are left out, and added to `unfit`.
-    """
-    if not _is_optimizer_state(saved):
-        context.mismatch("an optimizer here, but something else in the checkpoint")
-        return None
-    saved_groups = [group["params"] for group in saved["param_groups"]]
-    if len(saved_groups) != len(groups):
-        context.mismatch(f"{len(groups)} parameter groups here, but {len(saved_groups)} in the checkpoint")
-        return None
-    matched, unfit = {}, set() if unfit is None else unfit
-    for index, (slots, keys) in enumerate(zip(groups, saved_groups, strict=True)):
-        where = context.at("param_groups", index)
-        by_name = any(type(key) is str for key in keys) and any(type(slot.name) is str for slot in slots)
-        pairs = _by_name(slots, keys, saved["state"], where) if by_name else _by_order(slots, keys, where)
-        if pairs is None:
-            return None
-        unfit.update({slot.name for slot in slots if slot.trainable} - {slot.name for slot, _ in pairs})
-        for slot, key in pairs:
-            if key not in saved["state"]:
-                continue
-            matched[slot.name] = saved["state"][key]
-            for name in _PARAMETER_SHAPED & matched[slot.name].keys() if check_shapes or not by_name else ():
-                stored = matched[slot.name][name]
-                if isinstance(stored, Stored) and stored.shape != slot.shape:
-                    context.at("state", key, name).mismatch(
-                        f"{stored.shape} in the checkpoint, but parameter {slot.name} is {slot.shape}"
-                    )
-                    unfit.add(slot.name)
-    return {name: state for name, state in matched.items() if name not in unfit}
+    def describe(self, entry: dict[Any, Any], fence: Fence | None) -> dict[Any, Any] | None:
+        """What to save for the state in `entry`, if anything."""
+
+        def guarded(value: Any) -> Any:
+            dense = (type(value) is torch.Tensor and value.layout == torch.strided) or is_dtensor(value)
+            return Sharded.of(value, fence=fence, watch=value) if dense else value
+
+        return entry if fence is None else {key: guarded(value) for key, value in entry.items()}
+
+    def target(self, key: Any, live: Any, saved: Any, group: Mapping[str, Any], context: LoadContext) -> Any:
+        """The value under `key` to give `load_state_dict`, in tensors that the load will fill."""
+        if not isinstance(saved, Stored):
+            return context.fetch(saved)
+        if (
+            isinstance(live, torch.Tensor)
+            and live.ndim
+            and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        ):
+            return context.fill(live, saved)
+        if saved.shape == self.parameter.shape and key != "step":
+            like = self.parameter
+            like = like if is_dtensor(like) else like.detach().as_subclass(torch.Tensor)
+            return context.fill(torch.empty_like(like, dtype=saved.dtype, requires_grad=False), saved)
+        return context.fetch(saved)
+
+    def device_for(self, key: Any, loaded: torch.Tensor, group: Mapping[str, Any]) -> torch.device:
+        """Where a tensor belongs, now that `load_state_dict` has placed it."""
+        return loaded.device
 
 
-def group_settings(live: Mapping[str, Any], saved: Mapping[str, Any], context: LoadContext) -> dict[str, Any]:
-    """The settings to put in a live parameter group, such as its learning rate."""
-    ignored = _LIVE_SETTINGS | _SCHEDULER_SETTINGS
-    lacking, surplus = live.keys() - saved.keys() - ignored, saved.keys() - live.keys() - ignored
-    if lacking and surplus and not context.partial and _family(live) != _family(saved):
-        context.mismatch(
-            f"saved by another kind of optimizer, with {printable(sorted(map(str, surplus)))} "
-            f"in place of {sorted(lacking)}"
-        )
-    return {key: context.adopt(live.get(key), saved[key]) for key in saved if key not in _LIVE_SETTINGS}
+class OptimizerState:
+    """An optimizer's state dict, `packed`, with the pieces behind each parameter's number in it."""
+
+    def __init__(
+        self, optimizer: Optimizer, packed: dict[str, Any], pieces: Mapping[int, ParameterPieces]
+    ) -> None:
+        self.optimizer, self.packed, self.pieces = optimizer, packed, pieces
+
+    def groups(self) -> Sequence[Sequence[Member]]:
+        """The parameters of each group, on all ranks together."""
+        return [
+            [self.pieces[number].member for number in group["params"] if number in self.pieces]
+            for group in self.packed["param_groups"]
+        ]
+
+    def dtypes(self) -> list[str]:
+        """Those that the optimizer steps in."""
+        return sorted({str(pieces.parameter.dtype) for pieces in self.pieces.values()})
+
+    def describe(self, context: SaveContext, fence: Fence | None) -> dict[str, Any]:
+        context.notes["parameter_dtypes"] = self.dtypes()
+        state = Spread()
+        for number, entry in self.packed["state"].items():
+            if (pieces := self.pieces.get(number)) is None:
+                state[number] = entry
+            elif (described := pieces.describe(entry, fence)) is not None:
+                state[pieces.member.name] = described
+        groups = [
+            {**group, "params": [member.name for member in members]}
+            for group, members in zip(self.packed["param_groups"], self.groups(), strict=True)
+        ]
+        return {**self.packed, "state": state, "param_groups": groups}
+
+    def restore(self, saved: Any, context: LoadContext) -> None:
+        packed, from_torch = self.packed, type(self.optimizer).__module__.startswith("torch.")
+        if (matched := match_parameters(saved, self.groups(), context, check_shapes=from_torch)) is None:
+            return
+        reported = len(context.plan.mismatched)
+        groups = [
+            live | group_settings(live, stored, context.at("param_groups", index))
+            for index, (live, stored) in enumerate(
+                zip(packed["param_groups"], saved["param_groups"], strict=True)
+            )
+        ]
+        if len(context.plan.mismatched) > reported:
+            return
+        listed = {key for group in saved["param_groups"] for key in group["params"]}
+        # Some optimizers keep entries of their own among those of the parameters.
+        state = context.fetch({k: v for k, v in saved["state"].items() if k not in listed and type(k) is str})
+        misshapen, group_of, whole = context.plan.misshapen, _group_of_each(packed), {}
+        for number, pieces in self.pieces.items():
+            name, live = pieces.member.name, packed["state"].get(number)
+            # Whatever an optimizer calls its state, that of a parameter with another shape cannot fit.
+            if name in matched.unfit or (misshapen and pieces.identity in misshapen):
+                if live is not None:
+                    state[number] = live
+            elif (entry := matched.state.get(name)) is not None:
+                whole[number], where = entry, context.at("state", name)
+                if pieces.is_held:
+                    state[number] = {
+                        key: pieces.target(key, (live or {}).get(key), value, group_of[number], where)
+                        for key, value in entry.items()
+                    }
+        others = saved.keys() - {"state", "param_groups"}
+        content = {key: context.adopt(packed.get(key), saved[key]) for key in others}
+        content |= {"state": state, "param_groups": groups}
+        context.after(lambda: self.load(content, whole, context.notes.get("parameter_dtypes")))
+
+    def load(self, content: dict[str, Any], whole: Mapping[int, Mapping[Any, Any]], dtypes: object) -> None:
+        """`content` has this rank's pieces of the state that is `whole`, and that was kept for `dtypes`."""
+        entries = {number: dict(entry) for number, entry in content["state"].items() if number in self.pieces}
+        self.load_state_dict(content, whole)
+        same_precision, group_of = dtypes == self.dtypes(), _group_of_each(content)
+        # torch has cast every tensor to its parameter's dtype, counters too, and has garbled strings.
+        for number, entry in entries.items():
+            pieces = self.pieces[number]
+            live = self.optimizer.state[pieces.parameter]
+            for key, value in entry.items():
+                now = live.get(key)
+                if isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor):
+                    device = pieces.device_for(key, now, group_of[number])
+                    if now.dtype != value.dtype and (same_precision or not value.is_floating_point()):
+                        live[key] = value.to(device)
+                    elif now.device != device:
+                        live[key] = value.to(device, now.dtype)
+                elif key in live and not any(
+                    isinstance(leaf, torch.Tensor) for _, leaf in walk((now, value), _is_nested)
+                ):
+                    live[key] = value
+
+    def load_state_dict(self, content: dict[str, Any], whole: Mapping[int, Mapping[Any, Any]]) -> None:
+        self.optimizer.load_state_dict(content)
 
 
-def _family(group: Mapping[str, Any]) -> set[str]:
-    """Leaves out the keys that users label their groups with."""
-    telling = {
-        "betas",
-        "momentum",
-        "alpha",
-        "rho",
-        "lr_decay",
-        "etas",
-        "momentum_decay",
-        "ns_steps",
-        "amsgrad",
-    }
-    return telling & group.keys()
+def _is_nested(value: object) -> bool:
+    return isinstance(value, dict | list | tuple)
 
 
-def _is_optimizer_state(saved: Any) -> bool:
-    return (
-        isinstance(saved, dict)
-        and isinstance(saved.get("state"), dict)
-        and isinstance(saved.get("param_groups"), list)
-        and all(
-            isinstance(group, dict)
-            and isinstance(group.get("params"), list)
-            and all(type(key) in (str, int) for key in group["params"])
-            and all(isinstance(saved["state"].get(key, {}), dict) for key in group["params"])
-            for group in saved["param_groups"]
-        )
-    )
+def _group_of_each(content: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    return {number: group for group in content["param_groups"] for number in group["params"]}
 
 
-def _by_name(
-    slots: Sequence[Slot], keys: Sequence[Any], state: Mapping[Any, Any], context: LoadContext
-) -> list[tuple[Slot, Any]]:
-    saved, live = set(keys), {slot.name for slot in slots}
-    for slot in slots:
-        if slot.trainable and slot.name not in saved:
-            context.missing(slot.name)
-    for key in keys:
-        if key not in live and key in state:
-            context.unexpected(key)
-    return [(slot, slot.name) for slot in slots if slot.name in saved]
-
-
-def _by_order(
-    slots: Sequence[Slot], keys: Sequence[Any], context: LoadContext
-) -> list[tuple[Slot, Any]] | None:
-    # Some libraries leave frozen parameters out of their groups.
-    for candidates in (slots, [slot for slot in slots if slot.trainable]):
-        if len(candidates) == len(keys):
-            return list(zip(candidates, keys, strict=True))
-    context.mismatch(f"{len(slots)} parameters here, but {len(keys)} in the checkpoint")
-    return None
-
-
-def _dtypes(optimizer: Optimizer) -> list[str]:
-    return sorted({str(p.dtype) for group in optimizer.param_groups for p in group["params"]})
-
-
-def _indexed(optimizer: Optimizer, packed: Any) -> dict[int, torch.Tensor] | None:
+def numbered_parameters(optimizer: Optimizer, packed: Any) -> dict[int, torch.Tensor] | None:
     """The parameters by the numbers in `packed`, or `None` if that is a state dict of some other form."""
-    if not _is_optimizer_state(packed):
+    if not is_optimizer_state(packed):
         return None
     numbers = [number for group in packed["param_groups"] for number in group["params"]]
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -165,113 +188,27 @@ def unsupported(optimizer: Optimizer) -> str | None:
     return None
 
 
-def optimizer_state(optimizer: Optimizer, survey: Survey, context: SaveContext) -> Any:
+def _unsharded(optimizer: Optimizer, packed: Any, names: Mapping[int, str]) -> OptimizerState | None:
+    if (parameters := numbered_parameters(optimizer, packed)) is None:
+        return None
+    pieces = {
+        number: ParameterPieces(Member(names.get(id(p), number), tuple(p.shape), p.requires_grad), p)
+        for number, p in parameters.items()
+    }
+    return OptimizerState(optimizer, packed, pieces)
+
+
+def optimizer_state(optimizer: Optimizer, context: SaveContext, fence: Fence | None) -> Any:
     packed = optimizer.state_dict()
-    parameters = _indexed(optimizer, packed)
-    if parameters is None:
-        return packed
-    names = {number: survey.get(id(parameter), number) for number, parameter in parameters.items()}
-    fence = survey.fence_of(optimizer)
-    context.notes["parameter_dtypes"] = _dtypes(optimizer)
-
-    def guarded(value: Any) -> Any:
-        dense = (type(value) is torch.Tensor and value.layout == torch.strided) or is_dtensor(value)
-        return Sharded.of(value, fence=fence, watch=value) if dense else value
-
-    state = Spread()
-    for number, entry in packed["state"].items():
-        defer = fence is not None and number in parameters
-        state[names.get(number, number)] = {k: guarded(v) for k, v in entry.items()} if defer else entry
-    groups = [{**group, "params": [names[n] for n in group["params"]]} for group in packed["param_groups"]]
-    return {**packed, "state": state, "param_groups": groups}
+    state = _unsharded(optimizer, packed, context.parameter_names)
+    return packed if state is None else state.describe(context, fence)
 
 
 def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) -> None:
     if reason := unsupported(optimizer):
         context.mismatch(reason)
-        return
-    packed = optimizer.state_dict()
-    parameters = _indexed(optimizer, packed)
-    if parameters is None:
+    elif state := _unsharded(optimizer, packed := optimizer.state_dict(), context.parameter_names):
+        state.restore(saved, context)
+    else:
         loaded = context.adopt(packed, saved)
         context.after(lambda: optimizer.load_state_dict(loaded))
-        return
-    slots = {
-        number: Slot(context.parameter_names.get(id(p), number), tuple(p.shape), p.requires_grad)
-        for number, p in parameters.items()
-    }
-    groups = [[slots[number] for number in group["params"]] for group in packed["param_groups"]]
-    from_torch = type(optimizer).__module__.startswith("torch.")
-    unfit: set[str | int] = set()
-    matched = match_parameters(saved, groups, context, check_shapes=from_torch, unfit=unfit)
-    if matched is None:
-        return
-    if misshapen := context.plan.misshapen:
-        # Whatever an optimizer calls its state, that of a parameter with another shape cannot fit.
-        unfit.update(slots[n].name for n, p in parameters.items() if Sharded.of(p).identity in misshapen)
-    reported = len(context.plan.mismatched)
-    settings = [
-        live | group_settings(live, stored, context.at("param_groups", index))
-        for index, (live, stored) in enumerate(
-            zip(packed["param_groups"], saved["param_groups"], strict=True)
-        )
-    ]
-    if len(context.plan.mismatched) > reported:
-        return
-    same_precision = context.notes.get("parameter_dtypes") == _dtypes(optimizer)
-    state = {
-        number: {
-            key: _target(parameters[number], packed["state"].get(number, {}).get(key), key, value, context)
-            for key, value in matched[slot.name].items()
-        }
-        for number, slot in slots.items()
-        if slot.name in matched and slot.name not in unfit
-    }
-    state |= {n: entry for n, entry in packed["state"].items() if n in slots and slots[n].name in unfit}
-    listed = {key for group in saved["param_groups"] for key in group["params"]}
-    # Some optimizers keep entries of their own among those of the parameters.
-    own = context.fetch({k: v for k, v in saved["state"].items() if k not in listed and type(k) is str})
-    loaded = {
-        key: context.adopt(packed.get(key), saved[key]) for key in saved.keys() - {"state", "param_groups"}
-    }
-    loaded["state"] = own | {number: dict(entry) for number, entry in state.items()}
-    loaded["param_groups"] = settings
-
-    def apply() -> None:
-        optimizer.load_state_dict(loaded)
-        for number, entry in state.items():
-            _undo_casts(optimizer.state[parameters[number]], entry, same_precision)
-
-    context.after(apply)
-
-
-def _target(parameter: torch.Tensor, live: Any, key: str, saved: Any, context: LoadContext) -> Any:
-    if not isinstance(saved, Stored):
-        return context.fetch(saved)
-    if (
-        isinstance(live, torch.Tensor)
-        and live.ndim
-        and (live.shape, live.dtype) == (saved.shape, saved.dtype)
-    ):
-        return context.fill(live, saved)
-    if saved.shape == parameter.shape and key != "step":
-        like = parameter if is_dtensor(parameter) else parameter.detach().as_subclass(torch.Tensor)
-        return context.fill(torch.empty_like(like, dtype=saved.dtype, requires_grad=False), saved)
-    return context.fetch(saved)
-
-
-def _undo_casts(live: dict[str, Any], loaded: dict[str, Any], same_precision: bool) -> None:
-    """torch casts every tensor to its parameter's dtype, counters too, and garbles strings."""
-    for key, value in loaded.items():
-        now = live.get(key)
-        if isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor):
-            if now.dtype != value.dtype and (same_precision or not value.is_floating_point()):
-                live[key] = value.to(now.device)
-        elif key in live and not isinstance(now, torch.Tensor) and not _has_tensors(value):
-            live[key] = value
-
-
-def _has_tensors(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_has_tensors, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, torch.Tensor)

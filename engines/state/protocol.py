@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from engines.state.restore import LoadContext
+from engines.state.restore import LoadContext
 
 
 @dataclass
@@ -17,7 +16,7 @@ class SaveContext:
     parameter_names: Mapping[int, str]
     """By `id()`, the name of each parameter that a module in the state owns."""
     notes: dict[str, Any] = field(default_factory=dict)
-    """JSON values kept in the manifest for this top-level entry, such as a model's config. Rank 0's count."""
+    """JSON values for the manifest under this top-level entry, such as a config. Rank 0's are used."""
     before_copy: list[Callable[[], None]] = field(default_factory=list)
     """Called once on the save's thread, before any fenced tensor is copied and while the fences hold."""
 

@@ -11,13 +11,9 @@ from types import EllipsisType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
 
 from engines.errors import CheckpointError, printable
-from engines.state import modules, optimizers
-from engines.state.capture import is_stateful
-from engines.state.codecs import codec_for
+from engines.state.codecs import codec_for, is_stateful
 from engines.state.paths import child_name
 from engines.state.sharded import PerRank, Piece, Sharded, is_dtensor, memory_identity
 from engines.state.stored import Stored
@@ -66,7 +62,7 @@ class LoadContext:
         name = self.name
         for key in keys:
             name = child_name(name, key)
-        child = object.__new__(LoadContext)
+        child = object.__new__(type(self))
         vars(child).update(vars(self), name=name)
         return child
 
@@ -303,13 +299,8 @@ class LoadContext:
         return live
 
     def _fill_object(self, live: Any, saved: Any) -> None:
-        inner: Any = modules.unwrap(live) if isinstance(live, nn.Module) else live
-        if hasattr(type(inner), "restore_state"):
-            inner.restore_state(saved, self)
-        elif isinstance(live, nn.Module):
-            modules.restore_module(live, saved, self)
-        elif isinstance(live, Optimizer):
-            optimizers.restore_optimizer(live, saved, self)
+        if hasattr(type(live), "restore_state"):
+            live.restore_state(saved, self)
         elif isinstance(live, torch.Generator):
             if isinstance(saved, torch.Generator):
                 self.after(lambda: live.set_state(saved.get_state()))

@@ -13,7 +13,7 @@ from torch import nn
 from engines.errors import CheckpointError, printable
 from engines.format.documents import MAX_DEPTH, damaged
 from engines.state.codecs import codec_named, is_built_in
-from engines.trees import map_leaves as map_leaves
+from engines.trees import map_leaves
 
 _AS_IS = (str, int, float, bool, type(None))
 _TENSOR_TAGS = ("tensor", "parameter", "frozen_parameter", "variable")

@@ -15,8 +15,7 @@ from zero_core.data.seeding import WorkerStart
 from zero_core.errors import ZeroError, ZeroWarning
 
 if TYPE_CHECKING:
-    from engines.state.protocol import SaveContext
-    from engines.state.restore import LoadContext
+    from engines.sharding_api import LoadContext, SaveContext
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from engines.config.problems import suggestion
+from engines.sharding_api import suggestion
 from zero_core.data.indexed import IndexedLoader
 from zero_core.data.loader import Batching, Loader
 from zero_core.data.stream import StreamLoader

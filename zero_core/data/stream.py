@@ -17,14 +17,13 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 from torchdata.stateful_dataloader.stateful import Stateful
 
-from engines.state.sharded import Spread
+from engines.sharding_api import Spread
 from zero_core.data.loader import Batching, Loader, torchdata_loader, warn
 from zero_core.data.seeding import borrowed_generators, derive_seed, seed_generators
 from zero_core.errors import ZeroError
 
 if TYPE_CHECKING:
-    from engines.state.protocol import SaveContext
-    from engines.state.restore import LoadContext
+    from engines.sharding_api import LoadContext, SaveContext
 
 # In place of the positions that the ranks of another world size had.
 _LOST = "lost"

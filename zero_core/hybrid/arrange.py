@@ -11,9 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from engines.config import ZeroConfig
-from engines.state import modules, optimizers
-from engines.state.sharded import is_dtensor
+from engines.sharding_api import Member, ZeroConfig, is_dtensor, plain_key
 from zero_core import precision
 from zero_core.errors import ZeroError, ZeroWarning
 from zero_core.hybrid import batches, plan, tensor
@@ -129,12 +127,12 @@ def _note_whole(layout: Layout, model: nn.Module, given: Optimizers) -> None:
     names = layout.names = plain_names(model)
     layout.trained = {name: param.requires_grad for param, name in names.items()}
     for key, value in model.state_dict(keep_vars=True).items():
-        plain = modules.plain_key(model, key)
+        plain = plain_key(model, key)
         layout.keys[plain] = names.get(value, plain) if isinstance(value, nn.Parameter) else plain
 
-    def member(param: nn.Parameter) -> optimizers.Slot:
+    def member(param: nn.Parameter) -> Member:
         shape = layout.shares[param].shape if param in layout.shares else param.shape
-        return optimizers.Slot(names[param], tuple(shape), param.requires_grad)
+        return Member(names[param], tuple(shape), param.requires_grad)
 
     for optimizer in given:
         layout.groups[optimizer] = [

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from engines.state.sharded import is_dtensor
+from engines.sharding_api import is_dtensor
 from zero_core.errors import ZeroError
 from zero_core.sharding.base import Sharding
 from zero_core.topology import Topology

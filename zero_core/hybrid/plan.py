@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
-from engines.state.sharded import is_dtensor
+from engines.sharding_api import is_dtensor
 from zero_core import precision
 from zero_core.errors import ZeroError
 from zero_core.sharding.blocks import matches

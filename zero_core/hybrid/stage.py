@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from engines.state.sharded import is_dtensor
+from engines.sharding_api import is_dtensor
 from zero_core.errors import ZeroError
 from zero_core.hybrid import bypasses
 from zero_core.hybrid.generators import Generators

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from engines.config import ZeroConfig
-from engines.state.fence import Fence
+from engines.sharding_api import Fence, ZeroConfig
 from zero_core import collectives, precision
 from zero_core.errors import ZeroError
 from zero_core.layout import Layout

@@ -9,22 +9,22 @@ from contextlib import suppress
 import torch
 from torch import nn
 
-from engines.config import ZeroConfig
+from engines.sharding_api import ZeroConfig
 from zero_core import collectives, precision
 from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
 from zero_core.sharding.arriving import Arrival
 from zero_core.sharding.backward import watch_gradient
-from zero_core.sharding.base import Sharding, move_into
+from zero_core.sharding.base import move_into
 from zero_core.sharding.buckets import Item, plan_buckets
 from zero_core.sharding.cuts import Cut
-from zero_core.sharding.reducer import Reducer
+from zero_core.sharding.reducer import Bucketed, reducer_of
 from zero_core.sharding.slot import Slot
 from zero_core.topology import Topology
 from zero_core.torch_private import will_run
 
 
-class FlatSharding(Sharding):
+class FlatSharding(Bucketed):
     @torch.no_grad()
     def __init__(
         self,
@@ -70,7 +70,8 @@ class FlatSharding(Sharding):
         self._announced: set[Slot] | None = None
         self._arrived: set[Slot] = set()
         self._unannounced: set[Slot] | None = None
-        self._reducer = Reducer.join(self)
+        self._reducer = reducer_of(topology)
+        self._reducer.join(self)
 
     def cut_of(self, slot: Slot) -> Cut:
         return Cut.NONE if slot.bounds is None else self._cuts[slot]
@@ -105,7 +106,6 @@ class FlatSharding(Sharding):
             self.wait_for_weights()
 
     def expect(self) -> set[Slot]:
-        """The slots for which the current backward pass should bring a gradient."""
         trainable = [
             (s, node) for s, node in zip(self.slots, self._nodes, strict=True) if s.param.requires_grad
         ]
@@ -119,7 +119,6 @@ class FlatSharding(Sharding):
         return {slot for slot, _ in trainable} if 0 < seen < total / 2 else self._announced
 
     def learn(self) -> None:
-        """Remember which gradients came out of nested backward passes, to wait for them next time."""
         if self._announced is not None and self._arrived:
             self._unannounced = self._arrived - self._announced
         self._announced, self._arrived = None, set()

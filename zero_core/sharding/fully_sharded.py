@@ -20,7 +20,7 @@ from torch.autograd.graph import Node
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from engines.config import ZeroConfig
+from engines.sharding_api import ZeroConfig
 from zero_core import collectives, precision, torch_private
 from zero_core.errors import ZeroError
 from zero_core.layout import Layout

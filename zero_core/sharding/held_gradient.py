@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from zero_core.errors import ZeroError
 from zero_core.torch_private import tensor_without_data, tree_leaves
 
-if TYPE_CHECKING:
-    from zero_core.sharding.slot import Slot
-
 _LINEAR = {"zero_", "mul_", "div_", "neg_"}
 _ELEMENTWISE = {"clamp_", "clamp_min_", "clamp_max_"}
+
+
+class Holder(Protocol):
+    """The `Slot` that has the gradient's parts."""
+
+    name: str
+    shape: torch.Size
+    weight: torch.Tensor
+    scaled: bool
+    grad: torch.Tensor | None
+    local: torch.Tensor | None
+
+    def wait_for_gradient(self) -> None: ...
 
 
 class HeldGradient(torch.Tensor):
@@ -24,11 +34,11 @@ class HeldGradient(torch.Tensor):
     Leaving `param.grad` as None would make `zero_grad`, clipping and scaling do nothing, in silence.
     """
 
-    held_for: weakref.ref[Slot]
+    held_for: weakref.ref[Holder]
     param_name: str
 
     @classmethod
-    def of(cls, slot: Slot) -> HeldGradient:
+    def of(cls, slot: Holder) -> HeldGradient:
         held = tensor_without_data(cls, slot.shape, like=slot.weight)
         held.held_for, held.param_name = weakref.ref(slot), slot.name
         return held

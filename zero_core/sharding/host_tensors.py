@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from engines.sdk import HostBuffer
+from engines.sharding_api import HostBuffer
 
 # In bytes. Vectorised and fused kernels want aligned addresses.
 _ALIGNMENT = 64

@@ -16,7 +16,7 @@ from functools import partial
 
 import torch
 
-from engines.state.fence import Fence
+from engines.sharding_api import Fence
 from zero_core import torch_private
 from zero_core.sharding import edits
 from zero_core.sharding.host_tensors import HostTensors, Vector

@@ -13,25 +13,38 @@ them has one order too.
 from __future__ import annotations
 
 import weakref
+from abc import abstractmethod
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from zero_core.sharding.backward import after_backward
+from zero_core.sharding.base import Sharding
 from zero_core.sharding.buckets import Bucket
 from zero_core.sharding.slot import Slot
 from zero_core.sharding.transfer import Transfer
 from zero_core.topology import Topology
-
-if TYPE_CHECKING:
-    from zero_core.sharding.flat import FlatSharding
 
 # By stage: how many buckets may be on their way at once, where that is not two.
 _LANES = {1: 4}
 _reducers: weakref.WeakKeyDictionary[Topology, Reducer] = weakref.WeakKeyDictionary()
 
 
+class Bucketed(Sharding):
+    """A model as its reducer sees it."""
+
+    buckets: list[Bucket]
+
+    @abstractmethod
+    def expect(self) -> set[Slot]:
+        """The slots for which the current backward pass should bring a gradient."""
+
+    @abstractmethod
+    def learn(self) -> None:
+        """Remember which gradients came out of nested backward passes, to wait for them next time."""
+
+
 class _Turn(NamedTuple):
-    model: FlatSharding
+    model: Bucketed
     bucket: Bucket
     awaited: set[Slot]
 
@@ -40,9 +53,9 @@ class Reducer:
     def __init__(self) -> None:
         self.rounds = 0
         # A model keeps its place in the exchanges for good: ranks collect garbage at different times.
-        self._places: weakref.WeakKeyDictionary[FlatSharding, int] = weakref.WeakKeyDictionary()
+        self._places: weakref.WeakKeyDictionary[Bucketed, int] = weakref.WeakKeyDictionary()
         self._size = 0
-        self._models: list[FlatSharding] = []
+        self._models: list[Bucketed] = []
         self._in_round = False
         self._launched = 0
         self._queue: deque[_Turn] = deque()
@@ -52,14 +65,11 @@ class Reducer:
         self._had_none: set[Slot] = set()
         self._sent: set[Slot] = set()
 
-    @classmethod
-    def join(cls, model: FlatSharding) -> Reducer:
-        reducer = _reducers.setdefault(model.topology, cls())
-        reducer._places[model] = reducer._size
-        reducer._size += len(model.slots)
-        return reducer
+    def join(self, model: Bucketed) -> None:
+        self._places[model] = self._size
+        self._size += len(model.slots)
 
-    def before_gradient(self, model: FlatSharding) -> None:
+    def before_gradient(self, model: Bucketed) -> None:
         if not self._models:
             self._begin()
             after_backward(self.end)
@@ -164,5 +174,9 @@ class Reducer:
         return bool(flags[-1]), unions
 
 
-def _local(model: FlatSharding) -> list[Slot]:
+def reducer_of(topology: Topology) -> Reducer:
+    return _reducers.setdefault(topology, Reducer())
+
+
+def _local(model: Bucketed) -> list[Slot]:
     return [slot for slot in model.slots if slot.local is not None]

@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engines.state.fence import Fence
-from engines.state.modules import plain_key, takes
 from engines.state.sharded import PerRank
+from engines.state.wrappers import plain_key, takes
 from engines.torch_private import has_cuda_context, runs_step_hooks
 
 _MAX_SEARCH_DEPTH = 8
@@ -22,7 +22,7 @@ _captured: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionar
 """For each optimizer whose hook has run: whether it ever did so while a CUDA graph was being captured."""
 
 
-class Survey(Mapping[int, str]):
+class ParameterIndex(Mapping[int, str]):
     """As a mapping: the name of each parameter, by `id()`. Nothing is worked out until it is needed."""
 
     def __init__(self, state: Any, *, lazy: bool = False) -> None:
@@ -102,7 +102,7 @@ class Survey(Mapping[int, str]):
                     unguarded.add(id(parameter))
         for _, found in self._objects if guards else ():
             if isinstance(found, nn.Module):
-                unguarded.update(id(layer.weight) for layer in found.modules() if _renormalises(layer))
+                unguarded.update(id(layer.weight) for layer in found.modules() if renormalises(layer))
         return {identity: fence for identity, fence in guards.items() if identity not in unguarded}
 
 
@@ -117,7 +117,7 @@ def changes_only_in_step(optimizer: Optimizer) -> bool:
     return not any(callable(getattr(type(optimizer), name)) for name in added)
 
 
-def _renormalises(layer: nn.Module) -> bool:
+def renormalises(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
 
 
