@@ -226,7 +226,7 @@ def _place_buffers(module: nn.Module, device: torch.device) -> None:
 def _initialise(model: nn.Module, owner: nn.Module, names: list[str]) -> None:
     """Hugging Face models know how to compute a rotary table anew."""
     initialisers: list[Any] = [
-        part._init_weights
+        part._init_weights  # noqa: SLF001
         for part in model.modules()
         if hasattr(type(part), "_init_weights") and owner in part.modules()
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from engines.catalog.read_guard import ReadGuard
 from engines.catalog.replica import Replica
 from engines.catalog.spec import SaveSpec
 from engines.catalog.transaction import Transaction
@@ -20,6 +21,7 @@ class Ticket(SaveSpec):
     """If this ticket is for a tier: the same save in `checkpoint.directory`."""
     replica: Replica | None = None
     """If this ticket is for a tier: what `Engine.ended` will be given once the save is committed."""
+    _guard: ReadGuard | None = None
 
     def begin(self) -> Transaction:
         """Use the result in a `with` block, and call its `commit()` there. Call this before any slow work."""
@@ -31,3 +33,4 @@ class Ticket(SaveSpec):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Ticket(**state)))
+        self.await_turn = None if self._guard is None else self._guard.check

@@ -38,6 +38,7 @@ from engines.format.table import FileSpec
 log = logging.getLogger("engines")
 _LOOK_SECONDS = 0.1
 _UNTIDY_SECONDS = 1.0
+_CLEARED = "the folder was cleared by someone else while the save was being written"
 
 
 class Transaction:
@@ -256,7 +257,7 @@ class Transaction:
         ticket, folder = self._ticket, self._folder
         listing = folder.names()
         if names.marker(ticket.id, "pending") not in listing:
-            raise SaveFailed("the folder was cleared by someone else while the save was being written")
+            raise SaveFailed(_CLEARED)
         if ticket.site.job is not None:
             check_lease(ticket.site.directory, ticket.site.job)
         # Files that no manifest names are marked only after the commit, as a mark alone makes them debris.
@@ -268,6 +269,9 @@ class Transaction:
         self._control.advance()
         self._posted = True
         self._write_document(names.MANIFEST, data, owner=ticket.id)
+        # A sweep that took this save for dead just before may have removed its files. Nothing older may go.
+        if not folder.exists(names.table_file(ticket.id, ticket.rank)):
+            raise SaveFailed(_CLEARED)
         self._conclude()
         return len(data)
 

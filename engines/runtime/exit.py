@@ -30,7 +30,7 @@ def at_exit(close: Callable[[bool], None]) -> None:
         # This private hook runs while thread pools still take work, which fsspec's drivers need. It also
         # runs in multiprocessing's forked children, where `atexit` does not.
         with contextlib.suppress(RuntimeError):
-            threading._register_atexit(_finish)  # type: ignore[attr-defined]
+            threading._register_atexit(_finish)  # type: ignore[attr-defined]  # noqa: SLF001
         if (3, 12) <= sys.version_info < (3, 12, 3):
             message = (
                 "Python 3.12.0 to 3.12.2 cannot start a thread while exiting, so a save that is in flight "
@@ -82,7 +82,7 @@ def _end_last() -> None:
     """Registered last, so it runs first. It runs the other handlers itself, which `os._exit` would skip."""
     atexit.unregister(_end_last)
     atexit.unregister(_end)
-    atexit._run_exitfuncs()
+    atexit._run_exitfuncs()  # noqa: SLF001
     _end()
 
 

@@ -25,7 +25,7 @@ from engines.ranks.status import SaveStatus
 from engines.ranks.watchdog import Watchdog
 from engines.runtime import exit
 from engines.runtime.outcome import Outcome
-from engines.staging.snapshot import Snapshot
+from engines.staging.snapshot import CheckedSnapshot
 from engines.state.fence import Fence
 from engines.tiers.copy import TierCopy
 
@@ -54,7 +54,7 @@ class Work:
     """What a save needs only while it runs. A handle that is kept must not keep these."""
 
     engine: Engine
-    snapshot: Snapshot
+    snapshot: CheckedSnapshot
     ticket: Ticket
     fences: Sequence[Fence]
     on_end: Callable[[Commit | None], object]
@@ -67,7 +67,12 @@ class SaveRun:
     """`execute` runs on the save's own thread, and the other methods on those that wait for it."""
 
     def __init__(
-        self, ticket: Ticket, snapshot: Snapshot, copy: TierCopy | None, status: SaveStatus, started: float
+        self,
+        ticket: Ticket,
+        snapshot: CheckedSnapshot,
+        copy: TierCopy | None,
+        status: SaveStatus,
+        started: float,
     ) -> None:
         self.step, self.copy = ticket.summary.step, copy
         self.directory, self.shared_by_all = ticket.site.directory.path(), ticket.site.whole
@@ -149,9 +154,11 @@ class SaveRun:
 
     def _write(self, work: Work) -> Commit | None:
         ticket = work.ticket
+        work.snapshot.begin()
         commit = work.engine.write(work.snapshot, ticket)
         if not isinstance(commit, Commit) or commit.id != ticket.id:
             raise SaveFailed("the engine's write() did not return the result of its transaction's commit()")
+        work.snapshot.check_read()
         work.snapshot.end()
         self.bytes_written = commit.bytes_written
         if ticket.coordinates and ticket.folder.remote and not ticket.folder.exists(names.MANIFEST):

@@ -140,7 +140,7 @@ class Saver:
         spec, *onward = specs_for(request, plan, destination, team, self.choice.name)
         copy = self._tiers.copy_for(spec, onward[0], team) if onward else None
         snapshot = CheckedSnapshot(
-            plan.layouts, plan.leaves, spec.control, plan.capture.before_copy, checks=plan.capture.checks
+            plan.layouts, plan.leaves, spec.control, plan.capture.before_copy, plan.capture.checks
         )
         base = self.base if self._config.incremental else None
         ticket = Ticket(
@@ -148,6 +148,7 @@ class Saver:
             agreed=agreed,
             onward=Ticket(**vars(onward[0])) if onward else None,
             replica=copy,
+            _guard=snapshot.guard,
         )
         if not ticket.site.whole:
             destination.damaged.add(ticket.id)  # Until every node is known to have it.

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 
 from engines.catalog.control import Control
+from engines.catalog.read_guard import ReadGuard, unread_error
 from engines.errors import SaveFailed
 from engines.staging.devices import Copies, HostBuffer, SideStreams
 from engines.staging.layout import Entry, FileLayout
@@ -116,14 +117,48 @@ class Snapshot:
 
 
 class CheckedSnapshot(Snapshot):
-    """A snapshot as the core holds it, with the call that engines have no use for."""
+    """A snapshot as the core holds it, with the calls that engines have no use for."""
+
+    def __init__(
+        self,
+        layouts: Sequence[FileLayout],
+        leaves: Mapping[str, Leaf],
+        control: Control,
+        before_copy: Sequence[Callable[[], None]],
+        checks: Sequence[Check],
+    ) -> None:
+        super().__init__(layouts, leaves, control, before_copy, checks=checks)
+        self._header_bytes = sum(len(layout.header) for layout in layouts)
+        self.guard = ReadGuard()
+
+    def begin(self) -> None:
+        """On the save's thread. A rank without files has no last read for the checks to run in."""
+        if not self.files:
+            self._run_checks()
 
     def check_read(self) -> None:
-        """Before a commit. An engine with a format of its own has no need of our headers."""
-        if sum(self._unread.values()) > sum(len(sources.layout.header) for sources in self._sources):
-            raise SaveFailed("the engine wrote its files without having read the whole snapshot")
+        """Before a commit."""
+        if not self._is_read():
+            raise unread_error()
         self._run_checks()
         self._settle()
+
+    def end(self) -> None:
+        super().end()
+        self.guard.close()
+
+    def _is_read(self) -> bool:
+        """An engine with a format of its own has no need of our headers."""
+        return sum(self._unread.values()) <= self._header_bytes
+
+    def _count(self, deferred: bool, count: int) -> None:
+        super()._count(deferred, count)
+        if self._is_read() and not self._checks:
+            self.guard.note_read()
+
+    def _run_checks(self) -> None:
+        super()._run_checks()
+        self.guard.note_read()
 
 
 class PendingRead:

@@ -63,7 +63,7 @@ def isolation(trial: Trial) -> None:
 def deferred_snapshots(trial: Trial) -> None:
     model = torch.nn.Sequential(torch.nn.Linear(301, 703), torch.nn.BatchNorm1d(703))
     optimizer = torch.optim.AdamW(model.parameters())
-    admit = Snapshot._admit
+    admit = Snapshot._admit  # noqa: SLF001  (no public call can delay an engine's reads)
 
     def admit_late(snapshot: Snapshot, file: Any, count: int) -> None:
         if file.deferred and count:

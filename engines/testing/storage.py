@@ -7,7 +7,7 @@ import errno
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -25,7 +25,9 @@ class Faults:
     @contextlib.contextmanager
     def installed(self) -> Iterator[Faults]:
         """Applies to each Checkpointer that this process makes, and first saves with, in the block."""
-        with mock.patch("engines.storage.resolve.LocalLocation", lambda path: _Location(path, self)):
+        with mock.patch(
+            "engines.storage.resolve.LocalLocation", lambda path: _Location(path, self._before_write)
+        ):
             yield self
 
     def hold(self, match: str = "") -> None:
@@ -44,12 +46,13 @@ class Faults:
     def await_held(self, timeout: float = 30) -> None:
         """Block until a write has run into `hold()`."""
         deadline = time.monotonic() + timeout
-        while not self._has_held():
+        while not self.has_held():
             if time.monotonic() > deadline:
                 raise TimeoutError(f"No data file was written within {timeout:g} s.")
             time.sleep(0.002)
 
-    def _has_held(self) -> bool:
+    def has_held(self) -> bool:
+        """Whether a write has run into the last `hold()`."""
         return (self._folder / "held").exists()
 
     def _set(self, switch: str, match: str) -> None:
@@ -70,24 +73,24 @@ class Faults:
 
 
 class _Location(LocalLocation):
-    def __init__(self, folder: str, faults: Faults) -> None:
+    def __init__(self, folder: str, before_write: Callable[[str], None]) -> None:
         super().__init__(folder)
-        self._faults = faults
+        self._before_write = before_write
 
     def child(self, name: str) -> Location:
-        return _Location(self.path(name), self._faults)
+        return _Location(self.path(name), self._before_write)
 
     def create(self, name: str, size: int, *, direct: bool = True) -> FileWriter:
-        return _Writer(super().create(name, size, direct=direct), self.path(name), self._faults)
+        return _Writer(super().create(name, size, direct=direct), lambda: self._before_write(self.path(name)))
 
 
 class _Writer(FileWriter):
-    def __init__(self, real: FileWriter, path: str, faults: Faults) -> None:
-        self._real, self._path, self._faults = real, path, faults
+    def __init__(self, real: FileWriter, before_write: Callable[[], None]) -> None:
+        self._real, self._before_write = real, before_write
         self.alignment = real.alignment
 
     def write(self, offset: int, data: memoryview) -> None:
-        self._faults._before_write(self._path)
+        self._before_write()
         self._real.write(offset, data)
 
     def finish(self, size: int) -> None:

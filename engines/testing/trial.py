@@ -48,7 +48,7 @@ class Trial:
         faults, cancelled = self.faults, threading.Event()
 
         def mend_later() -> None:
-            while not faults._has_held() and not cancelled.is_set():
+            while not faults.has_held() and not cancelled.is_set():
                 cancelled.wait(0.002)
             if not cancelled.wait(_HOLD_SECONDS):
                 faults.mend()

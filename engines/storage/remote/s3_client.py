@@ -61,7 +61,7 @@ class S3Client:
         self._fs = s3fs.S3FileSystem(**{**options, "asynchronous": True, "skip_instance_cache": True})
         self._fs.retries = 1
         # In fsspec the underscore marks the asynchronous form of a public method.
-        self._request = self._fs._call_s3
+        self._request = self._fs._call_s3  # noqa: SLF001
         self._run = functools.partial(sync, loop)
         self._run(self._fs.set_session)
         self._sends_checksums = self._fs.s3.meta.config.request_checksum_calculation != "when_required"

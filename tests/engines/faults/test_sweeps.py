@@ -140,3 +140,20 @@ def test_what_version_0_1_left_is_cleared_and_foreign_temporaries_stay(tmp_path,
         (tmp_path / name).touch()
     sweep(f"{protocol}{tmp_path}")
     assert sorted(os.listdir(tmp_path)) == kept
+
+
+def test_a_writer_that_was_swept_just_before_its_manifest_fails_and_prunes_nothing(tmp_path, monkeypatch):
+    write = LocalLocation.write
+
+    def swept_first(folder, name, data, **options):
+        if name == "manifest.json":
+            debris.sweep_folder(folder, owned=True)
+            folder.make()
+        write(folder, name, data, **options)
+
+    with engines.Checkpointer(tmp_path, keep_last=1) as ckpt:
+        ckpt.save(1, make(1))
+        monkeypatch.setattr(LocalLocation, "write", swept_first)
+        with pytest.raises(engines.SaveFailed, match="cleared by someone else"):
+            ckpt.save(2, make(2))
+    assert holds_only(tmp_path / "step-00000001", 1)

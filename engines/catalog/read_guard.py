@@ -1,0 +1,69 @@
+"""No save commits unless its engine has read the whole snapshot, even if another process does the commit."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import threading
+import weakref
+from typing import Any
+
+from engines.errors import SaveFailed
+
+
+def unread_error() -> SaveFailed:
+    return SaveFailed("the engine wrote its files without having read the whole snapshot")
+
+
+class ReadGuard:
+    """The trainer's side. A pickled copy learns of `note_read` by a byte in a pipe, which outlives a kill."""
+
+    def __init__(self) -> None:
+        self._read = False
+        self._pipe: tuple[int, int] | None = None
+        self._lock = threading.Lock()
+
+    def note_read(self) -> None:
+        with self._lock:
+            if self._pipe is not None and not self._read:
+                os.write(self._pipe[1], b"!")
+            self._read = True
+
+    def check(self) -> None:
+        if not self._read:
+            raise unread_error()
+
+    def close(self) -> None:
+        with self._lock:
+            pipe, self._pipe = self._pipe, None
+        for descriptor in pipe or ():
+            os.close(descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._lock:
+            if self._read:
+                return _PipeGuard, ("", 0)
+            self._pipe = self._pipe or os.pipe()
+            return _PipeGuard, (f"/proc/{os.getpid()}/fd/{self._pipe[0]}", os.fstat(self._pipe[0]).st_ino)
+
+
+class _PipeGuard:
+    """Where it cannot open the pipe, as on another machine, only the trainer checks, after the commit."""
+
+    def __init__(self, path: str, inode: int) -> None:
+        self._address, self._descriptor = (path, inode), None
+        with contextlib.suppress(OSError):
+            if os.readlink(path) == f"pipe:[{inode}]":
+                self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                weakref.finalize(self, os.close, self._descriptor)
+
+    def check(self) -> None:
+        if self._descriptor is not None:
+            watcher = select.poll()
+            watcher.register(self._descriptor, select.POLLIN)
+            if not any(events & select.POLLIN for _, events in watcher.poll(0)):
+                raise unread_error()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PipeGuard, self._address
