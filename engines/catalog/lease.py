@@ -24,6 +24,20 @@ _BEAT_SECONDS = 2.0
 _DYING_SECONDS = 1.0
 
 
+class LeaseHeld(DirectoryInUse):
+    def __init__(self, directory: Location, owner: Beat | None) -> None:
+        who = f" (process {owner.who.pid} on {printable(owner.who.host)})" if owner else ""
+        self.writer = f"Another job{who} is writing checkpoints to {directory.path()}"
+        super().__init__(
+            f"{self.writer}. Two jobs would prune and replace each other's checkpoints: stop that one, or "
+            "give this one a directory of its own.",
+            path=directory.path(),
+        )
+
+    def __reduce__(self) -> tuple[type[DirectoryInUse], tuple[object, ...]]:
+        return DirectoryInUse, (str(self), self.rank, self.path)
+
+
 class Lease:
     _taken: ClassVar[dict[str, Lease]] = {}
 
@@ -35,7 +49,7 @@ class Lease:
         if earlier:
             owner = _live_owner(directory, _name(earlier[-1]))
             if owner is not None and owner.who != self._who:
-                raise _in_use(directory, owner)
+                raise LeaseHeld(directory, owner)
             settle(directory, timeout)
         # A notebook cell that is run again: this process still holds the lease, through an older object.
         self._key = directory.path() if directory.remote else os.path.realpath(directory.path())
@@ -45,7 +59,7 @@ class Lease:
         try:
             directory.write(self._name, self._beat(), exclusive=True)
         except FileExistsError:
-            raise _in_use(directory, read_beat(directory, self._name)) from None
+            raise LeaseHeld(directory, read_beat(directory, self._name)) from None
         self._lost = self._released = False
         self._renewed = time.time()
         self._taken[self._key] = self
@@ -101,7 +115,7 @@ def check_lease(directory: Location, job: str) -> None:
     generations = _generations(directory)
     owner = read_beat(directory, _name(generations[-1])) if generations else None
     if owner is not None and owner.job != job:
-        raise _in_use(directory, owner)
+        raise LeaseHeld(directory, owner)
 
 
 def has_live_owner(directory: Location) -> bool:
@@ -152,12 +166,3 @@ def _live_owner(directory: Location, name: str) -> Beat | None:
 
 def _inode(directory: Location) -> int:
     return 0 if directory.remote else os.stat(directory.path()).st_ino
-
-
-def _in_use(directory: Location, owner: Beat | None) -> DirectoryInUse:
-    who = f" (process {owner.who.pid} on {printable(owner.who.host)})" if owner else ""
-    return DirectoryInUse(
-        f"Another job{who} is writing checkpoints to {directory.path()}. Two jobs would prune and replace "
-        "each other's checkpoints: stop that one, or give this one a directory of its own.",
-        path=directory.path(),
-    )

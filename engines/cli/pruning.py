@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from engines.catalog.debris import remove_checkpoint
 from engines.catalog.entries import Entry, list_entries
-from engines.catalog.lease import Lease, check_lease
+from engines.catalog.lease import Lease, LeaseHeld, check_lease
 from engines.catalog.retention import Retention, marked_damaged
 from engines.cli.listing import describe
 from engines.cli.output import FOUND, OK, Output, Styled, counted, size
@@ -105,9 +105,8 @@ def _check(place: Location, rules: Retention, out: Output) -> None:
 def _lease(place: Location, job: str, timeout: float) -> Lease:
     try:
         return Lease(place, job, timeout)
-    except DirectoryInUse as error:
-        who = str(error).partition(". Two jobs")[0]
-        raise DirectoryInUse(f"{who}, so nothing was removed. Prune once it has ended.") from None
+    except LeaseHeld as error:
+        raise DirectoryInUse(f"{error.writer}, so nothing was removed. Prune once it has ended.") from None
 
 
 def _verified(entries: list[Entry], rules: Retention, out: Output) -> set[str]:

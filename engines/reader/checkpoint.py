@@ -25,6 +25,7 @@ from engines.state.sharded import Piece
 from engines.state.stored import Stored, top_level
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
+from engines.trees import DROP, map_leaves
 
 _ATTEMPTS = 5
 
@@ -143,13 +144,7 @@ class Checkpoint:
 
 
 def _without_omitted(tree: Any) -> Any:
-    if isinstance(tree, dict):
-        for key in [key for key, item in tree.items() if isinstance(item, Stored) and item.omitted]:
-            del tree[key]
-    if isinstance(tree, dict | list | tuple):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            _without_omitted(item)
-    return tree
+    return map_leaves(tree, lambda leaf: DROP if isinstance(leaf, Stored) and leaf.omitted else leaf)
 
 
 def open_checkpoint(

@@ -123,6 +123,8 @@ class FrozenWeights:
         self.observe(
             Capture({key: item for key, item in state.items() if isinstance(item, nn.Module)}, rank=rank)
         )
+        # Scripts often set a few rows through `.data` after a resume, so the next save looks at everything.
+        self._signs.clear()
 
     def loaded(self, names: Iterable[str]) -> None:
         self._trained.update(names)

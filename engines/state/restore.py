@@ -18,7 +18,7 @@ from engines.state.paths import child_name
 from engines.state.sharded import PerRank, Piece, Sharded, is_dtensor, memory_identity
 from engines.state.stored import Stored
 from engines.state.tensors import NO_MEMORY, lacks_memory
-from engines.trees import map_leaves
+from engines.trees import map_leaves, walk
 
 ELSEWHERE: Any = object()
 """The value of a saved `PerRank` that this rank has no share in, as at another world size."""
@@ -342,15 +342,12 @@ def _is_opaque(live: Any) -> bool:
 
 def _has_objects(live: Any) -> bool:
     """A namespace of values and tensors is itself a value. One that holds a model, say, is not."""
-    if isinstance(live, dict | list | tuple | deque) and not is_stateful(live):
-        return any(map(_has_objects, live.values() if isinstance(live, dict) else live))
-    return not isinstance(live, torch.Tensor) and _has_targets(live)
+    leaves = walk(live, lambda node: isinstance(node, dict | list | tuple | deque) and not is_stateful(node))
+    return any(not isinstance(leaf, torch.Tensor) and _has_targets(leaf) for _, leaf in leaves)
 
 
 def _has_stored(saved: Any) -> bool:
-    if isinstance(saved, dict | list | tuple | deque):
-        return any(map(_has_stored, saved.values() if isinstance(saved, dict) else saved))
-    return isinstance(saved, Stored | PerRank)
+    return any(isinstance(leaf, Stored | PerRank) for _, leaf in walk(saved))
 
 
 def _identity(live: Any) -> Hashable | None:

@@ -175,3 +175,12 @@ def edit_on_a_rank_that_writes_nothing(directory):
 
 def test_a_rank_without_files_checks_its_base_before_the_commit(tmp_path):
     assert run_ranks(edit_on_a_rank_that_writes_nothing, 2, tmp_path) == [[1], [1]]
+
+
+def test_rows_that_were_set_after_a_resume_are_in_the_first_background_save(tmp_path):
+    state = {"model": large_base()}
+    with engines.Checkpointer(tmp_path, writer="pinned", trainable_only=True) as checkpointer:
+        checkpointer.resume(state)
+        state["model"][0].weight.data[1, 1] += 1
+        handle = checkpointer.save(1, state)
+    assert torch.equal(engines.load(handle.path)["model"]["0.weight"], state["model"][0].weight)
