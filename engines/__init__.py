@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
-from engines.lazy import exports
+from engines.runtime.lazy import exports
 
 if sys.platform == "win32":
     raise ImportError("zero-ckpt needs POSIX files and processes, so on Windows it runs only inside WSL 2.")

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import BaseModel, ConfigDict
 
 if TYPE_CHECKING:
-    from engines.catalog.replica import Replica
-    from engines.catalog.spec import Commit
-    from engines.catalog.ticket import Ticket
+    from engines.commit.replica import Replica
+    from engines.commit.spec import Commit
+    from engines.commit.ticket import Ticket
     from engines.config import CheckpointConfig
     from engines.staging.snapshot import Snapshot
 

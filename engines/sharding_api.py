@@ -7,7 +7,7 @@ it is matched and what is refused are the same as without ZeRO. Names are import
 
 from typing import TYPE_CHECKING
 
-from engines.lazy import exports
+from engines.runtime.lazy import exports
 
 if TYPE_CHECKING:
     from engines.checkpointer.front import Checkpointer as Checkpointer
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from engines.state.modules import describe_module as describe_module
     from engines.state.modules import is_dense as is_dense
     from engines.state.modules import restore_module as restore_module
-    from engines.state.optimizer_matching import Member as Member
+    from engines.state.optimizer_matching import GroupMember as GroupMember
     from engines.state.optimizers import OptimizerState as OptimizerState
     from engines.state.optimizers import ParameterPieces as ParameterPieces
     from engines.state.optimizers import numbered_parameters as numbered_parameters

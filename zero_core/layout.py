@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from engines.sharding_api import Box, Member
+from engines.sharding_api import Box, GroupMember, plain_key
 from zero_core.topology import Topology
 
 
@@ -60,7 +60,7 @@ class Layout:
     """Under a pipeline, each key of the whole state dict, with the first key that has the same value."""
     trained: dict[str, bool] = field(default_factory=dict)
     """Under a pipeline, whether each parameter of the whole model has ever been trained."""
-    groups: dict[torch.optim.Optimizer, list[list[Member]]] = field(default_factory=dict)
+    groups: dict[torch.optim.Optimizer, list[list[GroupMember]]] = field(default_factory=dict)
     """Under a pipeline, each optimizer's groups as they were before the split."""
 
     def room_for(self, param: nn.Parameter) -> int:
@@ -76,6 +76,10 @@ class Layout:
             return entries
         held = {self.keys.get(key, key): entry for key, entry in entries.items()}
         return {key: held[first] for key, first in self.keys.items() if first in held} | entries
+
+
+def plain_names(module: nn.Module) -> dict[nn.Parameter, str]:
+    return {param: plain_key(module, name) for name, param in module.named_parameters()}
 
 
 def join_stages(own: Mapping[str, Any], layout: Layout, topology: Topology) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from torch import nn
 
 from engines.sharding_api import CheckpointConfig
 from zero_core import memory, precision
+from zero_core.checkpointing.model_state import ModelState
 from zero_core.errors import ZeroError
 from zero_core.gradients import Gradients
 from zero_core.layout import join_stages
-from zero_core.model_state import ModelState
 from zero_core.sharding.base import Sharding
 from zero_core.torch_private import is_compiled
 

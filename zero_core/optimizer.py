@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from zero_core import collectives, memory, optimizer_state
+from zero_core import collectives, memory
+from zero_core.checkpointing import optimizer_state
 from zero_core.errors import ZeroError
 from zero_core.gradients import Gradients
 from zero_core.inner import Inner

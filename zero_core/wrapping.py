@@ -15,12 +15,11 @@ from engines.sharding_api import ZeroConfig, is_dtensor
 from zero_core import collectives, precision, torch_private
 from zero_core.errors import ZeroError
 from zero_core.inner import Inner
-from zero_core.layout import Layout
+from zero_core.layout import Layout, plain_names
 from zero_core.loss_scale import LossScale
-from zero_core.model_state import plain_names
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.cuts import Cut
-from zero_core.sharding.flat import FlatSharding
+from zero_core.sharding.flat.sharding import FlatSharding
 from zero_core.topology import Topology
 
 _configured: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -81,7 +80,7 @@ def shard(
     loss_scale = loss_scale if training else None
     sharding: Sharding
     if config.stage == 3 and topology.shard_size > 1:
-        from zero_core.sharding.fully_sharded import FullSharding
+        from zero_core.sharding.fsdp.sharding import FullSharding
 
         sharding = FullSharding(module, config, topology, loss_scale, names, training, layout)
     else:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from engines.sdk import EngineOptions, Size
-from engines.tuning import choose, this_machine
+from engines.sdk import EngineOptions, Size, tuned
+
+
+class _Copying(EngineOptions):
+    copy_threads: int = 1
 
 
 def _copy_threads() -> int:
-    return choose(this_machine(), "local").copy_threads
+    return tuned(_Copying(), None).copy_threads
 
 
 class WritingOptions(EngineOptions):

@@ -12,12 +12,13 @@ import re
 import time
 from typing import ClassVar
 
-from engines.catalog.debris import settle, sweep_directory
-from engines.catalog.liveness import Beat, Identity, Pulse, Ticker, polls, read_beat
+from engines.catalog.leftovers import settle, sweep_directory
+from engines.catalog.liveness import Heartbeat, HeartbeatReader, Identity, read_beat
 from engines.errors import DirectoryInUse, printable
+from engines.runtime.waiting import Ticker, polls
 from engines.storage.location import Location
 
-SITE_PREFIX = ".zero-ckpt-site-"
+ELECTION_PREFIX = ".zero-ckpt-site-"
 _PREFIX = ".zero-ckpt-lease-"
 _NAME = re.compile(re.escape(_PREFIX) + r"([0-9]{1,18})")
 _BEAT_SECONDS = 2.0
@@ -25,7 +26,7 @@ _DYING_SECONDS = 1.0
 
 
 class LeaseHeld(DirectoryInUse):
-    def __init__(self, directory: Location, owner: Beat | None) -> None:
+    def __init__(self, directory: Location, owner: Heartbeat | None) -> None:
         who = f" (process {owner.who.pid} on {printable(owner.who.host)})" if owner else ""
         self.writer = f"Another job{who} is writing checkpoints to {directory.path()}"
         super().__init__(
@@ -69,9 +70,9 @@ class Lease:
             if earlier:  # A writer that started only just now may have seen the old lease still in force.
                 settle(directory, timeout)
             sweep_directory(directory)
-            elections = [name for name in directory.names() if name.startswith(SITE_PREFIX)]
+            elections = [name for name in directory.names() if name.startswith(ELECTION_PREFIX)]
             directory.delete(*map(_name, earlier), *elections)
-            directory.drop_unfinished(SITE_PREFIX)
+            directory.drop_unfinished(ELECTION_PREFIX)
         except BaseException:
             self.release()
             raise
@@ -85,7 +86,7 @@ class Lease:
         return not (self._lost or self._released)
 
     def _beat(self) -> bytes:
-        return Beat(self._who, self._job, time.time(), _inode(self._directory)).encode()
+        return Heartbeat(self._who, self._job, time.time(), _inode(self._directory)).encode()
 
     def _look(self) -> bool:
         """Whether the file is still ours. It may have been taken over, or removed with the directory."""
@@ -142,8 +143,8 @@ def _generations(directory: Location) -> list[int]:
     return sorted(int(match[1]) for name in directory.names() if (match := _NAME.fullmatch(name)))
 
 
-def _live_owner(directory: Location, name: str) -> Beat | None:
-    pulse = Pulse(directory, name)
+def _live_owner(directory: Location, name: str) -> Heartbeat | None:
+    pulse = HeartbeatReader(directory, name)
     pulse.look()
     first = pulse.beat
     if first is None or first.who == Identity.own():

@@ -6,15 +6,12 @@ process table gives the answer at once.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import os
 import signal
 import socket
-import threading
 import time
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from engines.storage.location import Location
@@ -83,7 +80,7 @@ def _started(pid: int) -> str | None:
     return "ended" if fields[0] in (b"Z", b"X") and fields[17] == b"1" else fields[19].decode()
 
 
-class Beat(NamedTuple):
+class Heartbeat(NamedTuple):
     who: Identity
     job: str
     time: float
@@ -104,21 +101,21 @@ def _first_seen(beat: bytes) -> float:
     return time.monotonic()
 
 
-def read_beat(folder: Location, name: str) -> Beat | None:
+def read_beat(folder: Location, name: str) -> Heartbeat | None:
     try:
         (host, machine, pid, started), job, at, progress = json.loads(folder.read(name, 4096))
         who = Identity(str(host), str(machine), max(int(pid), 1), str(started))
-        return Beat(who, str(job), float(at), int(progress))
+        return Heartbeat(who, str(job), float(at), int(progress))
     except (FileNotFoundError, ValueError, TypeError, OverflowError, RecursionError):
         return None
 
 
-class Pulse:
+class HeartbeatReader:
     """Follows one heartbeat file over time."""
 
     def __init__(self, folder: Location, name: str) -> None:
         self._folder, self._name = folder, name
-        self.beat: Beat | None = None
+        self.beat: Heartbeat | None = None
         self.present = False
         self.silent = self.stalled = 0.0
         self._looked = time.monotonic()
@@ -132,33 +129,3 @@ class Pulse:
         moved = beat is not None and (self.beat is None or beat.progress != self.beat.progress)
         self.stalled = 0.0 if moved else self.stalled + passed
         self.beat = beat or self.beat
-
-
-class Ticker:
-    """Calls a function on a thread at intervals. A storage error costs that one call."""
-
-    def __init__(self, tick: Callable[[], None], seconds: float) -> None:
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=(tick, seconds), name="zero-ckpt-heartbeat", daemon=True
-        )
-        self._thread.start()
-
-    def _run(self, tick: Callable[[], None], seconds: float) -> None:
-        while not self._stopped.wait(seconds):
-            with contextlib.suppress(OSError):
-                tick()
-
-    def stop(self) -> None:
-        self._stopped.set()
-        if self._thread is not threading.current_thread():
-            self._thread.join()
-
-
-def polls(shortest: float = 0.0002, longest: float = 0.1) -> Iterator[float]:
-    """Yield the seconds waited so far, for ever, with pauses that add a few percent to any wait."""
-    started = time.monotonic()
-    while True:
-        waited = time.monotonic() - started
-        yield waited
-        time.sleep(min(max(waited / 32, shortest), longest))

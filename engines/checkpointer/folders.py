@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Mapping, MutableMapping
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Self
 
-from engines.catalog.debris import remove_checkpoint
 from engines.catalog.entries import list_entries, look_at
+from engines.catalog.leftovers import remove_checkpoint
 from engines.checkpointer.loads import loading
 from engines.config import load_config
 from engines.errors import ConfigError, StorageError

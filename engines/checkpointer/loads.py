@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, MutableMapping, Sequence
 from typing import Any
 
 from engines.config import CheckpointConfig
-from engines.loading.loader import Loader
+from engines.loading.loader import StateLoader
 from engines.saving.request import check_state
 from engines.saving.run import await_all_copies, await_saves_in
 from engines.saving.saver import Saver
@@ -23,11 +23,11 @@ def loading(
     *,
     strict: bool,
     optional: Collection[Any],
-) -> Iterator[Loader]:
+) -> Iterator[StateLoader]:
     """Saves in flight end first, and later ones learn what was loaded and what was found damaged."""
     check_state(state, MutableMapping)
     optional = (optional,) if isinstance(optional, str) else tuple(optional)
-    loader = Loader(saver.team, config, state, strict=strict, optional=optional)
+    loader = StateLoader(saver.team, config, state, strict=strict, optional=optional)
     saver.queue.drain()
     await_all_copies()
     for location in locations:

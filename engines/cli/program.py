@@ -17,7 +17,7 @@ from types import ModuleType
 from engines.cli.arguments import parse
 from engines.cli.output import FAILED, FOUND, Output
 from engines.errors import CheckpointError, CheckpointWarning, CorruptCheckpoint
-from engines.gc_pause import gc_paused
+from engines.runtime.gc_pause import gc_paused
 
 
 def main(argv: Sequence[str] | None = None) -> int:

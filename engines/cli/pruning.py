@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from engines.catalog.debris import remove_checkpoint
 from engines.catalog.entries import Entry, list_entries
 from engines.catalog.lease import Lease, LeaseHeld, check_lease
+from engines.catalog.leftovers import remove_checkpoint
 from engines.catalog.retention import Retention, marked_damaged
 from engines.cli.listing import describe
 from engines.cli.output import FOUND, OK, Output, Styled, counted, size

@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from engines.catalog.control import Control, Failure
-from engines.catalog.liveness import Identity, polls
+from engines.catalog.liveness import Identity
 from engines.checkpointer.folders import FolderWriter
 from engines.config import CheckpointConfig
 from engines.convert.containers.files import local_path
@@ -32,7 +31,9 @@ from engines.ranks.team import Team, team_of
 from engines.ranks.watchdog import Watchdog
 from engines.registry import load_engine
 from engines.runtime import exit
+from engines.runtime.control import Control, Failure
 from engines.runtime.outcome import Outcome
+from engines.runtime.waiting import polls
 from engines.saving.handle import SaveHandle
 from engines.state import modules
 from engines.state.model_configs import model_configs

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 from engines.errors import CheckpointError, CheckpointWarning, ConfigError, SaveFailed
 from engines.hosts import deepspeed_tags as tags
 from engines.hosts.extras import needs
-from engines.hosts.lanes import Lanes
-from engines.hosts.reading import MapLocation, moved
+from engines.hosts.map_location import MapLocation, moved
+from engines.hosts.writer_pool import WriterPool
 from engines.ranks.team import Exchange, team_of
 from engines.reader.checkpoint import load
 from engines.runtime import exit
@@ -84,10 +84,10 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
                 "With use_node_local_storage or NVMe offload a tag cannot be made to appear whole. "
                 "Switch that off, or keep DeepSpeed's own checkpoint engine."
             )
-        self._lanes = Lanes(keys)
-        if self._lanes.config.storage_options:
+        self._writers = WriterPool(keys)
+        if self._writers.config.storage_options:
             raise ConfigError("DeepSpeed saves only to local paths. Leave storage_options out.")
-        self.name, self._timeout = "zero-ckpt", self._lanes.config.timeout
+        self.name, self._timeout = "zero-ckpt", self._writers.config.timeout
         self._engine, self._stock, self._team = engine, engine.checkpoint_engine, team_of(self._timeout)
         self._methods = engine.save_checkpoint, engine.load_checkpoint
         self._save: _Save | None = None
@@ -195,7 +195,7 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
         if self._publisher is not None:
             self._publisher.join()
         failure, self._failure, self._publisher = self._failure, None, None
-        self._lanes.wait()
+        self._writers.wait()
         return failure
 
     def _finish(self, final: bool = True) -> None:
@@ -216,16 +216,16 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
         if save is None:  # From save_16bit_model, whose file is for other libraries to read.
             self._stock.save(state_dict, path)
             return
-        file, lane = os.path.relpath(path, save.staging.parent), int(path.endswith("optim_states.pt"))
+        file, writer = os.path.relpath(path, save.staging.parent), int(path.endswith("optim_states.pt"))
         try:
-            save.handles[file] = self._lanes.save(state_dict, str(save.staging / Path(file).name), lane)
+            save.handles[file] = self._writers.save(state_dict, str(save.staging / Path(file).name), writer)
         except CheckpointError as error:
             save.error = save.error or error
 
     def load(self, path: str, map_location: MapLocation = None) -> Any:
         if not os.path.isdir(path):
             return self._stock.load(path, map_location)
-        config = self._lanes.config
+        config = self._writers.config
         state = load(path, read_threads=config.read_threads, read_block_size=config.read_block_size)
         return moved(state, map_location)
 
@@ -249,4 +249,4 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
         try:
             self._finish()
         finally:
-            self._lanes.close()
+            self._writers.close()

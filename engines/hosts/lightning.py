@@ -14,14 +14,14 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from engines.catalog.debris import remove_checkpoint, sweep_folder
 from engines.catalog.entries import look_at
+from engines.catalog.leftovers import remove_checkpoint, sweep_folder
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, SaveFailed, StorageError
 from engines.hosts.extras import needs
-from engines.hosts.lanes import Lanes
 from engines.hosts.lightning_values import register_codecs, restored, storable
-from engines.hosts.reading import MapLocation, moved
+from engines.hosts.map_location import MapLocation, moved
+from engines.hosts.writer_pool import WriterPool
 from engines.loading.recovery import settled
 from engines.reader.checkpoint import load
 from engines.storage.location import Location
@@ -49,10 +49,10 @@ class EngineCheckpointIO(CheckpointIO):
     def __init__(self, *, in_flight: int = 2, **keys: Any) -> None:
         if type(in_flight) is not int or in_flight < 1:
             raise ConfigError(f"in_flight must be a whole number from 1 up, not {in_flight!r}.")
-        self._in_flight, self._keys, self._lanes = in_flight, keys, Lanes(keys)
+        self._in_flight, self._keys, self._writers = in_flight, keys, WriterPool(keys)
         self._lock = threading.Lock()
         self._step: object = None
-        self._lane = 0
+        self._writer = 0
         self._swept: set[str] = set()
         self._uncommitted: set[object] = set()
         self._doomed: dict[str, tuple[Location, set[object]]] = {}
@@ -73,21 +73,21 @@ class EngineCheckpointIO(CheckpointIO):
         if storage_options is not None:
             raise ConfigError("Give storage_options to EngineCheckpointIO, and not to save_checkpoint.")
         path, step = os.fspath(path), checkpoint.get("global_step")
-        folder = self._lanes.locate(path)
+        folder = self._writers.locate(path)
         self._sweep_beside(folder, path)
         again = type(step) is int and step == self._step
-        self._step, self._lane = step, (self._lane + 1) % self._in_flight if again else 0
+        self._step, self._writer = step, (self._writer + 1) % self._in_flight if again else 0
         checkpoint, save = storable(checkpoint), object()
         with self._lock:
             self._doomed.pop(folder.path(), None)
             self._uncommitted.add(save)
         try:
             if not _is_file_or_link(folder):
-                self._lanes.save(checkpoint, path, self._lane, lambda _: self._committed(save))
+                self._writers.save(checkpoint, path, self._writer, lambda _: self._committed(save))
                 return
             # No one rename can put a folder in a file's place, so the file stays until the folder is whole.
             beside = f"{folder.path()}.new"
-            self._lanes.save(checkpoint, beside, self._lane).wait()
+            self._writers.save(checkpoint, beside, self._writer).wait()
             os.remove(folder.path())
             os.rename(beside, folder.path())
             resolve(os.path.dirname(beside)).sync()
@@ -108,7 +108,7 @@ class EngineCheckpointIO(CheckpointIO):
         """`weights_only` is for Lightning's own files, which load as ever. Ours hold no pickle."""
         self.wait()
         path = os.fspath(path)
-        checkpoint = _read(path, self._lanes.options_for(path), self._lanes.config)
+        checkpoint = _read(path, self._writers.options_for(path), self._writers.config)
         if checkpoint is None:
             return TorchCheckpointIO().load_checkpoint(path, map_location or "cpu", weights_only)  # type: ignore[arg-type]
         loaded: dict[str, Any] = moved(checkpoint, map_location)
@@ -116,7 +116,7 @@ class EngineCheckpointIO(CheckpointIO):
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Lightning asks as soon as it has started the successor's save, so this waits for its commit."""
-        folder = self._lanes.locate(os.fspath(path))
+        folder = self._writers.locate(os.fspath(path))
         with self._lock:
             if self._uncommitted:
                 self._doomed[folder.path()] = folder, set(self._uncommitted)
@@ -126,13 +126,13 @@ class EngineCheckpointIO(CheckpointIO):
     def wait(self) -> None:
         """Block until every save so far is committed. Raises `SaveFailed` if one was not."""
         try:
-            self._lanes.wait()
+            self._writers.wait()
         finally:
             self._forget_failed()
 
     def teardown(self) -> None:
         try:
-            self._lanes.close()
+            self._writers.close()
         finally:
             self._forget_failed()
 
@@ -141,7 +141,7 @@ class EngineCheckpointIO(CheckpointIO):
         parent = (path if folder.remote else folder.path()).rpartition("/")[0]
         if parent and parent not in self._swept:
             self._swept.add(parent)
-            directory = self._lanes.locate(parent)
+            directory = self._writers.locate(parent)
             with contextlib.suppress(OSError):
                 for name in directory.names():
                     if name.endswith(".ckpt"):

@@ -19,7 +19,7 @@ from engines.config import CheckpointConfig
 from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, CorruptCheckpoint
 from engines.hosts import trainer_folders
 from engines.hosts.extras import needs
-from engines.hosts.lanes import checked_config
+from engines.hosts.writer_pool import checked_config
 from engines.loading.recovery import settled
 from engines.ranks.team import team_of
 from engines.saving.handle import SaveHandle

@@ -9,8 +9,8 @@ import shutil
 from collections.abc import Collection
 from typing import NamedTuple
 
-from engines.catalog.debris import remove_checkpoint, sweep_folder, unfinished_saves
 from engines.catalog.entries import Entry, look_at
+from engines.catalog.leftovers import remove_checkpoint, sweep_folder, unfinished_saves
 from engines.loading.recovery import settled
 from engines.storage.location import Location
 from engines.storage.resolve import resolve

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from engines.catalog.spec import Commit
+from engines.commit.spec import Commit
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointError, CheckpointWarning, CorruptCheckpoint, StateMismatch, printable
-from engines.gc_pause import gc_paused
+from engines.frozen_weights import check_unchanged
 from engines.loading.candidates import Candidate
 from engines.node_local.reading import NodeLocalSession
 from engines.ranks.team import Team, distinct
 from engines.reader.session import Session, SharedSession
 from engines.reader.shared_reads import LOADING
-from engines.reader.source import Source
+from engines.reader.source import SavedFiles
 from engines.reader.transfer import ReadOptions
-from engines.saving.frozen import check_unchanged
+from engines.runtime.gc_pause import gc_paused
 from engines.state.parameter_index import ParameterIndex
 from engines.state.paths import child_name
 from engines.state.restore import ELSEWHERE, LoadPlan
@@ -70,7 +70,7 @@ class Match(NamedTuple):
 
 
 @dataclass
-class Loader:
+class StateLoader:
     """One call of `load` or `resume`, which may try several checkpoints."""
 
     team: Team
@@ -125,7 +125,7 @@ class Loader:
         options = ReadOptions(self.config.read_threads, self.config.read_block_size)
         if self.team.size > 1 and not candidate.shared_by_all:
             return NodeLocalSession(self.team, candidate.folders, candidate.id, options, share=share)
-        source = Source(candidate.folders, candidate.id)
+        source = SavedFiles(candidate.folders, candidate.id)
         return (
             SharedSession(self.team, source, options, share=True)
             if share and self.team.size > 1
@@ -167,14 +167,16 @@ class Loader:
 
         return session.decode(build, lambda share: PerRank(share(team.rank) if same_world else ELSEWHERE))
 
-    def _differences(self, source: Source, match: Match) -> _Differences:
+    def _differences(self, source: SavedFiles, match: Match) -> _Differences:
         plan = match.plan
         left = {*plan.missing, *match.excused, *source.omitted}
         left.update(line.partition(": ")[0] for line in plan.mismatched)
         spoiled = sorted(name for name in self._touched if _is_under(name, left))
         return _Differences(plan.missing, plan.mismatched, match.excused, plan.unexpected, spoiled)
 
-    def _judge(self, candidate: Candidate, source: Source, plan: LoadPlan, found: _Differences) -> LoadResult:
+    def _judge(
+        self, candidate: Candidate, source: SavedFiles, plan: LoadPlan, found: _Differences
+    ) -> LoadResult:
         """Every rank has the same differences, and so raises the same error."""
         missing, mismatched, lacking, unexpected, spoiled = found
         if source.summary.partial:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 
-from engines.catalog.debris import await_writers
 from engines.catalog.entries import Entry, list_entries, look_at, unreadable
 from engines.catalog.lease import await_orphans
+from engines.catalog.leftovers import await_writers
 from engines.errors import CheckpointError, CheckpointNotFound, CheckpointWarning, CorruptCheckpoint
 from engines.loading import fresh_start
 from engines.loading.candidates import Candidate, find_candidates
-from engines.loading.loader import Loader, LoadResult
+from engines.loading.loader import LoadResult, StateLoader
 from engines.reader.checkpoint import why_none_at
 from engines.storage.location import Location
 
@@ -19,7 +19,7 @@ _LISTINGS = 10
 
 
 def load_step(
-    loader: Loader, locations: Sequence[Location], step: int | None, *, fall_back: bool
+    loader: StateLoader, locations: Sequence[Location], step: int | None, *, fall_back: bool
 ) -> LoadResult | None:
     """That step, or the newest. `None` only if nothing was ever saved."""
     team, directory = loader.team, locations[-1]
@@ -49,7 +49,7 @@ def load_step(
     return result
 
 
-def load_folder(loader: Loader, folder: Location) -> LoadResult:
+def load_folder(loader: StateLoader, folder: Location) -> LoadResult:
     def look(folder: Location) -> list[Entry]:
         return list(filter(None, [settled(folder, loader.team.timeout)]))
 
@@ -71,7 +71,7 @@ def settled(folder: Location, timeout: float) -> Entry | None:
 
 
 def _load(
-    loader: Loader, choose: Callable[[], list[Candidate]], where: Location, *, fall_back: bool
+    loader: StateLoader, choose: Callable[[], list[Candidate]], where: Location, *, fall_back: bool
 ) -> LoadResult | None:
     try:
         for _ in range(_LISTINGS):
@@ -87,7 +87,7 @@ def _load(
         raise
 
 
-def _first_valid(loader: Loader, candidates: list[Candidate], *, fall_back: bool) -> LoadResult | None:
+def _first_valid(loader: StateLoader, candidates: list[Candidate], *, fall_back: bool) -> LoadResult | None:
     """`None` if a running job removed one of them meanwhile, so that the listing is out of date."""
     problems: list[CorruptCheckpoint] = []
     for candidate in candidates:
@@ -117,7 +117,7 @@ def _first_valid(loader: Loader, candidates: list[Candidate], *, fall_back: bool
     )
 
 
-def _vanished(loader: Loader, candidate: Candidate) -> bool:
+def _vanished(loader: StateLoader, candidate: Candidate) -> bool:
     with loader.team.exchange("a load (looking again)") as exchange:
         entries = [look_at(folder) for folder in candidate.folders]
         return exchange.agree(any(e is None or e.id != candidate.id for e in entries), any, bool)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from engines.catalog.control import Abandoned, Control, Failure
-from engines.catalog.liveness import polls
 from engines.ranks.status import SaveStatus
+from engines.runtime.control import Abandoned, Control, Failure
+from engines.runtime.waiting import polls
 
 _PATIENCE_SECONDS = 10.0
 

@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from engines.catalog.liveness import Identity, polls
+from engines.catalog.liveness import Identity
 from engines.errors import SaveFailed
+from engines.runtime.waiting import polls
 from engines.storage.location import Location
 
 _ELECTION_SECONDS = 90.0

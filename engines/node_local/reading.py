@@ -10,7 +10,7 @@ from engines.ranks.team import Team, distinct
 from engines.reader.plan import Reads
 from engines.reader.session import SharedSession
 from engines.reader.shared_reads import LOADING
-from engines.reader.source import Source, read_manifest
+from engines.reader.source import SavedFiles, read_manifest
 from engines.reader.transfer import ReadOptions
 from engines.storage.location import Location
 
@@ -39,7 +39,7 @@ class NodeLocalSession(SharedSession):
     def __init__(
         self, team: Team, folders: Sequence[Location], save: str | None, options: ReadOptions, *, share: bool
     ) -> None:
-        source = Source(folders, save) if folders else None
+        source = SavedFiles(folders, save) if folders else None
         reaches = team.gather(LOADING, _Savers(source.reachable if source else []))
         different, self._reach_of = distinct(reaches)
         self._reaches = [set(reach.ranks) for reach in different]
@@ -50,7 +50,7 @@ class NodeLocalSession(SharedSession):
             if source is not None and team.rank == sender:
                 own = _Document(read_manifest(source.folders[0]).decode("latin-1"), source.path)
             sent = team.agree(LOADING, own, lambda documents: documents[sender], _Document)
-            source = source or Source([], sent=(sent.text.encode("latin-1"), sent.path))
+            source = source or SavedFiles([], sent=(sent.text.encode("latin-1"), sent.path))
         assert source is not None
         super().__init__(team, source, options, share=share)
 

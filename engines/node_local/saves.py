@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from engines.catalog import retention
-from engines.catalog.spec import Site
+from engines.commit.spec import FolderGroup
 from engines.errors import StorageError
 from engines.format import names
 from engines.format.manifest import Summary
@@ -17,7 +17,7 @@ from engines.ranks.team import Team
 class NodeLocalSaves:
     """`groups` are those of a job's folder groups that lack some of its ranks. Usually there are none."""
 
-    def __init__(self, team: Team, groups: Sequence[Site], steps: Collection[int]) -> None:
+    def __init__(self, team: Team, groups: Sequence[FolderGroup], steps: Collection[int]) -> None:
         self._team, self._groups, self._steps = team, groups, set(steps)
         self._coordinated = [group for group in groups if group.coordinator == team.rank]
 
@@ -33,7 +33,7 @@ class NodeLocalSaves:
         with self._team.exchange("a save (the manifest)") as exchange:
             return exchange.deal(bool(self._coordinated), hand_out, str).encode()
 
-    def part_of(self, summary: Summary, group: Site) -> Summary:
+    def part_of(self, summary: Summary, group: FolderGroup) -> Summary:
         return replace(summary, ranks=sorted([self._team.rank, *group.peers]))
 
     def folder_for(self, step: int, sequence: int) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING
 
-from engines.catalog.control import Failure
+from engines.runtime.control import Failure
 
 if TYPE_CHECKING:
     from torch.distributed import Store  # type: ignore[attr-defined]

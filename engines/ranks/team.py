@@ -22,22 +22,22 @@ from pydantic import TypeAdapter
 
 from engines.errors import ConfigError
 from engines.format.documents import dump
-from engines.ranks.channel import Channel, Decide, Envelope, StoreChannel
 from engines.ranks.errors import SentError
 from engines.ranks.status import SaveStatus
+from engines.ranks.transport import Decide, Envelope, StoreTransport, Transport
 
 T = TypeVar("T")
 Report = TypeVar("Report", bound="NamedTuple | str | int | None")
 
-_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, StoreChannel] = weakref.WeakKeyDictionary()
+_transports: weakref.WeakKeyDictionary[dist.ProcessGroup, StoreTransport] = weakref.WeakKeyDictionary()
 
 
 class Team:
-    """Without a `channel` it is this process alone. An exchange waits `timeout` seconds for a rank."""
+    """Without a `transport` it is this process alone. An exchange waits `timeout` seconds for a rank."""
 
-    def __init__(self, timeout: float, channel: Channel | None = None) -> None:
-        self.timeout, self.channel = timeout, channel
-        self.rank, self.size = (0, 1) if channel is None else (channel.rank, channel.size)
+    def __init__(self, timeout: float, transport: Transport | None = None) -> None:
+        self.timeout, self.transport = timeout, transport
+        self.rank, self.size = (0, 1) if transport is None else (transport.rank, transport.size)
         self.failures = 0
         """Counts the exchanges that have raised."""
 
@@ -60,11 +60,11 @@ class Team:
             return exchange.agree(None, lambda _: work(), answer)
 
     def status_of(self, name: str) -> SaveStatus:
-        return SaveStatus(self.channel.store if self.channel else None, self.size, name)
+        return SaveStatus(self.transport.store if self.transport else None, self.size, name)
 
     def linger(self) -> None:
-        if self.channel is not None:
-            self.channel.linger()
+        if self.transport is not None:
+            self.transport.linger()
 
 
 class Exchange:
@@ -81,21 +81,21 @@ class Exchange:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        channel = self._team.channel
-        if channel is None or self._held or self._team.failures != self._failures:
+        transport = self._team.transport
+        if transport is None or self._held or self._team.failures != self._failures:
             return
         if error is None:
             self.gather(None)
         elif isinstance(error, Exception):
-            sent = Envelope(self._purpose, error=SentError.of(error, channel.rank))
-            first = self._send(channel, sent, list).error
-            if first is not None and first.rank != channel.rank:
+            sent = Envelope(self._purpose, error=SentError.of(error, transport.rank))
+            first = self._send(transport, sent, list).error
+            if first is not None and first.rank != transport.rank:
                 raise first.rebuild()
 
     def deal(self, report: Report, decide: Callable[[list[Report]], Sequence[T]], answer: type[T]) -> T:
         """On rank 0, `decide` gives an answer for each rank. Equal reports reach it as one object."""
-        channel = self._team.channel
-        if channel is None:
+        transport = self._team.transport
+        if transport is None:
             return decide([report])[0]
 
         def decide_encoded(messages: list[bytes]) -> list[bytes]:
@@ -104,7 +104,7 @@ class Exchange:
             encoded = [dump(each) for each in answers]
             return [encoded[index] for index in which]
 
-        received = self._send(channel, Envelope(self._purpose, dump(report)), decide_encoded)
+        received = self._send(transport, Envelope(self._purpose, dump(report)), decide_encoded)
         if received.error is not None:
             raise received.error.rebuild()
         return _decode(received.message, answer)
@@ -119,10 +119,10 @@ class Exchange:
         self.agree(report, gathered.extend, NoneType)
         return gathered
 
-    def _send(self, channel: Channel, sent: Envelope, decide: Decide) -> Envelope:
+    def _send(self, transport: Transport, sent: Envelope, decide: Decide) -> Envelope:
         self._held, failed = True, True
         try:
-            received = channel.exchange(sent, decide, self._timeout)
+            received = transport.exchange(sent, decide, self._timeout)
             failed = received.error is not None
             return received
         finally:
@@ -137,9 +137,9 @@ def team_of(timeout: float, group: dist.ProcessGroup | None = None) -> Team:
         raise ConfigError("process_group must be a torch.distributed group that this rank belongs to.")
     if group is None or group.size() == 1:
         return Team(timeout)
-    if group not in _channels:
-        _channels[group] = StoreChannel(group)
-    return Team(timeout, _channels[group])
+    if group not in _transports:
+        _transports[group] = StoreTransport(group)
+    return Team(timeout, _transports[group])
 
 
 def team_finder(timeout: float, *, collective: bool, group: dist.ProcessGroup | None) -> Callable[[], Team]:

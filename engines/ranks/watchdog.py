@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from engines.catalog.control import Control, Failure
 from engines.ranks.status import SaveStatus
+from engines.runtime.control import Control, Failure
 
 _LOOK_SECONDS = 0.05
 _LOOKS_A_SECOND = 500

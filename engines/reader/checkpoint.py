@@ -15,11 +15,11 @@ from engines.errors import CheckpointError, CheckpointNotFound, CorruptCheckpoin
 from engines.format import names
 from engines.format.documents import damaged
 from engines.format.regions import tiles
-from engines.gc_pause import gc_paused
 from engines.reader.plan import whole_file
 from engines.reader.session import Session
-from engines.reader.source import Source, Vanished
+from engines.reader.source import SavedFiles, Vanished
 from engines.reader.transfer import ReadOptions, Transfer
+from engines.runtime.gc_pause import gc_paused
 from engines.state.restore import LoadContext, LoadPlan
 from engines.state.sharded import Piece
 from engines.state.stored import Stored, top_level
@@ -39,7 +39,7 @@ class Checkpoint:
     def __init__(self, folder: Location, options: ReadOptions | None = None) -> None:
         self._options = options or ReadOptions()
         with gc_paused():
-            self._source = Source([folder])
+            self._source = SavedFiles([folder])
         self._sessions: dict[int, Session] = {}
         self._turns: dict[int, threading.RLock] = {}
         self._closed = False

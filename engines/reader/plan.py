@@ -13,11 +13,11 @@ from engines.errors import StateMismatch, printable
 from engines.format.documents import damaged
 from engines.format.regions import Region, bounds, boxes, flat_index, overlap, region_of
 from engines.format.table import FileRecord
-from engines.reader.source import Placed, Source
+from engines.reader.source import Placed, SavedFiles
+from engines.runtime.memory import round_up
 from engines.state.sharded import Piece
 from engines.state.stored import Stored
 from engines.state.tensors import is_packed
-from engines.storage.memory import round_up
 
 Reads = Sequence[tuple[Stored, Sequence[Piece]]]
 
@@ -49,7 +49,7 @@ class Block:
 class Wanted:
     """What the reads ask for, and the saving ranks that may hold it."""
 
-    def __init__(self, source: Source, reads: Reads) -> None:
+    def __init__(self, source: SavedFiles, reads: Reads) -> None:
         self._source = source
         self._targets: list[tuple[Stored, Piece, Region, Sequence[int]]] = []
         overlapping: dict[tuple[int, int, int], list[int]] = {}

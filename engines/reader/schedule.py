@@ -12,8 +12,8 @@ import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from engines.runtime.memory import round_up
 from engines.storage.direct import BLOCK
-from engines.storage.memory import round_up
 
 Able = Callable[[int, Sequence[int]], Sequence[int]]
 """On rank 0: given a saving rank and some of this job's, those that can read what it wrote."""

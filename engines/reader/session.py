@@ -12,7 +12,7 @@ from engines.format.documents import damaged
 from engines.ranks.team import Exchange, Team
 from engines.reader.plan import Block, Reads, Wanted
 from engines.reader.shared_reads import LOADING, SharedReads
-from engines.reader.source import Source
+from engines.reader.source import SavedFiles
 from engines.reader.transfer import ReadOptions, Transfer
 from engines.state.restore import LoadContext, LoadPlan
 from engines.state.stored import Decoder, Stored
@@ -23,7 +23,7 @@ T = TypeVar("T")
 class Session:
     """Reads by itself, from folders that hold all of the checkpoint."""
 
-    def __init__(self, source: Source, options: ReadOptions) -> None:
+    def __init__(self, source: SavedFiles, options: ReadOptions) -> None:
         self.source, self.transfer = source, Transfer(source, options)
 
     def close(self) -> None:
@@ -94,7 +94,7 @@ class Session:
 class SharedSession(Session):
     """With `share`, one rank reads what all need and sends it on."""
 
-    def __init__(self, team: Team, source: Source, options: ReadOptions, *, share: bool) -> None:
+    def __init__(self, team: Team, source: SavedFiles, options: ReadOptions, *, share: bool) -> None:
         super().__init__(source, options)
         self._team, self._share = team, share
         # All must cut files alike, whatever machine and storage each has.

@@ -20,10 +20,10 @@ from engines.errors import CheckpointError, RankMismatch
 from engines.ranks.team import Exchange, Team
 from engines.reader.plan import Block
 from engines.reader.schedule import Able, Cell, Parcel, Span, needs_of, parcels
-from engines.reader.source import Source
+from engines.reader.source import SavedFiles
 from engines.reader.transfer import Transfer, verify
+from engines.runtime.workers import Workers
 from engines.staging.devices import Copies, HostBuffer, SideStreams
-from engines.workers import Workers
 
 LOADING = "a load"
 """The purpose of all of a load's exchanges, so that a rank's error meets whichever the others are at."""
@@ -44,7 +44,7 @@ class SharedReads:
         self,
         team: Team,
         exchange: Exchange,
-        source: Source,
+        source: SavedFiles,
         blocks: Sequence[Block],
         *,
         cell_size: int,
@@ -103,9 +103,14 @@ class _Rounds:
     """The threads and buffers of the broadcasts. It takes the blocks that they bring out of `cells`."""
 
     def __init__(
-        self, team: Team, source: Source, transfer: Transfer, cells: dict[Cell, list[Block]], cell_size: int
+        self,
+        team: Team,
+        source: SavedFiles,
+        transfer: Transfer,
+        cells: dict[Cell, list[Block]],
+        cell_size: int,
     ) -> None:
-        group = team.channel.group if team.channel else None
+        group = team.transport.group if team.transport else None
         if group is None:
             raise CheckpointError("This load needs the process group, which has been destroyed.")
         self._group, self._rank, self._source, self._transfer = group, team.rank, source, transfer

@@ -79,7 +79,7 @@ def read_manifest(folder: Location) -> bytes:
         return bytes(memoryview(data)[: file.read_into(0, memoryview(data))])
 
 
-class Source:
+class SavedFiles:
     """`folders` are copies of one save, fastest first. All is read from the first that has it sound."""
 
     def __init__(

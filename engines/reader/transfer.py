@@ -19,15 +19,15 @@ from engines.format.checksums import MAX_CHUNK, SUM_SIZE, chunk_sums
 from engines.format.documents import damaged
 from engines.format.regions import Box, Region, boxes
 from engines.reader.plan import Block, Move, fills_its_box
-from engines.reader.source import Source, passed_over
+from engines.reader.source import SavedFiles, passed_over
+from engines.runtime.memory import address_of, copy_bytes, round_up
+from engines.runtime.workers import Workers
 from engines.staging.devices import Copies, HostBuffer, SideStreams
 from engines.state.sharded import Piece
 from engines.state.tensors import box_view, copy_elements
 from engines.storage.direct import BLOCK
 from engines.storage.location import FileReader, Location
-from engines.storage.memory import address_of, copy_bytes, round_up
 from engines.tuning import choose, storage_kind, this_machine
-from engines.workers import Workers
 
 T = TypeVar("T")
 _MOST_IDLE_FILES = 32
@@ -58,7 +58,7 @@ class _Slot:
 class Transfer:
     """The threads, buffers and open files of a load. Its memory does not grow with the checkpoint."""
 
-    def __init__(self, source: Source, options: ReadOptions) -> None:
+    def __init__(self, source: SavedFiles, options: ReadOptions) -> None:
         self._source = source
         path = source.folders[0].path() if source.folders else None
         tuning = choose(this_machine(), "object" if source.remote else storage_kind(path))

@@ -8,19 +8,19 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from engines.catalog.control import Failure
-from engines.catalog.debris import sweep_folder
 from engines.catalog.entries import Entry, is_linked, list_entries, look_at
-from engines.catalog.lease import SITE_PREFIX, Lease
+from engines.catalog.lease import ELECTION_PREFIX, Lease
+from engines.catalog.leftovers import sweep_folder
 from engines.catalog.liveness import Identity
 from engines.catalog.retention import Retention, marked_damaged
-from engines.catalog.spec import Site
+from engines.commit.spec import FolderGroup
 from engines.errors import CheckpointWarning, SaveFailed, StorageError, UnsupportedVersion
 from engines.format import names
 from engines.node_local.groups import Membership, elect, memberships
 from engines.node_local.parts import Held, lacking_ranks
 from engines.node_local.saves import NodeLocalSaves
 from engines.ranks.team import Team
+from engines.runtime.control import Failure
 from engines.saving.run import await_saves_in
 from engines.storage.location import Location
 from engines.tiers import sequence_ranges
@@ -82,8 +82,8 @@ class Destination:
         self.last_sequence = history.last_sequence
         self.damaged = set(history.damaged)
         """Saves that must not count as kept: damaged ones, and those that not every node is known to have."""
-        self.node_local = NodeLocalSaves(team, [g for g in self.groups if not g.whole], history.steps)
-        if not self.groups[-1].whole and team.rank == 0:
+        self.node_local = NodeLocalSaves(team, [g for g in self.groups if not g.shared_by_all], history.steps)
+        if not self.groups[-1].shared_by_all and team.rank == 0:
             warnings.warn(
                 f"{self.groups[-1].directory.path()} is not shared by all ranks. Each node keeps its own "
                 "part, so these checkpoints resume only on the same nodes.",
@@ -120,7 +120,7 @@ class Destination:
         if self._team.size > 1:
             for place in self._places:
                 with contextlib.suppress(OSError):
-                    place.location.delete(SITE_PREFIX + self.job)
+                    place.location.delete(ELECTION_PREFIX + self.job)
 
     @contextlib.contextmanager
     def _storage_errors(self) -> Iterator[None]:
@@ -131,18 +131,18 @@ class Destination:
             failure = Failure.of(cause, self._team.rank, self._places[-1].location.path())
             raise failure.error("a checkpoint") from error
 
-    def _find_groups(self) -> list[Site]:
-        team, name = self._team, SITE_PREFIX + self.job
+    def _find_groups(self) -> list[FolderGroup]:
+        team, name = self._team, ELECTION_PREFIX + self.job
         with team.exchange(_PURPOSE) as exchange, self._storage_errors():
             elected = [elect(p.location, name, team.rank) if team.size > 1 else 0 for p in self._places]
             found = exchange.deal(_Arrival(Identity.own(), elected), _group, list[Membership])
         return [
-            Site(
+            FolderGroup(
                 directory=place.location,
                 coordinator=own.coordinator,
                 size=own.size,
                 peers=own.peers,
-                whole=own.size == team.size,
+                shared_by_all=own.size == team.size,
                 job=self.job if self._leased else None,
                 retention=place.retention,
             )
@@ -157,7 +157,7 @@ class Destination:
             if self._leased:
                 self._leases.append(Lease(group.directory, self.job, self._team.timeout))
             elif self._team.size > 1:
-                group.directory.delete(SITE_PREFIX + self.job)  # Elsewhere taking the lease does that.
+                group.directory.delete(ELECTION_PREFIX + self.job)  # Elsewhere taking the lease does that.
             entries = list_entries(group.directory) if self._leased else _single(group.directory)
             marked = marked_damaged(entries)
             saves += [_Earlier(e.id, e.step, e.id in marked, Held.of(e.summary)) for e in entries if e.id]

@@ -14,7 +14,7 @@ from engines.format.documents import dump
 from engines.format.regions import Region, region_of
 from engines.ranks.team import Team, distinct
 from engines.staging import partition
-from engines.staging.layout import Entry, FileLayout, lay_out
+from engines.staging.layout import FileEntry, FileLayout, lay_out
 from engines.staging.partition import Classes, Holding, Pattern, Regions, Shares
 from engines.state.capture import Capture, Leaf
 from engines.state.fingerprints import quick_fingerprints
@@ -210,7 +210,7 @@ class Planner:
         if (private, traits) != self._laid_out_for:
             written = [*self._written, *(list(enumerate(holding.regions)) for holding in private)]
             entries = [
-                Entry(
+                FileEntry(
                     name=holding.name,
                     dtype=holding.dtype,
                     shape=holding.shape,

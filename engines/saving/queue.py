@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from engines.catalog.control import Control
+from engines.runtime.control import Control
 from engines.runtime.outcome import Outcome
+from engines.runtime.workers import Workers
 from engines.saving.choice import EngineChoice
 from engines.saving.run import Phase, SaveRun, Work
 from engines.staging.snapshot import CheckedSnapshot, Snapshot
-from engines.workers import Workers
 
 
 class SaveQueue:

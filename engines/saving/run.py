@@ -13,10 +13,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from engines.catalog.control import Abandoned, Failure
-from engines.catalog.spec import Commit
-from engines.catalog.ticket import Ticket
-from engines.catalog.transaction import Transaction
+from engines.commit.spec import Commit
+from engines.commit.ticket import Ticket
+from engines.commit.transaction import Transaction
 from engines.engine import Engine
 from engines.errors import SaveFailed
 from engines.format import names
@@ -24,6 +23,7 @@ from engines.node_local.confirmation import Confirmation
 from engines.ranks.status import SaveStatus
 from engines.ranks.watchdog import Watchdog
 from engines.runtime import exit
+from engines.runtime.control import Abandoned, Failure
 from engines.runtime.outcome import Outcome
 from engines.staging.snapshot import CheckedSnapshot
 from engines.state.fence import Fence
@@ -75,7 +75,7 @@ class SaveRun:
         started: float,
     ) -> None:
         self.step, self.copy = ticket.summary.step, copy
-        self.directory, self.shared_by_all = ticket.site.directory.path(), ticket.site.whole
+        self.directory, self.shared_by_all = ticket.site.directory.path(), ticket.site.shared_by_all
         self._path, self._what = (
             ticket.folder.path(),
             "a checkpoint" if self.step is None else f"step {self.step}",

@@ -10,19 +10,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from engines.catalog.control import Control
 from engines.catalog.retention import Retention
-from engines.catalog.spec import Commit
-from engines.catalog.ticket import Ticket
+from engines.commit.spec import Commit
+from engines.commit.ticket import Ticket
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointError
-from engines.gc_pause import gc_paused
+from engines.frozen_weights import FrozenWeights
 from engines.ranks.team import Team
 from engines.runtime import exit
+from engines.runtime.control import Control
+from engines.runtime.gc_pause import gc_paused
 from engines.saving.choice import EngineChoice
 from engines.saving.destination import Destination, Place
 from engines.saving.domains import domain_of
-from engines.saving.frozen import FrozenWeights
 from engines.saving.handle import SaveHandle
 from engines.saving.planner import Changes, Planner, SavePlan
 from engines.saving.queue import SaveQueue
@@ -150,7 +150,7 @@ class Saver:
             replica=copy,
             _guard=snapshot.guard,
         )
-        if not ticket.site.whole:
+        if not ticket.site.shared_by_all:
             destination.damaged.add(ticket.id)  # Until every node is known to have it.
         deferred = plan.leaves.values() if snapshot.deferred else ()
         fences = {leaf.fence for leaf in deferred if isinstance(leaf, Sharded) and leaf.fence}

@@ -11,7 +11,7 @@ import time
 
 import torch
 
-from engines.catalog.spec import SaveSpec
+from engines.commit.spec import SaveSpec
 from engines.format import names
 from engines.format.manifest import Summary
 from engines.ranks.team import Team
@@ -45,10 +45,10 @@ def specs_for(
             id=summary.id,
             rank=team.rank,
             site=group,
-            folder_name=shared_name if group.whole else local_name,
+            folder_name=shared_name if group.shared_by_all else local_name,
             files=[layout.spec for layout in plan.layouts],
             per_rank=plan.per_rank,
-            summary=summary if group.whole else node_local.part_of(summary, group),
+            summary=summary if group.shared_by_all else node_local.part_of(summary, group),
             body=body if group.coordinator == team.rank else b"",
             timeout=team.timeout,
             unsound=frozenset(destination.damaged.copy()),

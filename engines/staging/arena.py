@@ -8,11 +8,11 @@ import threading
 from collections.abc import Callable
 
 from engines.errors import SaveFailed
+from engines.runtime import memory
+from engines.runtime.workers import Workers
 from engines.staging.devices import HostBuffer
 from engines.staging.snapshot import Snapshot, SnapshotFile
-from engines.storage import memory
 from engines.storage.direct import BLOCK
-from engines.workers import Workers
 
 _COPY_STEP = 32 << 20
 

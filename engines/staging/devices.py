@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from engines.storage.memory import address_of, allocate
+from engines.runtime.memory import address_of, allocate
 
 log = logging.getLogger("engines")
 

@@ -18,7 +18,7 @@ _MAX_NAME_BYTES = 20_000_000
 _SMALLEST_OWN_FILE, _MOST_OWN_FILES = 64 << 10, 128
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """A piece to write: `region` of tensor `name`, which starts `skip` elements into its piece `source`."""
 
     name: str
@@ -47,13 +47,13 @@ class Entry(NamedTuple):
 class FileLayout:
     spec: FileSpec
     header: bytes
-    entries: Sequence[Entry]
+    entries: Sequence[FileEntry]
     deferred: bool
 
 
-def lay_out(entries: Sequence[Entry], *, incremental: bool) -> list[FileLayout]:
+def lay_out(entries: Sequence[FileEntry], *, incremental: bool) -> list[FileLayout]:
     """Files that must be copied before `save()` returns come first."""
-    groups: dict[Hashable, list[Entry]] = {}
+    groups: dict[Hashable, list[FileEntry]] = {}
     large = (
         max(_SMALLEST_OWN_FILE, sum(entry.size for entry in entries) // _MOST_OWN_FILES) if incremental else 0
     )
@@ -73,7 +73,7 @@ def lay_out(entries: Sequence[Entry], *, incremental: bool) -> list[FileLayout]:
     return [_file(0 if group is main else next(slots), group) for group in ordered]
 
 
-def _file(slot: int, entries: list[Entry]) -> FileLayout:
+def _file(slot: int, entries: list[FileEntry]) -> FileLayout:
     # Wider elements first, so that each piece is aligned with no gaps, which safetensors forbids.
     entries.sort(key=lambda entry: -DTYPES[entry.dtype].size)
     sizes, labels = [entry.size for entry in entries], [entry.label() for entry in entries]

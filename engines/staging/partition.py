@@ -31,7 +31,7 @@ class Holding(NamedTuple):
     regions: tuple[Region, ...]
 
 
-class Share(NamedTuple):
+class WriterShare(NamedTuple):
     """This rank's place among those that hold a region. `group` is the same for the same set of ranks."""
 
     group: int
@@ -58,9 +58,9 @@ class Shares(NamedTuple):
     """One rank's: the class of each of its tensors, and by class its share in each region."""
 
     classes: list[int]
-    by_class: dict[int, list[Share]]
+    by_class: dict[int, list[WriterShare]]
 
-    def by_tensor(self) -> list[list[Share]]:
+    def by_tensor(self) -> list[list[WriterShare]]:
         return [self.by_class[index] for index in self.classes]
 
 
@@ -115,8 +115,8 @@ class Classes:
 
     def shares(self, domains: Sequence[Hashable]) -> list[Shares]:
         """For each rank. Of the ranks that hold a region, one in each domain writes."""
-        groups: dict[tuple[bool, tuple[int, ...]], dict[int, Share]] = {}
-        answers: list[dict[int, list[Share]]] = [{} for _ in self._pattern_of]
+        groups: dict[tuple[bool, tuple[int, ...]], dict[int, WriterShare]] = {}
+        answers: list[dict[int, list[WriterShare]]] = [{} for _ in self._pattern_of]
         for index in range(len(self._classes)):
             held, holders = self._held(index), dict[Region, list[int]]()
             for rank, regions in held:
@@ -161,9 +161,9 @@ def _one_each(ranks: list[int], domains: Sequence[Hashable]) -> list[int]:
     return sorted({domains[rank]: rank for rank in reversed(ranks)}.values())
 
 
-def _group(number: int, ranks: list[int], writers: list[int]) -> dict[int, Share]:
+def _group(number: int, ranks: list[int], writers: list[int]) -> dict[int, WriterShare]:
     places = {rank: place for place, rank in enumerate(writers)}
-    return {rank: Share(number, len(ranks), len(writers), places.get(rank)) for rank in ranks}
+    return {rank: WriterShare(number, len(ranks), len(writers), places.get(rank)) for rank in ranks}
 
 
 def _extent(shape: tuple[int, ...], regions: Iterable[Region]) -> tuple[int, int]:
@@ -171,7 +171,9 @@ def _extent(shape: tuple[int, ...], regions: Iterable[Region]) -> tuple[int, int
     return min(lows), max(highs)
 
 
-def cut(holdings: Sequence[Holding], shares: Sequence[Sequence[Share]]) -> list[list[tuple[int, Region]]]:
+def cut(
+    holdings: Sequence[Holding], shares: Sequence[Sequence[WriterShare]]
+) -> list[list[tuple[int, Region]]]:
     """For each tensor, what this rank writes: the index of a region that it holds, and a part of that.
 
     All that one group holds is laid end to end, in an order that its ranks agree on, and cut evenly.

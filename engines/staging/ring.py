@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from engines.runtime.workers import Workers
 from engines.staging.devices import HostBuffer
-from engines.workers import Workers
 
 if TYPE_CHECKING:
-    from engines.catalog.sink import Sink
-    from engines.catalog.transaction import Transaction
+    from engines.commit.sink import Sink
+    from engines.commit.transaction import Transaction
     from engines.staging.snapshot import Snapshot, SnapshotFile
 
 

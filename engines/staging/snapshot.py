@@ -14,15 +14,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from engines.catalog.control import Control
-from engines.catalog.read_guard import ReadGuard, unread_error
+from engines.commit.read_guard import ReadGuard, unread_error
 from engines.errors import SaveFailed
+from engines.runtime.control import Control
+from engines.runtime.memory import address_of, copy_bytes
 from engines.staging.devices import Copies, HostBuffer, SideStreams
-from engines.staging.layout import Entry, FileLayout
+from engines.staging.layout import FileEntry, FileLayout
 from engines.state.capture import Check, Leaf
 from engines.state.sharded import Computed, Sharded
 from engines.state.tensors import byte_view, host_bytes, is_packed, packed_range
-from engines.storage.memory import address_of, copy_bytes
 from engines.torch_private import version_of
 
 # A tensor that is not packed is gathered on its device. One such copy at a time bounds that memory.
@@ -296,7 +296,7 @@ class _FileSources:
 class _OnDemand:
     """A `Computed` tensor, which lives from the first read of its bytes to the last."""
 
-    def __init__(self, entry: Entry, leaf: Computed) -> None:
+    def __init__(self, entry: FileEntry, leaf: Computed) -> None:
         self._name, self._leaf, self._unread = entry.name, leaf, entry.size
         self._tensor: torch.Tensor | None = None
         self._lock = threading.Lock()
@@ -313,7 +313,7 @@ class _OnDemand:
             return tensor
 
 
-def _copy_out(source: torch.Tensor | _OnDemand, entry: Entry, skip: int, target: memoryview) -> None:
+def _copy_out(source: torch.Tensor | _OnDemand, entry: FileEntry, skip: int, target: memoryview) -> None:
     """Copy a piece's bytes from `skip` on, where a plain memory copy will not do."""
     tensor = source if isinstance(source, torch.Tensor) else source.take(len(target))
     # A computed tensor's device was not known beforehand, so it may have no side stream to wait for.

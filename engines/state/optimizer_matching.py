@@ -26,7 +26,7 @@ _TELLING_SETTINGS = {
 _PARAMETER_SHAPED = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf"})
 
 
-class Member(NamedTuple):
+class GroupMember(NamedTuple):
     """A parameter in a live group. Where its name is unknown, its position in the optimizer stands in."""
 
     name: str | int
@@ -43,7 +43,7 @@ class Matched(NamedTuple):
 
 def match_parameters(
     saved: Any,
-    groups: Sequence[Sequence[Member]],
+    groups: Sequence[Sequence[GroupMember]],
     context: LoadContext,
     *,
     check_shapes: bool,
@@ -117,8 +117,8 @@ def is_optimizer_state(saved: Any) -> bool:
 
 
 def _by_name(
-    members: Sequence[Member], keys: Sequence[Any], state: Mapping[Any, Any], context: LoadContext
-) -> list[tuple[Member, Any]]:
+    members: Sequence[GroupMember], keys: Sequence[Any], state: Mapping[Any, Any], context: LoadContext
+) -> list[tuple[GroupMember, Any]]:
     saved, live = set(keys), {member.name for member in members}
     for member in members:
         if member.trainable and member.name not in saved:
@@ -130,8 +130,8 @@ def _by_name(
 
 
 def _by_order(
-    members: Sequence[Member], keys: Sequence[Any], context: LoadContext
-) -> list[tuple[Member, Any]] | None:
+    members: Sequence[GroupMember], keys: Sequence[Any], context: LoadContext
+) -> list[tuple[GroupMember, Any]] | None:
     # Some libraries leave frozen parameters out of their groups.
     for candidates in (members, [member for member in members if member.trainable]):
         if len(candidates) == len(keys):

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from engines.state.fence import Fence
-from engines.state.optimizer_matching import Member, group_settings, is_optimizer_state, match_parameters
+from engines.state.optimizer_matching import GroupMember, group_settings, is_optimizer_state, match_parameters
 from engines.state.protocol import SaveContext
 from engines.state.restore import LoadContext
 from engines.state.sharded import Sharded, Spread, is_dtensor
@@ -29,7 +29,7 @@ class ParameterPieces:
     is_held = True
     """Whether this rank has any of the state."""
 
-    def __init__(self, member: Member, parameter: torch.Tensor) -> None:
+    def __init__(self, member: GroupMember, parameter: torch.Tensor) -> None:
         self.member, self.parameter = member, parameter
 
     @property
@@ -75,7 +75,7 @@ class OptimizerState:
     ) -> None:
         self.optimizer, self.packed, self.pieces = optimizer, packed, pieces
 
-    def groups(self) -> Sequence[Sequence[Member]]:
+    def groups(self) -> Sequence[Sequence[GroupMember]]:
         """The parameters of each group, on all ranks together."""
         return [
             [self.pieces[number].member for number in group["params"] if number in self.pieces]
@@ -192,7 +192,7 @@ def _unsharded(optimizer: Optimizer, packed: Any, names: Mapping[int, str]) -> O
     if (parameters := numbered_parameters(optimizer, packed)) is None:
         return None
     pieces = {
-        number: ParameterPieces(Member(names.get(id(p), number), tuple(p.shape), p.requires_grad), p)
+        number: ParameterPieces(GroupMember(names.get(id(p), number), tuple(p.shape), p.requires_grad), p)
         for number, p in parameters.items()
     }
     return OptimizerState(optimizer, packed, pieces)

@@ -10,8 +10,8 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 
+from engines.runtime.memory import address_of
 from engines.storage.location import FileReader, FileWriter
-from engines.storage.memory import address_of
 from engines.storage.retry import retry
 
 BLOCK = 4096

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from engines.lazy import exports
+from engines.runtime.lazy import exports
 
 if TYPE_CHECKING:
     from engines.testing.conformance import EngineConformance as EngineConformance

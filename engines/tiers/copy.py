@@ -7,24 +7,24 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engines.catalog.control import Abandoned, Control, Failure
-from engines.catalog.debris import remove_checkpoint
 from engines.catalog.entries import list_entries, reading
-from engines.catalog.incremental import EarlierFile
 from engines.catalog.lease import check_lease
-from engines.catalog.replica import Replica
-from engines.catalog.spec import Commit, SaveSpec, Site
-from engines.catalog.transaction import Transaction
+from engines.catalog.leftovers import remove_checkpoint
+from engines.commit.incremental import EarlierFile
+from engines.commit.replica import Replica
+from engines.commit.spec import Commit, FolderGroup, SaveSpec
+from engines.commit.transaction import Transaction
 from engines.errors import SaveFailed, printable
 from engines.format import documents, manifest, names, table
 from engines.format.manifest import Summary
 from engines.format.table import FileRecord
 from engines.ranks.status import SaveStatus
 from engines.ranks.watchdog import Watchdog
+from engines.runtime.control import Abandoned, Control, Failure
+from engines.runtime.memory import round_up
 from engines.runtime.outcome import Outcome
+from engines.runtime.workers import Workers
 from engines.storage.location import Location
-from engines.storage.memory import round_up
-from engines.workers import Workers
 
 _BLOCK = 4 << 20
 _STUCK_SECONDS = 15.0
@@ -40,7 +40,7 @@ class TierCopy(Replica):
         specs: Sequence[SaveSpec],
         *,
         rank: int,
-        tier: Site,
+        tier: FolderGroup,
         source: Location,
         status: SaveStatus,
         inherited: bool = False,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from engines.catalog.entries import Entry, list_entries
 from engines.catalog.lease import has_live_owner
 from engines.catalog.liveness import Identity
-from engines.catalog.spec import SaveSpec, Site
+from engines.commit.spec import FolderGroup, SaveSpec
 from engines.errors import CheckpointWarning, DirectoryInUse, SaveFailed, StorageError
 from engines.format import names
 from engines.ranks.team import Team
@@ -61,7 +61,7 @@ class TierManager:
 
     def copy_for(self, spec: SaveSpec, onward: SaveSpec, team: Team) -> TierCopy:
         """`spec` is a new save in the tier, and `onward` the same in the directory."""
-        if not onward.site.whole:
+        if not onward.site.shared_by_all:
             raise SaveFailed(
                 f"{onward.site.directory.path()} is not shared by all ranks, so they cannot persist a tier's "
                 "checkpoints there. Set checkpoint.directory to shared storage, or choose another engine."
@@ -133,13 +133,13 @@ class TierManager:
         return LeftInTier(plan, next((entry for entry in entries if entry.id == plan.save), None))
 
     def inherit(
-        self, left: LeftInTier, team: Team, groups: Sequence[Site], damaged: frozenset[str]
+        self, left: LeftInTier, team: Team, groups: Sequence[FolderGroup], damaged: frozenset[str]
     ) -> TierCopy | None:
         """This rank's share in persisting it. The ranks that have one see to it that the tier keeps it."""
         (plan, entry), (tier, directory) = left, groups
         shares = [saver for saver, copier in enumerate(plan.copiers) if copier == team.rank]
         # A directory that is not shared is refused by the first save.
-        if not shares or entry is None or entry.summary is None or not directory.whole:
+        if not shares or entry is None or entry.summary is None or not directory.shared_by_all:
             return None
         trainers = {saver: plan.identities[copier] for saver, copier in enumerate(plan.copiers)}
         coordinator = {0: trainers.pop(0)}

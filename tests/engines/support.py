@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from engines.builtin.decoupled import engine as decoupled
-from engines.catalog.sink import Sink
+from engines.commit.sink import Sink
 from engines.state.tensors import byte_view, packed_range
 
 ENGINES = ["torch", "fast", "pinned", "decoupled"]
@@ -92,7 +92,7 @@ def flip(path, offset):
 
 _GATE_IN_WRITER = """
 import os, time
-from engines.catalog.sink import Sink
+from engines.commit.sink import Sink
 def gated(sink, offset, block, write=Sink.write):
     while os.path.exists({path!r}):
         time.sleep(0.002)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import engines
-from engines.storage.memory import create_shared
+from engines.runtime.memory import create_shared
 from zero_core import ZeroPlugin
 
 

@@ -27,7 +27,7 @@ from tests.zero_core.reference import (
     zero_steps,
 )
 from zero_core import ZeroError
-from zero_core.sharding import lockstep
+from zero_core.sharding.fsdp import lockstep
 
 USUAL = (0, 1, 2, 3)
 

@@ -24,7 +24,7 @@ from tests.zero_core.reference import (
     zero_steps,
 )
 from zero_core import Plugin, ZeroError, ZeroPlugin, ZeroWarning, topology
-from zero_core.sharding.blocks import find_units
+from zero_core.sharding.fsdp.blocks import find_units
 
 
 @pytest.mark.parametrize(("visible", "current", "expected"), [(8, 0, 3), (1, 0, 0), (8, 5, 5)])

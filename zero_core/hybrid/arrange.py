@@ -11,15 +11,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from engines.sharding_api import Member, ZeroConfig, is_dtensor, plain_key
+from engines.sharding_api import GroupMember, ZeroConfig, is_dtensor, plain_key
 from zero_core import precision
 from zero_core.errors import ZeroError, ZeroWarning
 from zero_core.hybrid import batches, plan, tensor
 from zero_core.hybrid.generators import Generators
 from zero_core.hybrid.split import Split, plan_split
 from zero_core.hybrid.stage import Stage
-from zero_core.layout import Layout
-from zero_core.model_state import plain_names
+from zero_core.layout import Layout, plain_names
 from zero_core.sharding.cuts import Cut, finest_cut
 from zero_core.topology import Topology
 
@@ -130,9 +129,9 @@ def _note_whole(layout: Layout, model: nn.Module, given: Optimizers) -> None:
         plain = plain_key(model, key)
         layout.keys[plain] = names.get(value, plain) if isinstance(value, nn.Parameter) else plain
 
-    def member(param: nn.Parameter) -> Member:
+    def member(param: nn.Parameter) -> GroupMember:
         shape = layout.shares[param].shape if param in layout.shares else param.shape
-        return Member(names[param], tuple(shape), param.requires_grad)
+        return GroupMember(names[param], tuple(shape), param.requires_grad)
 
     for optimizer in given:
         layout.groups[optimizer] = [

@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from engines.sharding_api import Member
+from engines.sharding_api import GroupMember
 from zero_core.errors import ZeroError
 from zero_core.layout import join_stages
 from zero_core.sharding.base import Sharding
 
-Groups = Sequence[Sequence[Member]]
+Groups = Sequence[Sequence[GroupMember]]
 
 
-def whole_group(group: Mapping[str, Any], members: Sequence[Member]) -> dict[str, Any]:
+def whole_group(group: Mapping[str, Any], members: Sequence[GroupMember]) -> dict[str, Any]:
     """One stage's `group`, with the names of all stages' parameters."""
     return {**group, **{key: [m.name for m in members] for key in group.keys() & {"params", "param_names"}}}
 

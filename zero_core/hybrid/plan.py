@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from engines.sharding_api import is_dtensor
 from zero_core import precision
 from zero_core.errors import ZeroError
-from zero_core.sharding.blocks import matches
+from zero_core.sharding.fsdp.blocks import matches
 
 SUMMED = "replicated_with_grad_allreduce"
 """For a module that each rank has whole but runs on its own heads, so that its gradients add up."""

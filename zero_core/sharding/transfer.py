@@ -12,7 +12,7 @@ from zero_core.sharding.buckets import Bucket
 from zero_core.sharding.slot import Slot
 
 
-class Transfer:
+class BucketTransfer:
     """Averages the local gradients of the `wanted` slots, with zeros for those that this rank lacks.
 
     A transfer reuses the memory of the last one in its `lane`.

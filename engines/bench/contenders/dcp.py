@@ -21,7 +21,7 @@ from engines.bench.contenders.contender import Contender, Setup
 from engines.bench.harness.disk import fsync
 from engines.bench.harness.job import redirected
 from engines.bench.harness.states import State
-from engines.workers import Workers
+from engines.runtime.workers import Workers
 
 # The settings that zero-ckpt gives its own S3 client, so that DCP has them too.
 _S3_CLIENT = {"s3": {"payload_signing_enabled": False}, "response_checksum_validation": "when_required"}

@@ -14,8 +14,8 @@ from engines.bench.contenders.contender import Contender, Setup
 from engines.bench.harness.disk import fsync
 from engines.bench.harness.settings import BenchError
 from engines.bench.harness.states import State, Tensors
-from engines.storage import memory
-from engines.workers import Workers
+from engines.runtime import memory
+from engines.runtime.workers import Workers
 
 T = TypeVar("T")
 _SECTOR, _COPY_STEP = 4096, 32 << 20

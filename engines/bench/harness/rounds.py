@@ -14,7 +14,7 @@ from engines.bench.harness.report import Row
 from engines.bench.harness.settings import BenchError, Settings
 
 
-class Entry(ABC):
+class Entrant(ABC):
     """One row of a report. Every rank makes the same calls, and a `BenchError` fails this row alone."""
 
     def __init__(self, row: Row) -> None:
@@ -39,9 +39,9 @@ class Entry(ABC):
 
 
 def run_rounds(
-    entries: Sequence[Entry], settings: Settings, *, before_round: Callable[[], None] = lambda: None
+    entries: Sequence[Entrant], settings: Settings, *, before_round: Callable[[], None] = lambda: None
 ) -> list[Row]:
-    def weigh(entry: Entry) -> None:
+    def weigh(entry: Entrant) -> None:
         with contextlib.closing(entry):
             entry.row.values |= entry.weigh(meters)
 
@@ -70,7 +70,7 @@ def noting_failure(row: Row) -> Iterator[None]:
         row.error = row.error or str(error)
 
 
-def _each(title: str, entries: Iterable[Entry], call: Callable[[Entry], None]) -> None:
+def _each(title: str, entries: Iterable[Entrant], call: Callable[[Entrant], None]) -> None:
     """An entry that fails drops out, and the others go on."""
     for entry in entries:
         if entry.row.error is None:

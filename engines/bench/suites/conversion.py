@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from engines.bench.harness.job import progress
 from engines.bench.harness.report import Column, Report, Row, counted, ratio
-from engines.bench.harness.rounds import Entry, noting_failure, run_rounds
+from engines.bench.harness.rounds import Entrant, noting_failure, run_rounds
 from engines.bench.harness.settings import BenchError, Settings
 from engines.bench.harness.states import check_equal
 from engines.bench.harness.suite import Suite
@@ -32,7 +32,7 @@ _COLUMNS = [
 ]
 
 
-class _Route(Entry):
+class _Route(Entrant):
     """Commands that lead from DeepSpeed to Hugging Face. All must give the weights that the script does."""
 
     def __init__(self, name: str, folder: Path, *commands: Command) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import time
 from pathlib import Path
 
-from engines.bench.contenders.entry import ContenderEntry
+from engines.bench.contenders.entrant import ContenderEntrant
 from engines.bench.contenders.ours import Ours
 from engines.bench.harness import devices
 from engines.bench.harness.job import together
@@ -25,7 +25,7 @@ _COLUMNS = [
 ]
 
 
-class _TwoSaves(ContenderEntry):
+class _TwoSaves(ContenderEntrant):
     contender: Ours
 
     def __init__(self, settings: Settings, name: str, trainer: Trainer) -> None:

@@ -35,7 +35,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class Layout:
+class JobLayout:
     """ZeRO-3 over all ranks, or `hybrid`: 8 pipeline stages of 8 tensor ranks, sharded over the rest."""
 
     world: int
@@ -44,7 +44,7 @@ class Layout:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(shape) for _, shape, _ in Layout(1, self.layers, False).weights(0, False))
+        return sum(math.prod(shape) for _, shape, _ in JobLayout(1, self.layers, False).weights(0, False))
 
     def place(self, rank: int) -> int:
         """Among the ranks of its pipeline stage."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from engines.bench.contenders.entry import ContenderEntry
+from engines.bench.contenders.entrant import ContenderEntrant
 from engines.bench.harness import devices
 from engines.bench.harness.job import together, worst
 from engines.bench.harness.meters import Meters
@@ -15,7 +15,7 @@ from engines.bench.harness.settings import Settings
 from engines.bench.harness.states import Workload
 
 
-class SaveLoad(ContenderEntry):
+class SaveLoad(ContenderEntrant):
     def __init__(self, settings: Settings, name: str, work: Workload, label: str, **setup: Any) -> None:
         super().__init__(settings, name, label, snapshot="eager", **setup)
         self.work = work

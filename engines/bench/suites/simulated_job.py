@@ -10,25 +10,25 @@ from pathlib import Path
 
 from engines.bench.harness.disk import fsync, remove
 from engines.bench.harness.settings import BenchError
-from engines.bench.suites.large_model import Layout
+from engines.bench.suites.large_model import JobLayout
 from engines.bench.suites.simulated_ranks import TIMEOUT, Coordinator, Crowd, plan
 from engines.catalog.lease import Lease
-from engines.catalog.liveness import Beat, Identity
+from engines.catalog.liveness import Heartbeat, Identity
 from engines.catalog.retention import Retention
-from engines.catalog.spec import Site
-from engines.catalog.ticket import Ticket
+from engines.commit.spec import FolderGroup
+from engines.commit.ticket import Ticket
 from engines.config import CheckpointConfig
 from engines.format import manifest, names
 from engines.format.checksums import digest
 from engines.format.documents import dump
 from engines.format.manifest import Part, Summary
-from engines.gc_pause import gc_paused
-from engines.loading.loader import Loader
+from engines.loading.loader import StateLoader
 from engines.ranks.team import Team
 from engines.reader.plan import Wanted
 from engines.reader.session import Session
-from engines.reader.source import Source
+from engines.reader.source import SavedFiles
 from engines.reader.transfer import ReadOptions
+from engines.runtime.gc_pause import gc_paused
 from engines.saving.planner import Changes
 from engines.state.capture import Capture
 from engines.storage.local import LocalLocation
@@ -39,9 +39,9 @@ _JOB = "0" * 8
 class Job:
     """Each step is prepared, untimed, by a method that returns the call to be timed."""
 
-    def __init__(self, layout: Layout, folder: str) -> None:
+    def __init__(self, layout: JobLayout, folder: str) -> None:
         self._layout, self._crowd, self._state = layout, Crowd(layout), layout.state(0)
-        self._other = Layout(layout.world * 3 // 4, layout.layers, hybrid=False)
+        self._other = JobLayout(layout.world * 3 // 4, layout.layers, hybrid=False)
         self._directory, self._saved = LocalLocation(os.path.join(folder, "saves")), LocalLocation(folder)
         self._lease, self._sequence = Lease(self._directory, _JOB, TIMEOUT), 0
         self.plan()()
@@ -68,12 +68,16 @@ class Job:
         folder = Path(self._directory.path(folder_name))
         folder.mkdir()
         for rank in range(1, world):
-            (folder / names.marker(save, "beat", rank)).write_bytes(Beat(who, save, time.time(), 0).encode())
+            (folder / names.marker(save, "beat", rank)).write_bytes(
+                Heartbeat(who, save, time.time(), 0).encode()
+            )
             (folder / names.marker(save, "receipt", rank)).write_bytes(dump(_placeholder(rank)))
             (folder / names.data_file(save, rank, 0, "safetensors")).touch()
             (folder / names.table_file(save, rank)).touch()
         fsync(str(folder))
-        site = Site(self._directory, 0, world, dict.fromkeys(range(1, world), who), True, _JOB, Retention(1))
+        site = FolderGroup(
+            self._directory, 0, world, dict.fromkeys(range(1, world), who), True, _JOB, Retention(1)
+        )
         others = [dump(Changes(form=False, entries=False))] * (world - 1)
         team = Team(TIMEOUT, Coordinator(world, [others]))
 
@@ -107,14 +111,17 @@ class Job:
     def reshard(self) -> Callable[[], None]:
         return self._loading(self._other)
 
-    def _loading(self, layout: Layout, needed: set[int] | None = None) -> Callable[[], None]:
+    def _loading(self, layout: JobLayout, needed: set[int] | None = None) -> Callable[[], None]:
         """With `needed`, it only notes there whose piece tables it would read."""
         state = layout.state(layout.world // 5)
         tensors = len(Capture(state).tensors)
 
         def run() -> None:
-            loader = Loader(Team(TIMEOUT), CheckpointConfig(), state, strict=False, optional=())
-            with gc_paused(), contextlib.closing(Session(Source([self._saved]), ReadOptions())) as session:
+            loader = StateLoader(Team(TIMEOUT), CheckpointConfig(), state, strict=False, optional=())
+            with (
+                gc_paused(),
+                contextlib.closing(Session(SavedFiles([self._saved]), ReadOptions())) as session,
+            ):
                 reads = loader.match(session).plan.reads
                 if len(reads) != tensors:
                     raise BenchError(f"The load plans {len(reads)} reads for {tensors} tensors.")

@@ -13,12 +13,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from engines.bench.harness.settings import BenchError
-from engines.bench.suites.large_model import Layout
+from engines.bench.suites.large_model import JobLayout
 from engines.format import names, table
 from engines.format.checksums import SUM_SIZE, chunk_size_for, digest
 from engines.format.documents import dump
-from engines.ranks.channel import Channel, Decide, Envelope
 from engines.ranks.team import Team
+from engines.ranks.transport import Decide, Envelope, Transport
 from engines.saving.planner import HeldRegions, Planner, SavePlan, WrittenRegions
 from engines.staging import partition
 from engines.state.capture import Capture
@@ -30,7 +30,7 @@ class _Unanswered(Exception):
     """The other ranks have not got this far yet."""
 
 
-class _Follower(Channel):
+class _Follower(Transport):
     """Notes what a rank sends, and gives it the coordinator's answers as far as there are any.
 
     After those it answers `null`, which stops the rank with a `ValidationError` if it needed more.
@@ -46,7 +46,7 @@ class _Follower(Channel):
         return sent._replace(message=answers[self.rank] if answers else dump(None))
 
 
-class Coordinator(Channel):
+class Coordinator(Transport):
     """Rank 0's side. It decodes and encodes every message as it would for the store, which is left out."""
 
     def __init__(self, size: int, exchanges: Sequence[Sequence[bytes]]) -> None:
@@ -61,15 +61,15 @@ class Coordinator(Channel):
         return sent._replace(message=self.answers[-1][0])
 
 
-def plan(channel: Channel, state: Any) -> tuple[Planner, SavePlan]:
+def plan(transport: Transport, state: Any) -> tuple[Planner, SavePlan]:
     """What a first save does to plan."""
-    planner = Planner(Team(TIMEOUT, channel), domain=str(channel.rank), incremental=False, defers=False)
-    capture = Capture(state, rank=channel.rank)
+    planner = Planner(Team(TIMEOUT, transport), domain=str(transport.rank), incremental=False, defers=False)
+    capture = Capture(state, rank=transport.rank)
     return planner, planner.plan(capture, planner.look(capture), notes={}, omitted=[])
 
 
 class Crowd:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: JobLayout) -> None:
         self._layout, self._answers = layout, list[list[bytes]]()
         self._samples = [self._sample(rank) for rank in range(layout.world)]
         while True:  # Each round gets the ranks past one more exchange whose answer they need.

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from engines.bench.harness.job import progress
 from engines.bench.harness.meters import Meters
 from engines.bench.harness.report import Column, Report, Row, counted, ratio
-from engines.bench.harness.rounds import Entry, run_rounds
+from engines.bench.harness.rounds import Entrant, run_rounds
 from engines.bench.harness.settings import BenchError, Settings
 from engines.bench.harness.suite import Suite
-from engines.bench.suites.large_model import Layout
+from engines.bench.suites.large_model import JobLayout
 from engines.bench.suites.simulated_job import Job
 
 _STEPS = {
@@ -32,7 +32,7 @@ _COLUMNS = [
 ]
 
 
-class _Steps(Entry):
+class _Steps(Entrant):
     def __init__(self, row: Row, job: Job) -> None:
         super().__init__(row)
         self._job = job
@@ -51,11 +51,11 @@ def _check(settings: Settings) -> None:
 
 def _run(settings: Settings) -> Report:
     rows = {
-        (kind, world): _simulate(Layout(world, settings.layers, kind == "3D"), kind, settings)
+        (kind, world): _simulate(JobLayout(world, settings.layers, kind == "3D"), kind, settings)
         for kind in ("ZeRO-3", "3D")
         for world in settings.worlds
     }
-    parameters = Layout(1, settings.layers, False).parameters
+    parameters = JobLayout(1, settings.layers, False).parameters
     title = (
         f"SIMULATION on one machine, with no data and no network: {parameters / 1e9:.1f}B parameters "
         f"with Adam; median of {counted(settings.rounds, 'round')}"
@@ -87,7 +87,7 @@ def _run(settings: Settings) -> Report:
     return report
 
 
-def _simulate(layout: Layout, kind: str, settings: Settings) -> Row:
+def _simulate(layout: JobLayout, kind: str, settings: Settings) -> Row:
     """One job at a time, so that only one is in memory."""
     name = f"{kind} on {layout.world:,}"
     progress(f"{name}: working out what the ranks would send")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from engines.bench.contenders.contender import Setup
-from engines.bench.contenders.entry import ContenderEntry
+from engines.bench.contenders.entrant import ContenderEntrant
 from engines.bench.contenders.ours import Ours
 from engines.bench.harness import devices
 from engines.bench.harness.disk import evict, remove
@@ -36,7 +36,7 @@ _COLUMNS = [
 ]
 
 
-class _Tiered(ContenderEntry):
+class _Tiered(ContenderEntrant):
     contender: Ours
 
     def __init__(self, settings: Settings, name: str, rate: int, work: Workload) -> None:

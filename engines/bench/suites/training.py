@@ -9,13 +9,13 @@ import time
 import torch
 
 from engines.bench.contenders.contender import Contender
-from engines.bench.contenders.entry import ContenderEntry
+from engines.bench.contenders.entrant import ContenderEntrant
 from engines.bench.contenders.ours import Ours
 from engines.bench.harness import devices
 from engines.bench.harness.job import together, worst
 from engines.bench.harness.meters import Meters
 from engines.bench.harness.report import Column, Report, Row, counted, least, ratio, sized
-from engines.bench.harness.rounds import Entry, run_rounds
+from engines.bench.harness.rounds import Entrant, run_rounds
 from engines.bench.harness.settings import BenchError, Settings
 from engines.bench.harness.states import (
     State,
@@ -43,7 +43,7 @@ _COLUMNS = [
 ]
 
 
-class _NoSaving(Entry):
+class _NoSaving(Entrant):
     def __init__(self, trainer: Trainer, steps: int) -> None:
         super().__init__(Row(_BASELINE, "limit"))
         self._trainer, self._steps = trainer, steps
@@ -58,7 +58,7 @@ class _NoSaving(Entry):
         return worst(together(loop))
 
 
-class _Saving(ContenderEntry):
+class _Saving(ContenderEntrant):
     def __init__(self, settings: Settings, name: str, snapshot: str | None, trainer: Trainer) -> None:
         label = f"{name} ({snapshot})" if snapshot else name
         super().__init__(settings, name, label, snapshot=snapshot or "auto", keep_last=_KEPT)

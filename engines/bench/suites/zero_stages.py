@@ -16,7 +16,7 @@ from engines.bench.harness.job import gather, together, worst
 from engines.bench.harness.meters import Meters
 from engines.bench.harness.model import POSITIONS, Gpt, batch_shape
 from engines.bench.harness.report import Column, Report, Row, counted, ratio
-from engines.bench.harness.rounds import Entry, run_rounds
+from engines.bench.harness.rounds import Entrant, run_rounds
 from engines.bench.harness.settings import BenchError, Settings
 from engines.bench.harness.suite import Suite
 from engines.bench.harness.traffic import bytes_sent
@@ -37,7 +37,7 @@ _COLUMNS = [
 ]
 
 
-class _Steps(Entry):
+class _Steps(Entrant):
     _wrapped: Wrapped
 
     def __init__(self, name: str, settings: Settings) -> None:

@@ -14,11 +14,11 @@ from engines.cli.doctor.report import Finding
 from engines.cli.doctor.scratch import Scratch
 from engines.cli.output import rate, size
 from engines.errors import StorageError
+from engines.runtime.memory import allocate, touch
+from engines.runtime.workers import Workers
 from engines.storage.direct import LocalWriter
 from engines.storage.location import Location
-from engines.storage.memory import allocate, touch
 from engines.tuning import StorageKind, Tuning, filesystem_of, storage_kind
-from engines.workers import Workers
 
 LEAST_BYTES = 256 << 10
 _SAMPLE = b"zero-ckpt doctor"

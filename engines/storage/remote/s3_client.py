@@ -17,9 +17,9 @@ import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
+from engines.runtime.workers import Workers
 from engines.storage.remote.requests import Address, Cause, Requests, cause_of, missing_bucket
 from engines.storage.remote.server import Server
-from engines.workers import Workers
 
 _WRITE_ID = "zero-ckpt-write"
 _SEND_STEP = 1 << 20

@@ -10,8 +10,8 @@ import uuid
 from concurrent.futures import Future, wait
 from typing import Any
 
+from engines.runtime.memory import address_of, allocate, copy_bytes
 from engines.storage.location import FileWriter
-from engines.storage.memory import address_of, allocate, copy_bytes
 from engines.storage.remote.requests import Address
 from engines.storage.remote.s3_client import S3Client
 

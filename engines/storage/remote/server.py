@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from engines.errors import ConfigError, printable
+from engines.runtime.workers import Workers
 from engines.storage.remote.credentials import public_url, scrub, secrets_in
-from engines.workers import Workers
 
 Client = TypeVar("Client")
 

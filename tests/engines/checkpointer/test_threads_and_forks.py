@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import engines
-from engines.storage.memory import allocate
+from engines.runtime.memory import allocate
 from engines.testing.ranks import run_ranks
 
 STATE = {f"t{index}": torch.full((20_000,), float(index)) for index in range(8)}

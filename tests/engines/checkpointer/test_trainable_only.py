@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import engines
-from engines.saving import frozen
+from engines import frozen_weights
 from engines.testing.ranks import run_ranks
 from tests.engines.support import ASYNC, assert_same, mlp, train
 
@@ -93,7 +93,10 @@ def large_base():
 @pytest.fixture
 def read_by(monkeypatch):
     """For each reading of a whole base, whether the trainer's thread did it. Others wait for `go`."""
-    readers, fingerprints = SimpleNamespace(trainer=[], go=threading.Event()), frozen.quick_fingerprints
+    readers, fingerprints = (
+        SimpleNamespace(trainer=[], go=threading.Event()),
+        frozen_weights.quick_fingerprints,
+    )
     readers.go.set()
 
     def noted(tensors):
@@ -103,7 +106,7 @@ def read_by(monkeypatch):
             assert readers.trainer[-1] or readers.go.wait(30)
         return fingerprints(tensors)
 
-    monkeypatch.setattr(frozen, "quick_fingerprints", noted)
+    monkeypatch.setattr(frozen_weights, "quick_fingerprints", noted)
     return readers
 
 

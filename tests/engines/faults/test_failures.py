@@ -30,7 +30,7 @@ from tests.engines.faults.states import (
 
 # As code, for the writer processes to run too.
 _IMPATIENT = (
-    "import engines.catalog.liveness as l, engines.catalog.transaction as t; "
+    "import engines.catalog.liveness as l, engines.commit.transaction as t; "
     "l.BEAT_SECONDS, l.SILENCE_SECONDS, t._UNTIDY_SECONDS = 0.1, 1, 0.4"
 )
 

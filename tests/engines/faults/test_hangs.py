@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import engines
-from engines.ranks import channel
+from engines.ranks import transport
 from engines.saving import run
 from engines.testing.ranks import run_ranks
 from tests.engines.faults.disk import DATA, MANIFEST, Disk, until
@@ -132,7 +132,7 @@ def test_saves_do_not_mix_with_the_users_collectives(tmp_path, writer):
 
 
 def _rank_1_is_late(home):
-    channel._WARN_SECONDS = 0.05
+    transport._WARN_SECONDS = 0.05
     logging.basicConfig(filename=home / "log", force=True)
     with engines.Checkpointer(home / "run") as ckpt:
         ckpt.save(1, make(1))

@@ -62,7 +62,7 @@ def _many_saves(home, writer):
             if step in (50, 500):
                 ckpt.resume(make(0))
                 gc.collect()
-                keys = ckpt._saver.team.channel.store.num_keys() if dist.get_world_size() > 1 else 0
+                keys = ckpt._saver.team.transport.store.num_keys() if dist.get_world_size() > 1 else 0
                 marks.append((usage(), memory(), sys.getallocatedblocks(), keys))
         assert not [link for link in open_files() if "(deleted)" in link and str(home) in link]
     early, late = marks

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import engines
-from engines.catalog import debris
+from engines.catalog import leftovers
 from engines.storage.local import LocalLocation
 from engines.storage.resolve import resolve
 from tests.engines.faults.disk import MANIFEST
@@ -18,7 +18,7 @@ DEAD = "000009-0123abcd"
 
 
 def sweep(folder):
-    debris.sweep_folder(resolve(folder), owned=False)
+    leftovers.sweep_folder(resolve(folder), owned=False)
 
 
 def before_rename(monkeypatch, name, action, skip=0):
@@ -59,7 +59,7 @@ def test_a_save_survives_the_sweep_of_a_dead_one_before_each_rename(tmp_path, mo
 def test_a_save_survives_a_sweep_that_found_the_folder_idle_before_it_began(tmp_path, monkeypatch, name):
     engines.save(make(1), tmp_path)
     (tmp_path / f"{DEAD}.pending").touch()
-    looked, go_on, look = threading.Event(), threading.Event(), debris.unfinished_saves
+    looked, go_on, look = threading.Event(), threading.Event(), leftovers.unfinished_saves
     sweeper = threading.Thread(target=sweep, args=(tmp_path,), daemon=True)
 
     def slowly(folder):
@@ -69,7 +69,7 @@ def test_a_save_survives_a_sweep_that_found_the_folder_idle_before_it_began(tmp_
             go_on.wait(60)
         return found
 
-    monkeypatch.setattr(debris, "unfinished_saves", slowly)
+    monkeypatch.setattr(leftovers, "unfinished_saves", slowly)
     sweeper.start()
     assert looked.wait(60)
     seen = before_rename(monkeypatch, name, lambda: (go_on.set(), sweeper.join()))
@@ -88,20 +88,20 @@ def test_a_writer_taken_for_dead_cannot_commit_once_the_sweep_has_read_the_manif
         disk.reached(gate)
         if beside_a_live_save:
             (disk.root / f"{DEAD}.beat-0").touch()
-        read = debris.committed_id
+        read = leftovers.committed_id
 
         def then_the_writer_wakes(folder):
             found = read(folder)
-            monkeypatch.setattr(debris, "committed_id", read)
+            monkeypatch.setattr(leftovers, "committed_id", read)
             disk.mend()
             with pytest.raises(engines.SaveFailed, match="No such file"):
                 handle.wait()
             return found
 
-        monkeypatch.setattr(debris, "_beating", lambda pulse: DEAD in pulse._name)
-        monkeypatch.setattr(debris, "committed_id", then_the_writer_wakes)
+        monkeypatch.setattr(leftovers, "_beating", lambda pulse: DEAD in pulse._name)
+        monkeypatch.setattr(leftovers, "committed_id", then_the_writer_wakes)
         sweep(disk.root)
-        assert debris.committed_id is read
+        assert leftovers.committed_id is read
     (disk.root / f"{DEAD}.beat-0").unlink(missing_ok=True)
     assert holds_only(disk.root, 1)
 
@@ -124,7 +124,7 @@ def test_a_save_that_fails_at_its_manifest_leaves_that_of_another_alone(disk):
 def test_a_removal_survives_a_sweep(tmp_path, monkeypatch):
     engines.save(make(1), tmp_path / "old")
     seen = before_rename(monkeypatch, ".pending", lambda: sweep(tmp_path / "old"))
-    debris.remove_checkpoint(LocalLocation(str(tmp_path / "old")))
+    leftovers.remove_checkpoint(LocalLocation(str(tmp_path / "old")))
     assert len(seen) == 2 and os.listdir(tmp_path) == []
 
 
@@ -147,7 +147,7 @@ def test_a_writer_that_was_swept_just_before_its_manifest_fails_and_prunes_nothi
 
     def swept_first(folder, name, data, **options):
         if name == "manifest.json":
-            debris.sweep_folder(folder, owned=True)
+            leftovers.sweep_folder(folder, owned=True)
             folder.make()
         write(folder, name, data, **options)
 

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 import engines
-from engines.ranks.channel import StoreChannel
+from engines.ranks.transport import StoreTransport
 from engines.testing import run_ranks
 
 
@@ -20,8 +20,8 @@ def state(value):
 def _count(directory, share_reads):
     with engines.Checkpointer(directory, share_reads=share_reads) as ckpt:
         ckpt.save(1, state(1))
-        purposes, exchange = [], StoreChannel.exchange
-        StoreChannel.exchange = lambda self, sent, *rest: (
+        purposes, exchange = [], StoreTransport.exchange
+        StoreTransport.exchange = lambda self, sent, *rest: (
             purposes.append(sent.purpose),
             exchange(self, sent, *rest),
         )[1]

@@ -31,7 +31,7 @@ def _types_survive(team):
 
 
 def _long_reports_travel_once(team):
-    store, text = team.channel.store, "x" * (9 << 20)
+    store, text = team.transport.store, "x" * (9 << 20)
     team.gather("before", None)
 
     def decide(reports):

@@ -6,9 +6,9 @@ import torch
 from torch.distributed import HashStore
 
 import engines
-from engines.catalog.control import Control, Failure
 from engines.ranks.status import SaveStatus
 from engines.ranks.watchdog import Watchdog
+from engines.runtime.control import Control, Failure
 from engines.testing import Faults
 from tests.engines.faults.disk import until
 

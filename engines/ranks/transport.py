@@ -19,11 +19,11 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
-from engines.catalog.liveness import polls
 from engines.errors import CorruptCheckpoint, RankMismatch
 from engines.format.checksums import digest
 from engines.format.documents import dump
 from engines.ranks.errors import SentError, name_ranks
+from engines.runtime.waiting import polls
 
 log = logging.getLogger("engines")
 _SHORT_VALUE = 1 << 10
@@ -51,7 +51,7 @@ class Envelope(NamedTuple):
         return cls(purpose, message, error and SentError(*error))
 
 
-class Channel(ABC):
+class Transport(ABC):
     rank: int
     size: int
     store: Store | None = None
@@ -68,7 +68,7 @@ class Channel(ABC):
         """Before rank 0 exits, and perhaps takes the store with it: let the others read the last answer."""
 
 
-class StoreChannel(Channel):
+class StoreTransport(Transport):
     store: Store
 
     def __init__(self, group: dist.ProcessGroup) -> None:

@@ -12,7 +12,7 @@ from engines.bench.contenders.ours import Ours
 from engines.bench.harness.disk import remove
 from engines.bench.harness.job import together
 from engines.bench.harness.report import Row
-from engines.bench.harness.rounds import Entry
+from engines.bench.harness.rounds import Entrant
 from engines.bench.harness.settings import Settings
 
 PEERS: dict[str, type[Contender]] = {
@@ -29,7 +29,7 @@ PEERS: dict[str, type[Contender]] = {
 _GPU_PEERS = PEERS | {"memcpy": limits.PinnedCopy}
 
 
-class ContenderEntry(Entry):
+class ContenderEntrant(Entrant):
     """The row's options are the contender's own, so tuning shows in the report and outlasts a reopening."""
 
     contender: Contender

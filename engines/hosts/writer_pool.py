@@ -1,6 +1,6 @@
 """Saving state dicts for a host that makes several saves in a row.
 
-An engine has one arena, so its second save waits for its first to commit. Each lane is an engine of its own.
+An engine has one arena, so its second save waits for its first to commit. So a pool has several.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ import contextlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from engines.catalog.debris import unfinished_saves
-from engines.catalog.liveness import polls
+from engines.catalog.leftovers import unfinished_saves
 from engines.checkpointer.folders import FolderWriter
 from engines.config import CheckpointConfig, load_config
 from engines.errors import ConfigError, SaveFailed
 from engines.format.documents import MAX_DEPTH
+from engines.runtime.waiting import polls
 from engines.saving.handle import SaveHandle
 from engines.state.codecs import codec_for, is_stateful
 from engines.state.paths import child_name
@@ -29,8 +29,8 @@ def checked_config(keys: Mapping[str, Any]) -> CheckpointConfig:
         return writer.config
 
 
-class Lanes:
-    """Engines start at a lane's first save and last until `close`, after which they may start again."""
+class WriterPool:
+    """Engines start at their first save and last until `close`, after which they may start again."""
 
     def __init__(self, keys: Mapping[str, Any]) -> None:
         self.config, self._keys = checked_config(keys), dict(keys)
@@ -50,16 +50,16 @@ class Lanes:
         return resolve(path, self.options_for(path))
 
     def save(
-        self, state: Any, path: str, lane: int, on_commit: Callable[[SaveHandle], object] | None = None
+        self, state: Any, path: str, which: int, on_commit: Callable[[SaveHandle], object] | None = None
     ) -> SaveHandle:
         """Once this returns, other processes can see that the save is in flight, and wait for it."""
         _refuse_objects(state, "", 0)
         folder, options = self.locate(path), self.options_for(path)
         for earlier, handle in tuple(self._saving.items()):
-            # Two lanes must not write one folder at once, and an idle lane's failure must be raised.
+            # Two writers must not write one folder at once, and an idle writer's failure must be raised.
             if earlier == folder.path() or handle.done():
                 self._saving.pop(earlier).wait()
-        key = (lane, bool(options))
+        key = (which, bool(options))
         if key not in self._writers:
             keys: dict[str, Any] = self._keys | {"storage_options": options}
             self._writers[key] = FolderWriter(**keys)
@@ -83,7 +83,7 @@ class Lanes:
 
     def _end(self, how: Callable[[FolderWriter], None]) -> None:
         self._saving.clear()
-        with contextlib.ExitStack() as stack:  # Every lane, also if one raises.
+        with contextlib.ExitStack() as stack:  # Every writer, also if one raises.
             for writer in self._writers.values():
                 stack.callback(how, writer)
 

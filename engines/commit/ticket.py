@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from engines.catalog.read_guard import ReadGuard
-from engines.catalog.replica import Replica
-from engines.catalog.spec import SaveSpec
-from engines.catalog.transaction import Transaction
+from engines.commit.read_guard import ReadGuard
+from engines.commit.replica import Replica
+from engines.commit.spec import SaveSpec
+from engines.commit.transaction import Transaction
 
 
 @dataclass

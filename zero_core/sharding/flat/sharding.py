@@ -13,12 +13,12 @@ from engines.sharding_api import ZeroConfig
 from zero_core import collectives, precision
 from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
-from zero_core.sharding.arriving import Arrival
 from zero_core.sharding.backward import watch_gradient
 from zero_core.sharding.base import move_into
 from zero_core.sharding.buckets import Item, plan_buckets
 from zero_core.sharding.cuts import Cut
-from zero_core.sharding.reducer import Bucketed, reducer_of
+from zero_core.sharding.flat.arriving import Arrival
+from zero_core.sharding.flat.reducer import Bucketed, reducer_of
 from zero_core.sharding.slot import Slot
 from zero_core.topology import Topology
 from zero_core.torch_private import will_run

@@ -7,14 +7,14 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from engines.catalog.control import Control
-from engines.catalog.incremental import EarlierFile
+from engines.commit.incremental import EarlierFile
 from engines.errors import SaveFailed
 from engines.format import table
 from engines.format.checksums import chunk_size_for, chunk_sums
 from engines.format.table import FileSpec
+from engines.runtime.control import Control
+from engines.runtime.memory import round_up
 from engines.storage.location import FileWriter, Location
-from engines.storage.memory import round_up
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

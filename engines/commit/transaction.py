@@ -19,21 +19,21 @@ import logging
 from collections.abc import Callable
 from types import TracebackType
 
-from engines.catalog import debris
-from engines.catalog.control import Abandoned, Failure
+from engines.catalog import leftovers
 from engines.catalog.entries import committed_id, is_linked, saves_in
-from engines.catalog.incremental import earlier_files
 from engines.catalog.lease import check_lease
-from engines.catalog.liveness import polls
-from engines.catalog.peers import Peers
 from engines.catalog.retention import prune
-from engines.catalog.sink import Sink
-from engines.catalog.spec import Commit, SaveSpec
+from engines.commit.incremental import earlier_files
+from engines.commit.peer_watch import PeerWatch
+from engines.commit.sink import Sink
+from engines.commit.spec import Commit, SaveSpec
 from engines.errors import CheckpointError, CorruptCheckpoint, SaveFailed
 from engines.format import documents, manifest, names, table
 from engines.format.checksums import digest
 from engines.format.manifest import Part
 from engines.format.table import FileSpec
+from engines.runtime.control import Abandoned, Failure
+from engines.runtime.waiting import polls
 
 log = logging.getLogger("engines")
 _LOOK_SECONDS = 0.1
@@ -48,7 +48,7 @@ class Transaction:
         """`on_visible` is called once another job would see that this save is in flight."""
         self._on_visible = on_visible
         self._ticket, self._folder, self._control = ticket, ticket.folder, ticket.control
-        self._peers = Peers(ticket)
+        self._peers = PeerWatch(ticket)
         self._sinks: dict[int, Sink] = {}
         self._committed = False
         self._posted = True
@@ -69,8 +69,8 @@ class Transaction:
                 self._start()
             if self._on_visible is not None:
                 self._on_visible()
-            debris.mark_unfinished(self._folder, self._ticket.id)
-            if self._ticket.coordinates and not self._ticket.site.whole:
+            leftovers.mark_unfinished(self._folder, self._ticket.id)
+            if self._ticket.coordinates and not self._ticket.site.shared_by_all:
                 # Only now is it known that the other nodes committed the save before.
                 self._prune()
         except BaseException as error:
@@ -171,7 +171,7 @@ class Transaction:
             with contextlib.suppress(OSError):
                 self._folder.drop_unfinished(ticket.id)
             self._folder.sync()
-            debris.discard(self._folder, ticket.id, lost=not (self._posted and self._is_published()))
+            leftovers.discard(self._folder, ticket.id, lost=not (self._posted and self._is_published()))
             self._clear(self._marked_as_replaced() if self._posted else self._replaced)
         except (OSError, CheckpointError) as error:
             log.debug("The next job will clear what is left in %s: %s", self._folder.path(), error)
@@ -182,7 +182,7 @@ class Transaction:
 
     def _marked_as_replaced(self) -> set[str]:
         """Read from the folder, since the process that set the marks may have died."""
-        unfinished = debris.unfinished_saves(self._folder)
+        unfinished = leftovers.unfinished_saves(self._folder)
         return {save for save, writers in unfinished.items() if not writers} - {self._ticket.id}
 
     def _write_document(self, name: str, data: bytes, owner: str = "") -> None:
@@ -260,12 +260,12 @@ class Transaction:
             raise SaveFailed(_CLEARED)
         if ticket.site.job is not None:
             check_lease(ticket.site.directory, ticket.site.job)
-        # Files that no manifest names are marked only after the commit, as a mark alone makes them debris.
+        # Files that no manifest names are marked only after the commit, as a mark alone makes them leftovers.
         with contextlib.suppress(CorruptCheckpoint):
             self._replaced = saves_in(listing).keys() & {committed_id(folder)}
         data = manifest.encode(ticket.summary, parts, ticket.body)
         # Also makes the names of the new files durable, before the manifest that needs them.
-        debris.mark_unfinished(folder, *self._replaced, owner=ticket.id)
+        leftovers.mark_unfinished(folder, *self._replaced, owner=ticket.id)
         self._control.advance()
         self._posted = True
         self._write_document(names.MANIFEST, data, owner=ticket.id)
@@ -279,7 +279,7 @@ class Transaction:
         self._folder.sync()
         self._committed = True
         self._clear(self._replaced)
-        if self._ticket.site.whole:
+        if self._ticket.site.shared_by_all:
             self._prune()
         self._peers.stop()
         self._clear({self._ticket.id})
@@ -287,7 +287,7 @@ class Transaction:
     def _clear(self, saves: set[str]) -> None:
         for save in saves:
             try:
-                debris.discard(self._folder, save)
+                leftovers.discard(self._folder, save)
             except (OSError, CheckpointError) as error:
                 log.warning("Could not tidy %s: %s", self._folder.path(), error)
                 with contextlib.suppress(OSError):  # The other ranks wait for as long as this is there.
@@ -295,7 +295,7 @@ class Transaction:
 
     def _prune(self) -> None:
         ticket, site = self._ticket, self._ticket.site
-        if site.job is None or (site.whole and site.retention.keeps_all):
+        if site.job is None or (site.shared_by_all and site.retention.keeps_all):
             return
         try:
             for _ in prune(site.directory, site.retention, ticket.unsound, {ticket.id, *ticket.spare}):

@@ -1,6 +1,6 @@
 """Removing files of ours, in an order that leaves no half checkpoint wherever it is cut short.
 
-A save's files are debris only if a marker says that the save is unfinished and the manifest does not name
+A save's files are leftovers only if a marker says that the save is unfinished and the manifest does not name
 it. The marker is durable before the first file is written or the manifest is removed, and it goes last.
 So files without a manifest or a marker are damage. They are left for a person to look at, until a save to
 their folder has committed.
@@ -16,9 +16,10 @@ import logging
 from collections.abc import Iterable
 
 from engines.catalog.entries import committed_id, finished_saves, is_linked, saves_in, step_folders
-from engines.catalog.liveness import Pulse, polls
+from engines.catalog.liveness import HeartbeatReader
 from engines.errors import CheckpointError
 from engines.format import names
+from engines.runtime.waiting import polls
 from engines.storage.location import Location
 
 log = logging.getLogger("engines")
@@ -65,21 +66,23 @@ def remove_checkpoint(folder: Location) -> None:
         saves.update(filter(None, [committed_id(folder)]))
     try:
         mark_unfinished(folder, *saves)
-    except FileNotFoundError:  # With no heartbeat beside it, a sweep took the mark's temporary for debris.
+    except (
+        FileNotFoundError
+    ):  # With no heartbeat beside it, a sweep took the mark's temporary for a leftover.
         mark_unfinished(folder, *saves)
     folder.delete(names.MANIFEST)
     for save in saves:
         discard(folder, save)
 
 
-def unfinished_saves(folder: Location) -> dict[str, list[Pulse]]:
+def unfinished_saves(folder: Location) -> dict[str, list[HeartbeatReader]]:
     """The unfinished saves in a folder, with the heartbeats of their writers."""
     try:
         listing = folder.names()
     except NotADirectoryError:
         return {}
     return {
-        save: [Pulse(folder, name) for name in _heartbeats(listing, save)]
+        save: [HeartbeatReader(folder, name) for name in _heartbeats(listing, save)]
         for save, unfinished in saves_in(listing).items()
         if unfinished
     }
@@ -89,7 +92,7 @@ def _heartbeats(listing: list[str], save: str) -> list[str]:
     return [name for name in listing if name.startswith(names.marker(save, "beat"))]
 
 
-def _beating(pulse: Pulse) -> bool:
+def _beating(pulse: HeartbeatReader) -> bool:
     pulse.look()
     beat = pulse.beat
     return pulse.present and beat is not None and beat.who.alive() is not False and not beat.silent()
@@ -111,14 +114,14 @@ def await_writers(folders: Iterable[Location], timeout: float) -> None:
 
 
 def sweep_directory(directory: Location) -> None:
-    """Clear the debris of a directory whose lease we hold."""
+    """Clear the leftovers of a directory whose lease we hold."""
     for name, _ in step_folders(directory):
         if not is_linked(folder := directory.child(name)):
             sweep_folder(folder, owned=True)
 
 
 def sweep_folder(folder: Location, *, owned: bool) -> None:
-    """Clear a folder's debris. Where we do not own it by a lease, another save may be in flight."""
+    """Clear a folder's leftovers. Where we do not own it by a lease, another save may be in flight."""
     try:
         # Listed first, so that none belongs to a save that starts once the folder has been found idle.
         temporaries = list(filter(names.is_our_temporary, folder.temporaries()))

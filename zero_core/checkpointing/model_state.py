@@ -38,10 +38,6 @@ from zero_core.sharding.slot import Slot
 from zero_core.torch_private import copy_versions
 
 
-def plain_names(module: nn.Module) -> dict[nn.Parameter, str]:
-    return {param: plain_key(module, name) for name, param in module.named_parameters()}
-
-
 def sharded(slot: Slot, part: torch.Tensor, **options: Any) -> Sharded:
     """Describe a tensor of the parameter's shape, of which this rank has `part`."""
     box = None if slot.share is None else slot.share.box

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from zero_core import collectives
-from zero_core.sharding.lockstep import Call, Lockstep
+from zero_core.sharding.fsdp.lockstep import Call, Lockstep
 from zero_core.topology import Topology
 from zero_core.torch_private import FsdpBlock
 

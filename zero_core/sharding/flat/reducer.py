@@ -21,7 +21,7 @@ from zero_core.sharding.backward import after_backward
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.buckets import Bucket
 from zero_core.sharding.slot import Slot
-from zero_core.sharding.transfer import Transfer
+from zero_core.sharding.transfer import BucketTransfer
 from zero_core.topology import Topology
 
 # By stage: how many buckets may be on their way at once, where that is not two.
@@ -60,7 +60,7 @@ class Reducer:
         self._launched = 0
         self._queue: deque[_Turn] = deque()
         self._turns: dict[Slot, _Turn] = {}
-        self._flying: deque[Transfer] = deque()
+        self._flying: deque[BucketTransfer] = deque()
         self._wanted: set[Slot] = set()
         self._had_none: set[Slot] = set()
         self._sent: set[Slot] = set()
@@ -138,7 +138,7 @@ class Reducer:
         while model.config.stage and len(self._flying) >= lanes:
             self._flying.popleft().finish()
         self._launched += 1
-        self._flying.append(transfer := Transfer(model, bucket, self._wanted, self._launched % lanes))
+        self._flying.append(transfer := BucketTransfer(model, bucket, self._wanted, self._launched % lanes))
         self._sent.update(transfer.sent)
 
     def _close(self) -> None:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from engines.catalog.control import Control
 from engines.catalog.liveness import Identity
 from engines.catalog.retention import Retention
 from engines.format.manifest import Part, Summary
 from engines.format.table import FileSpec
+from engines.runtime.control import Control
 from engines.storage.location import Location
 
 
 @dataclass(frozen=True)
-class Site:
+class FolderGroup:
     """The ranks that see one and the same folder at a location. The lowest commits for them."""
 
     directory: Location
@@ -22,7 +22,7 @@ class Site:
     size: int
     peers: Mapping[int, Identity]
     """The trainers that this rank watches: the others for the coordinator, the coordinator for the others."""
-    whole: bool
+    shared_by_all: bool
     """Whether these are all of the job's ranks."""
     job: str | None
     """The name on the directory's lease. Without a lease, `directory` is the checkpoint's own folder."""
@@ -45,7 +45,7 @@ class SaveSpec:
 
     id: str
     rank: int
-    site: Site
+    site: FolderGroup
     folder_name: str
     files: Sequence[FileSpec]
     per_rank: bytes

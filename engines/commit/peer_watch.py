@@ -8,22 +8,25 @@ import time
 from collections.abc import Collection
 
 from engines.catalog import liveness
-from engines.catalog.control import Failure
-from engines.catalog.liveness import Beat, Identity, Pulse, Ticker, polls
-from engines.catalog.spec import SaveSpec
+from engines.catalog.liveness import Heartbeat, HeartbeatReader, Identity
+from engines.commit.spec import SaveSpec
 from engines.format import names
+from engines.runtime.control import Failure
+from engines.runtime.waiting import Ticker, polls
 
 _FIRST_BEAT_SECONDS = 30.0
 _ORPHAN_START_SECONDS = 2.0
 _RANKS_A_SECOND = 1500
 
 
-class Peers:
+class PeerWatch:
     """Beats for this rank, and gives the save up if a rank that it depends on fails, dies or stalls."""
 
     def __init__(self, ticket: SaveSpec) -> None:
         self._ticket, self._folder, self._who = ticket, ticket.folder, Identity.own()
-        self._pulses = {rank: Pulse(self._folder, self._marker("beat", rank)) for rank in ticket.site.peers}
+        self._pulses = {
+            rank: HeartbeatReader(self._folder, self._marker("beat", rank)) for rank in ticket.site.peers
+        }
         self.finished: set[int] = set()
         """Ranks whose receipts are in: nothing that happens to them matters any more."""
         self._interval = max(liveness.BEAT_SECONDS, ticket.site.size / _RANKS_A_SECOND)
@@ -43,7 +46,7 @@ class Peers:
             self._ticker.stop()
 
     def _beat(self) -> None:
-        beat = Beat(self._who, self._ticket.id, time.time(), self._ticket.control.progress)
+        beat = Heartbeat(self._who, self._ticket.id, time.time(), self._ticket.control.progress)
         self._folder.write(self._marker("beat", self._ticket.rank), beat.encode())
 
     def _tick(self) -> None:

@@ -27,15 +27,15 @@ from zero_core.layout import Layout
 from zero_core.loss_scale import LossScale
 from zero_core.sharding.backward import after_backward, watch_gradient
 from zero_core.sharding.base import Sharding, move_into
-from zero_core.sharding.block_collectives import Average, Gather
-from zero_core.sharding.blocks import find_units
 from zero_core.sharding.buckets import Item, plan_buckets
 from zero_core.sharding.cuts import Cut
-from zero_core.sharding.lockstep import Lockstep
-from zero_core.sharding.outside import Origin, Replaced, ShardedWeight
+from zero_core.sharding.fsdp.block_collectives import Average, Gather
+from zero_core.sharding.fsdp.blocks import find_units
+from zero_core.sharding.fsdp.lockstep import Lockstep
+from zero_core.sharding.fsdp.outside import Origin, Replaced, ShardedWeight
+from zero_core.sharding.fsdp.unit import Member, Unit
 from zero_core.sharding.slot import Slot
-from zero_core.sharding.transfer import Transfer
-from zero_core.sharding.unit import Member, Unit
+from zero_core.sharding.transfer import BucketTransfer
 from zero_core.topology import Topology
 
 _Place = tuple[nn.Module, str]
@@ -332,7 +332,7 @@ class FullSharding(Sharding):
         items = [Item(slot.shape.numel(), slot.weight.dtype, True, Cut.NONE) for slot in wanted]
         for bucket in plan_buckets(items, self.config.reduce_bucket_size, 1):
             bucket.offsets = {indices[at]: offset for at, offset in bucket.offsets.items()}
-            Transfer(self, bucket, set(wanted)).finish()
+            BucketTransfer(self, bucket, set(wanted)).finish()
 
 
 def _take_reduced(owner: weakref.ref[FullSharding], index: int, param: torch.Tensor) -> None:

@@ -10,8 +10,8 @@ from engines.format import names, table
 from engines.format.checksums import chunk_sums
 from engines.format.manifest import Part
 from engines.format.table import FileRecord
+from engines.runtime.memory import allocate
 from engines.storage.location import FileReader, Location
-from engines.storage.memory import allocate
 
 log = logging.getLogger("engines")
 

@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 
 from zero_core.errors import ZeroError
-from zero_core.sharding.forecast import Forecast
+from zero_core.sharding.fsdp.forecast import Forecast
 from zero_core.topology import Topology
 
 # A rank that went ahead may be stuck in a collective of the model's own, and never report again.

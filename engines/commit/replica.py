@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
-from engines.catalog.control import Control
 from engines.format.manifest import Summary
+from engines.runtime.control import Control
 
 
 class Replica(ABC):

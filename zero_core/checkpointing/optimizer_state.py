@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from engines.sharding_api import (
     Fence,
+    GroupMember,
     LoadContext,
-    Member,
     OptimizerState,
     ParameterPieces,
     SaveContext,
@@ -24,10 +24,10 @@ from engines.sharding_api import (
     numbered_parameters,
 )
 from zero_core import precision
+from zero_core.checkpointing.model_state import sharded
 from zero_core.errors import ZeroError
 from zero_core.hybrid import numbering
 from zero_core.inner import Inner, scalar_device
-from zero_core.model_state import sharded
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.slot import Slot
 from zero_core.torch_private import tree_flatten, tree_map_only, tree_unflatten
@@ -35,7 +35,9 @@ from zero_core.torch_private import tree_flatten, tree_map_only, tree_unflatten
 
 class _SlotPieces(ParameterPieces):
     def __init__(self, slot: Slot, from_torch: bool) -> None:
-        super().__init__(Member(slot.name, tuple(slot.whole_shape), slot.param.requires_grad), slot.param)
+        super().__init__(
+            GroupMember(slot.name, tuple(slot.whole_shape), slot.param.requires_grad), slot.param
+        )
         self._slot, self._from_torch, self.is_held = slot, from_torch, slot.is_mine
 
     @property
@@ -98,7 +100,7 @@ class _ShardedState(OptimizerState):
         pieces = {number: _SlotPieces(slot, from_torch) for number, slot in self.slots.items()}
         super().__init__(inner.optimizer, packed, pieces)
 
-    def groups(self) -> Sequence[Sequence[Member]]:
+    def groups(self) -> Sequence[Sequence[GroupMember]]:
         return self._inner.sharding.layout.groups.get(self.optimizer) or super().groups()
 
     def dtypes(self) -> list[str]:

@@ -1,0 +1,1 @@
+"""Stages 0 to 2, where every rank has all the weights, in flat buckets."""

@@ -1,0 +1,1 @@
+"""Stage 3, on FSDP2, where a block's weights are gathered only while it runs."""
