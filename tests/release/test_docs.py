@@ -67,6 +67,7 @@ SCENES = {
     'with ZeroPlugin("train.yaml")': (TOY, SAVED, 1),
     "ckpt.should_stop": (TOY + PREEMPTED, "assert engines.Checkpointer('checkpoints').steps() == [step]", 1),
     'with engines.Checkpointer("checkpoints"': (TOY, SAVED, 1),
+    "FolderWriter(collective": (TOY, "assert list(engines.load('best')) == ['model', 'optimizer']", 1),
     "register_codec": ("", "", 1),
     "while loader.epoch < 3": (
         TOY + PLUGIN.format(1) + "zero.configure(model, optimizer)",
