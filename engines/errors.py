@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Sequence
+
+_NOT_THE_USER = ("engines", "zero_core", "contextlib", "threading")
 
 
 class CheckpointError(Exception):
@@ -75,6 +79,15 @@ class DirectoryInUse(SaveFailed):
 
 class CheckpointWarning(UserWarning):
     """The call went on, but not quite as asked."""
+
+
+def warn(message: str) -> None:
+    """Give a `CheckpointWarning` at the line of the user's that led to it, however many calls lie between."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USER:
+        frame, level = frame.f_back, level + 1
+    # On a thread of our own, and at the exit, there is no such line.
+    warnings.warn(message, CheckpointWarning, stacklevel=2 if frame is None else level)
 
 
 def printable(text: object, limit: int = 300) -> str:

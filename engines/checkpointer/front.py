@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping, MutableMapping
 from types import TracebackType
@@ -13,7 +12,7 @@ from engines.catalog.entries import list_entries
 from engines.checkpointer.loads import loading
 from engines.checkpointer.triggers import Triggers
 from engines.config import CheckpointConfig, ConfigSource, load_config
-from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError
+from engines.errors import CheckpointNotFound, ConfigError, warn
 from engines.loading.loader import LoadResult
 from engines.loading.recovery import load_step
 from engines.ranks.team import team_finder
@@ -125,7 +124,7 @@ class Checkpointer:
         """Load the newest sound checkpoint in place, and return its step, or 0 if nothing was ever saved."""
         result = self._load(state, None, strict, optional, fall_back=True)
         if result is not None and not strict and (result.missing or result.unexpected or result.mismatched):
-            warnings.warn(f"Only a part of the state was resumed: {result}", CheckpointWarning, stacklevel=2)
+            warn(f"Only a part of the state was resumed: {result}")
         return 0 if result is None else result.step
 
     def load(
@@ -198,9 +197,7 @@ class Checkpointer:
         if best is not None and not self._metric_mentioned:
             self._metric_mentioned = True
             if best.metric not in metrics:
-                warnings.warn(
+                warn(
                     f'keep_best goes by "{best.metric}", which this save has no value for, so it cannot be '
-                    f'kept as the best. Pass metrics={{"{best.metric}": ...}} to save.',
-                    CheckpointWarning,
-                    stacklevel=3,
+                    f'kept as the best. Pass metrics={{"{best.metric}": ...}} to save.'
                 )

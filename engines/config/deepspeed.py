@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -14,7 +13,7 @@ from engines.config.fields import Size
 from engines.config.problems import located
 from engines.config.sections import Sections, section_of
 from engines.config.zero import ZeroConfig
-from engines.errors import CheckpointWarning, ConfigError
+from engines.errors import ConfigError, warn
 
 _Count = Annotated[int, Field(ge=1)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -43,7 +42,7 @@ def translate(
         if LEFT_TO_THE_SCRIPT.intersection(findings.idle):
             findings.notes.insert(1, "Your script sets the batch size, the optimizer and the scheduler.")
     if findings.notes:
-        warnings.warn(located(origin, " ".join(findings.notes)), CheckpointWarning, stacklevel=4)
+        warn(located(origin, " ".join(findings.notes)))
     return {name: _given(values) for name, values in sections.items()}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from engines.config.checkpoint import CheckpointConfig
 from engines.config.files import Tagged
 from engines.config.problems import located, nearest, shown
 from engines.config.zero import ZeroConfig
-from engines.errors import CheckpointWarning, ConfigError, printable
+from engines.errors import ConfigError, printable, warn
 
 MODELS: dict[str, type[BaseModel]] = {"zero": ZeroConfig, "checkpoint": CheckpointConfig}
 _NICKNAMES = {"ckpt": "checkpoint", "chkpt": "checkpoint"}
@@ -55,7 +54,7 @@ def find_sections(document: Mapping[Any, Any], origin: str | None) -> Sections:
         problem = (
             f"the top-level key {key} is taken to be yours, and ignored. To set ours, put it under {name}."
         )
-        warnings.warn(located(origin, problem), CheckpointWarning, stacklevel=4)
+        warn(located(origin, problem))
     return sections
 
 

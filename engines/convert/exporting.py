@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ from engines.convert.formats.interface import (
 from engines.convert.importing import read_source
 from engines.convert.publish import publishing
 from engines.convert.registry import exporters, importers, load_exporter
-from engines.errors import CheckpointWarning, ConfigError, printable
+from engines.errors import ConfigError, printable, warn
 from engines.format.names import MANIFEST, parse
 from engines.reader.checkpoint import Checkpoint, open_checkpoint
 from engines.state.stored import Stored
@@ -130,7 +129,7 @@ def export(
             message = (
                 f"The checkpoint was saved with trainable_only, and lacks {printable(', '.join(lacking))}."
             )
-            warnings.warn(message, CheckpointWarning, stacklevel=3)
+            warn(message)
         owned = exporter.owned(options) if exporter.owned else ""
         with publishing(out, None if exporter.one_file else owned) as staged:
             exporter.write(
@@ -198,7 +197,7 @@ def _foreign(folder: Path, exporter: Exporter, moved: str | None) -> _Opened:
             f"{error} That is an option of import: import first, and export the result."
         ) from None
     if exporter.holds != "adapters" and (lost := [part for part in imported.lacks if "weights" in part]):
-        warnings.warn(f"{folder} lacks {'; '.join(lost)}.", CheckpointWarning, stacklevel=6)
+        warn(f"{folder} lacks {'; '.join(lost)}.")
     state = imported.state
     if moved is not None:
         # The reader has put the chosen model under the usual key.
@@ -269,7 +268,7 @@ def checked_options(
             raise ConfigError(f"{option} applies to {', '.join(others)}, and not to {to}.")
     if limit is not None and not (sharded and _heeds(exporter, "max_shard_size")):
         message = f"max_shard_size has no effect: this export to {to} is not sharded."
-        warnings.warn(message, CheckpointWarning, stacklevel=3)
+        warn(message)
     notes = exporter.read_config(config) if config is not None and exporter.read_config else {}
     return ExportOptions(
         to=to,
@@ -313,6 +312,6 @@ def _as(dtype: Any, key: str, tensor: Lazy) -> Lazy:
         risky = dtype == torch.float16 and len(out) and max(map(abs, out.aminmax())) == torch.inf
         if risky and (out.isinf() & stored.isfinite()).any():
             message = f"{printable(key)} has values beyond the range of fp16, which become infinite."
-            warnings.warn(f"{message} bf16 would hold them.", CheckpointWarning, stacklevel=1)
+            warn(f"{message} bf16 would hold them.")
 
     return from_ranges(tensor.shape, dtype, read_range, in_parts=tensor.read_range is not None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -31,10 +30,10 @@ from engines.convert.registry import importers
 from engines.errors import (
     CheckpointError,
     CheckpointNotFound,
-    CheckpointWarning,
     ConfigError,
     SaveFailed,
     printable,
+    warn,
 )
 from engines.format.names import MANIFEST, parse
 from engines.reader.checkpoint import Checkpoint
@@ -120,7 +119,7 @@ def import_checkpoint(
         path = checkpointer.save(step, state, notes=notes, partial=True).path
     meter.finish()
     said = f"{options.path} lacks: {'; '.join(imported.lacks)}. A resume leaves these as they are."
-    warnings.warn(" ".join([said, *imported.remarks]), CheckpointWarning, stacklevel=2)
+    warn(" ".join([said, *imported.remarks]))
     return ImportResult(path, kind, step, nbytes, tuple(imported.lacks), tuple(imported.remarks))
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-
 from engines.convert.formats.interface import Exporter, Format, Importer
 from engines.entry_points import FORMATS_GROUP, Registry, registered
-from engines.errors import CheckpointWarning, ConfigError
+from engines.errors import ConfigError, warn
 
 
 def _fault(loaded: object) -> str | None:
@@ -43,7 +41,7 @@ def _usable() -> dict[str, Format]:
         if isinstance(loaded, Format):
             usable[registration.name] = loaded
         else:
-            warnings.warn(str(loaded), CheckpointWarning, stacklevel=1)
+            warn(str(loaded))
     if not usable:
         raise ConfigError(
             "No format is registered. They are found only once zero-ckpt is installed with pip."

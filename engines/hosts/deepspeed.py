@@ -11,13 +11,12 @@ import functools
 import os
 import secrets
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engines.errors import CheckpointError, CheckpointWarning, ConfigError, SaveFailed
+from engines.errors import CheckpointError, ConfigError, SaveFailed, warn
 from engines.hosts import deepspeed_tags as tags
 from engines.hosts.extras import needs
 from engines.hosts.map_location import MapLocation, moved
@@ -177,7 +176,7 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
                 if any(Path(load_dir).glob(tags.HALF_MOVED)):
                     raise
                 message = f"{load_dir} may hold a newer checkpoint, which cannot be put in place: {error}."
-                warnings.warn(message, CheckpointWarning, stacklevel=2)
+                warn(message)
 
         self._after_saves("load_checkpoint()", recover)
         return self._methods[1](load_dir, *args, **kwargs)

@@ -8,7 +8,6 @@ import os
 import re
 import sys
 import threading
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -17,7 +16,7 @@ import torch
 from engines.catalog.entries import look_at
 from engines.catalog.leftovers import remove_checkpoint, sweep_folder
 from engines.config import CheckpointConfig
-from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, SaveFailed, StorageError
+from engines.errors import CheckpointNotFound, ConfigError, SaveFailed, StorageError, warn
 from engines.hosts.extras import needs
 from engines.hosts.lightning_values import register_codecs, restored, storable
 from engines.hosts.map_location import MapLocation, moved
@@ -238,7 +237,7 @@ def _instead_of_last(path: str, timeout: float) -> str:
     ]:
         newest = max(found)[1]
         message = f"The save to {path} did not finish. Loading the newest checkpoint beside it, {newest}."
-        warnings.warn(message, CheckpointWarning, stacklevel=2)
+        warn(message)
         return newest
     raise CheckpointNotFound(
         f"The save to {path} did not finish, and there is no checkpoint beside it. Remove it to start afresh."

@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import warnings
 from collections.abc import Collection, Mapping
 from types import NoneType
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from engines.catalog.entries import look_at
 from engines.checkpointer.folders import FolderWriter
 from engines.config import CheckpointConfig
-from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, CorruptCheckpoint
+from engines.errors import CheckpointNotFound, ConfigError, CorruptCheckpoint, warn
 from engines.hosts import trainer_folders
 from engines.hosts.extras import needs
 from engines.hosts.writer_pool import checked_config
@@ -90,7 +89,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
                     if self._engine_source is None:
                         raise
                     message = f"Skipping {path} for an older checkpoint. {damage}"
-                    warnings.warn(message, CheckpointWarning, stacklevel=2)
+                    warn(message)
             return self._train_from(oldest, args, kwargs)
         except BaseException as leaving:
             error = leaving

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import warnings
 from pathlib import Path
 
 from engines.catalog.entries import look_at
-from engines.errors import CheckpointNotFound, CheckpointWarning, StorageError, printable
+from engines.errors import CheckpointNotFound, StorageError, printable, warn
 from engines.format import names
 from engines.storage.location import Location
 
@@ -39,10 +38,8 @@ def mention_renamed(directory: Location) -> None:
         for name in sorted(directory.names())[:_NAMES_LOOKED_AT]:
             entry = look_at(directory.child(name))
             if entry is not None and entry.step is not None:
-                warnings.warn(
+                warn(
                     f"{printable(entry.folder.path(), 1000)} is a checkpoint, but not named as a step. "
-                    f"To load it, rename it {names.step_folder(entry.step)}.",
-                    CheckpointWarning,
-                    stacklevel=4,
+                    f"To load it, rename it {names.step_folder(entry.step)}."
                 )
                 return

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-import warnings
 from collections.abc import Callable, Collection, Hashable, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import torch
 
 from engines.commit.spec import Commit
 from engines.config import CheckpointConfig
-from engines.errors import CheckpointError, CheckpointWarning, CorruptCheckpoint, StateMismatch, printable
+from engines.errors import CheckpointError, CorruptCheckpoint, StateMismatch, printable, warn
 from engines.frozen_weights import check_unchanged
 from engines.loading.candidates import Candidate
 from engines.node_local.reading import NodeLocalSession
@@ -116,7 +115,7 @@ class StateLoader:
         for folder, part in source.copies_of(team.rank)[:1]:
             self.base = Commit(source.summary.id, folder.path().rpartition("/")[2], part, 0)
         for message in dict.fromkeys(plan.warnings):
-            warnings.warn(message, CheckpointWarning, stacklevel=8)
+            warn(message)
         return replace(result, bytes_read=session.transfer.bytes_read)
 
     def _open(self, candidate: Candidate) -> Session:

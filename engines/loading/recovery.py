@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 
 from engines.catalog.entries import Entry, list_entries, look_at, unreadable
 from engines.catalog.lease import await_orphans
 from engines.catalog.leftovers import await_writers
-from engines.errors import CheckpointError, CheckpointNotFound, CheckpointWarning, CorruptCheckpoint
+from engines.errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, warn
 from engines.loading import fresh_start
 from engines.loading.candidates import Candidate, find_candidates
 from engines.loading.loader import LoadResult, StateLoader
@@ -106,7 +105,7 @@ def _first_valid(loader: StateLoader, candidates: list[Candidate], *, fall_back:
             problems.append(error)
             if candidate is not candidates[-1]:
                 message = f"Skipping step {candidate.step} for an older checkpoint. {error}"
-                warnings.warn(message, CheckpointWarning, stacklevel=6)
+                warn(message)
     if not problems:
         return None
     found = "\n".join(f"  {problem}" for problem in problems[:10])

@@ -9,10 +9,9 @@ import multiprocessing
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable
 
-from engines.errors import CheckpointWarning
+from engines.errors import warn
 
 _closers: dict[Callable[[bool], None], None] = {}
 _hooked = _failed = _interrupted = _over = False
@@ -36,7 +35,7 @@ def at_exit(close: Callable[[bool], None]) -> None:
                 "Python 3.12.0 to 3.12.2 cannot start a thread while exiting, so a save that is in flight "
                 "when the script ends can fail. Call close() or use a with block, or move to Python 3.12.3."
             )
-            warnings.warn(message, CheckpointWarning, stacklevel=2)
+            warn(message)
 
 
 def not_at_exit(close: Callable[[bool], None]) -> None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-
 from engines.config import CheckpointConfig, WriterConfig
 from engines.engine import Engine
-from engines.errors import CheckpointWarning, ConfigError, EngineNotFound
+from engines.errors import ConfigError, EngineNotFound, warn
 from engines.ranks.team import Team
 from engines.registry import engine_options, load_engine
 
@@ -52,7 +50,7 @@ class EngineChoice:
     def _fall_back(self, reason: str) -> None:
         self._reason, self._writer = reason, WriterConfig.model_validate(self._config.fallback)
         self.engine = self._start()
-        warnings.warn(f'{reason}\nUsing checkpoint.fallback, "{self.name}".', CheckpointWarning, stacklevel=5)
+        warn(f'{reason}\nUsing checkpoint.fallback, "{self.name}".')
 
     def _start(self) -> Engine:
         cls = load_engine(self.name)

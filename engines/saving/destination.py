@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from engines.catalog.leftovers import sweep_folder
 from engines.catalog.liveness import Identity
 from engines.catalog.retention import Retention, marked_damaged
 from engines.commit.spec import FolderGroup
-from engines.errors import CheckpointWarning, SaveFailed, StorageError, UnsupportedVersion
+from engines.errors import SaveFailed, StorageError, UnsupportedVersion, warn
 from engines.format import names
 from engines.node_local.groups import Membership, elect, memberships
 from engines.node_local.parts import Held, lacking_ranks
@@ -84,11 +83,9 @@ class Destination:
         """Saves that must not count as kept: damaged ones, and those that not every node is known to have."""
         self.node_local = NodeLocalSaves(team, [g for g in self.groups if not g.shared_by_all], history.steps)
         if not self.groups[-1].shared_by_all and team.rank == 0:
-            warnings.warn(
+            warn(
                 f"{self.groups[-1].directory.path()} is not shared by all ranks. Each node keeps its own "
-                "part, so these checkpoints resume only on the same nodes.",
-                CheckpointWarning,
-                stacklevel=2,
+                "part, so these checkpoints resume only on the same nodes."
             )
 
     @property

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import array
 import random
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from engines.errors import CheckpointWarning
+from engines.errors import warn
 from engines.state.protocol import SaveContext
 from engines.state.restore import ELSEWHERE, LoadContext
 from engines.state.sharded import PerRank
@@ -101,11 +100,9 @@ def _restore_gpus(saved: dict[int, torch.Tensor], was_current: int) -> None:
         if 0 <= target < torch.cuda.device_count():
             torch.cuda.set_rng_state(state, target)
         else:
-            warnings.warn(
+            warn(
                 f"The checkpoint has the random generator of cuda:{index}, and this process has no GPU in "
-                "that place. What was drawn there will be drawn differently.",
-                CheckpointWarning,
-                stacklevel=2,
+                "that place. What was drawn there will be drawn differently."
             )
 
 

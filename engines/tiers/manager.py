@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from engines.catalog.entries import Entry, list_entries
 from engines.catalog.lease import has_live_owner
 from engines.catalog.liveness import Identity
 from engines.commit.spec import FolderGroup, SaveSpec
-from engines.errors import CheckpointWarning, DirectoryInUse, SaveFailed, StorageError
+from engines.errors import DirectoryInUse, SaveFailed, StorageError, warn
 from engines.format import names
 from engines.ranks.team import Team
 from engines.storage.location import Location
@@ -86,7 +85,7 @@ class TierManager:
         except DirectoryInUse:
             pass  # That job will persist its own saves.
         except (SaveFailed, StorageError) as error:
-            warnings.warn(f"Step {step} stays in the tier alone. {error}", CheckpointWarning, stacklevel=6)
+            warn(f"Step {step} stays in the tier alone. {error}")
 
     def find_left(
         self, team: Team, tier: Location, directory: Location, step: int, damaged: Collection[str]
@@ -123,12 +122,10 @@ class TierManager:
         if plan.save is None:
             return None
         if plan.looks_removed:
-            warnings.warn(
+            warn(
                 f"Resumed step {step} from {tier.path()}, but it looks removed from {directory.path()}, "
                 "where it will now be copied. To go back or to start afresh, remove it from both, on "
-                "every node.",
-                CheckpointWarning,
-                stacklevel=5,
+                "every node."
             )
         return LeftInTier(plan, next((entry for entry in entries if entry.id == plan.save), None))
 

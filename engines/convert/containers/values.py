@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import enum
 import os
-import warnings
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 
 from engines.convert.containers.lazy import Lazy, held
 from engines.convert.containers.pickles import Record, Storage, numpy_array
-from engines.errors import CheckpointWarning, printable
+from engines.errors import printable, warn
 from engines.state.sharded import PerRank
 from engines.trees import DROP, KeyPath, is_container, map_paths
 
@@ -78,7 +77,7 @@ def plain_data(state: dict[Any, Any]) -> dict[Any, Any]:
         message = (
             f"The export leaves out values that only pickle could hold: {printable(', '.join(dropped))}."
         )
-        warnings.warn(message, CheckpointWarning, stacklevel=4)
+        warn(message)
     return dict(plain)
 
 

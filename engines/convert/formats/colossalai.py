@@ -6,7 +6,6 @@ import io
 import json
 import pickle
 import re
-import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ from engines.convert.formats.interface import (
     is_state_dict,
 )
 from engines.convert.formats.saved_dicts import renamed_optimizer
-from engines.errors import CheckpointNotFound, CheckpointWarning, ConfigError, CorruptCheckpoint, printable
+from engines.errors import CheckpointNotFound, ConfigError, CorruptCheckpoint, printable, warn
 
 _MIB = 1 << 20
 _SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".safetensors", "")
@@ -191,7 +190,7 @@ def write(export: Export) -> None:
         message = (
             f"The export has no optimizer: there are several, {printable(found)}, and none is 'optimizer'."
         )
-        warnings.warn(message, CheckpointWarning, stacklevel=4)
+        warn(message)
     export.meter.expect(size_of([model, optimizer]))
     write_model = write_safetensors if export.options.safetensors else write_archive
     if export.options.sharded:

@@ -7,7 +7,6 @@ import math
 import pickle
 import re
 import uuid
-import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ from engines.convert.formats.interface import (
     is_optimizer,
 )
 from engines.convert.formats.saved_dicts import from_saved_dict
-from engines.errors import CheckpointWarning, CorruptCheckpoint, printable
+from engines.errors import CorruptCheckpoint, printable, warn
 from engines.format.regions import Box
 from engines.torch_private import dcp_flatten, dcp_place
 
@@ -217,7 +216,7 @@ def write(export: Export) -> None:
     optimizer = state.get("optimizer")
     if is_optimizer(optimizer) and any(isinstance(name, int) for name in optimizer["state"]):
         message = "The optimizer's state has numbers for names, which DCP's get_state_dict does not match."
-        warnings.warn(f"{message} Resume and save once to name it.", CheckpointWarning, stacklevel=3)
+        warn(f"{message} Resume and save once to name it.")
 
     tensors: dict[torch.Tensor, Lazy] = {}
 

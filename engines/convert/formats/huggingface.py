@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ from engines.convert.formats.interface import (
     Source,
 )
 from engines.convert.formats.saved_dicts import from_grad_scaler
-from engines.errors import CheckpointWarning, ConfigError
+from engines.errors import ConfigError, warn
 
 _CONFIGS = {"hf_config": "config.json", "generation_config": "generation_config.json"}
 _WEIGHTS = (
@@ -125,11 +124,9 @@ def write(export: Export) -> None:
         for alias in names.restored_ties(model, export.notes["hf_config"]):
             del model[alias]
     else:
-        warnings.warn(
+        warn(
             "The checkpoint has no Hugging Face config, so the export has no config.json, which "
-            "from_pretrained needs. Give one with config= (--config).",
-            CheckpointWarning,
-            stacklevel=3,
+            "from_pretrained needs. Give one with config= (--config)."
         )
     export.meter.expect(size_of(model))
     shards = pack(model, export.options.max_shard_size or _SHARD_SIZE)

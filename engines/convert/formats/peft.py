@@ -6,7 +6,6 @@ import functools
 import importlib
 import importlib.metadata
 import re
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from engines.convert.formats.interface import (
     Importer,
     Source,
 )
-from engines.errors import CheckpointWarning, printable
+from engines.errors import printable, warn
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -227,13 +226,13 @@ def _resized_or_warned(export: Export, model: Mapping[str, Any]) -> list[str]:
             "The base model's config.json is not on this machine, so its vocabulary is taken to be "
             "unchanged. If the embeddings were resized, export where the base model is."
         )
-        warnings.warn(message, CheckpointWarning, stacklevel=5)
+        warn(message)
     elif lost := [key for key in resized if key in export.omitted]:
         message = (
             f"The vocabulary was resized, and trainable_only did not save {printable(', '.join(lost))}. "
             "The adapter is right only on a base model whose new rows are the same as in training."
         )
-        warnings.warn(message, CheckpointWarning, stacklevel=5)
+        warn(message)
     return resized or []
 
 
@@ -274,7 +273,7 @@ def write(export: Export) -> None:
         lost = [key for key, name in file_keys(export.omitted, adapter, config, ()).items() if key != name]
         if lost:
             message = f"An adapter is left out, since trainable_only did not save {printable(lost)}."
-            warnings.warn(message, CheckpointWarning, stacklevel=4)
+            warn(message)
             continue
         if all(key == name for key, name in keys.items()):
             raise ConversionError(f"The checkpoint has no weights of the adapter {printable(adapter)!r}.")
