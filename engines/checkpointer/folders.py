@@ -90,7 +90,7 @@ class FolderWriter:
     ) -> LoadResult:
         """Load the checkpoint at `path` in place, as `Checkpointer.load` does, after any save to it."""
         folder = resolve(path, self.config.storage_options)
-        with loading(self._saver, self.config, state, [folder], strict=strict, optional=optional) as loader:
+        with loading(self._saver, self.config, state, folder, strict=strict, optional=optional) as loader:
             return load_folder(loader, folder)
 
     def remove(self, path: str | os.PathLike[str]) -> None:

@@ -149,7 +149,7 @@ class Checkpointer:
 
     def steps(self) -> list[int]:
         """The committed steps that this process can see, oldest save first."""
-        entries = [entry for place in self._saver.places() for entry in list_entries(place.location)]
+        entries = [entry for location in self._saver.locations() for entry in list_entries(location)]
         ordered = sorted(
             (entry.sequence, entry.step) for entry in entries if entry.summary and entry.step is not None
         )
@@ -185,9 +185,9 @@ class Checkpointer:
         optional: Collection[Any],
         fall_back: bool,
     ) -> LoadResult | None:
-        saver, locations = self._saver, [place.location for place in self._saver.places()]
-        with loading(saver, self.config, state, locations, strict=strict, optional=optional) as loader:
-            result = load_step(loader, locations, step, fall_back=fall_back)
+        saver = self._saver
+        with loading(saver, self.config, state, strict=strict, optional=optional) as loader:
+            result = load_step(loader, saver.locations(), step, fall_back=fall_back)
         if fall_back and result is not None:
             saver.persist_resumed(result.step)
         return result

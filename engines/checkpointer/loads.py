@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, MutableMapping
 from typing import Any
 
 from engines.config import CheckpointConfig
@@ -19,7 +19,7 @@ def loading(
     saver: Saver,
     config: CheckpointConfig,
     state: MutableMapping[Any, Any],
-    locations: Sequence[Location],
+    folder: Location | None = None,
     *,
     strict: bool,
     optional: Collection[Any],
@@ -30,7 +30,8 @@ def loading(
     loader = StateLoader(saver.team, config, state, strict=strict, optional=optional)
     saver.queue.drain()
     await_all_copies()
-    for location in locations:
+    # Only now, since `saver.team` may have brought in the fallback engine, with another tier or none.
+    for location in saver.locations(folder):
         await_saves_in(location.path())
     try:
         yield loader

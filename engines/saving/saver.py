@@ -97,6 +97,9 @@ class Saver:
         tier = self.choice.engine.tier()
         return [Place(resolve(tier.path), Retention(tier.keep_last)), directory] if tier else [directory]
 
+    def locations(self, folder: Location | None = None) -> list[Location]:
+        return [place.location for place in self.places(folder)]
+
     def save(self, request: SaveRequest) -> SaveHandle:
         team = self.team
         with self._turn:
@@ -128,7 +131,7 @@ class Saver:
         places = self.places()
         if len(places) == 1 or self._destination is not None:
             return
-        tier, directory = (place.location for place in places)
+        tier, directory = self.locations()
         with self._tiers.inheriting(step):
             if left := self._tiers.find_left(self.team, tier, directory, step, self.damaged):
                 taken = self._destination = Destination(self.team, places, leased=True)

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 
-from engines.sdk import Commit, Engine
+from engines.sdk import Commit, Engine, Tier
 
 
 class Sound(Engine):
@@ -153,3 +153,8 @@ class StartsOnlyOnRankZero(Sound):
         if os.environ.get("RANK") != "0":
             raise OSError("no such device")
         super().__init__(options, config)
+
+
+class TierOnlyOnRankZero(StartsOnlyOnRankZero):
+    def tier(self):
+        return Tier(os.path.join(os.path.dirname(self.config.directory), "tier"), 2)

@@ -52,3 +52,15 @@ def test_the_fallback_hides_no_mistake_in_the_config(tmp_path):
 def test_all_ranks_fall_back_if_one_must(tmp_path):
     for engine, (warning,) in run_ranks(save_with_fallback, 3, tmp_path, "StartsOnlyOnRankZero"):
         assert engine == "torch" and "no such device" in warning
+
+
+def resume_with_fallback(root):
+    with engines.Checkpointer(root / "store", writer="TierOnlyOnRankZero", fallback="torch") as ckpt:
+        return ckpt.resume({"w": 0})
+
+
+def test_a_resume_does_not_look_in_the_tier_of_an_engine_that_was_given_up(tmp_path):
+    for folder, step in (("store", 1), ("tier", 2), ("tier", 3)):
+        with engines.Checkpointer(tmp_path / folder) as ckpt:
+            ckpt.save(step, {"w": step})
+    assert run_ranks(resume_with_fallback, 2, tmp_path) == [1, 1]
