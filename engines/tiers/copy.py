@@ -56,6 +56,8 @@ class TierCopy(Replica):
         self._tier, self._source, self._specs, self._status = tier, source, specs, status
         self._control = Control()
         self._lock = threading.Lock()
+        # Shares take turns at each. One lock for both would hold a share's heartbeat up while another copies.
+        self._reading, self._copying = threading.Lock(), threading.Lock()
 
     def begun_elsewhere(self) -> bool:
         return self._status.failure() is not None or self._visible()
@@ -125,22 +127,21 @@ class TierCopy(Replica):
             # With no files to clear away, joining a copy that has failed would only leave some.
             if (failure := self._status.failure()) and not self._visible():
                 raise Abandoned(failure)
-            turn = threading.Lock()
             with (
                 watchdog,
                 Workers(threads, "persist", background=True) as copiers,
                 Workers(len(specs), "persist") as shares,
             ):
-                shares.each(lambda spec, _: self._copy_share(spec, copiers, turn), specs)
+                shares.each(lambda spec, _: self._copy_share(spec, copiers), specs)
             self.persisted = not self.done()
         except Exception as error:
             self._fail(error)
         finally:
             self._end(None if self.persisted else self._control.failure)
 
-    def _copy_share(self, spec: SaveSpec, copiers: Workers, turn: threading.Lock) -> None:
+    def _copy_share(self, spec: SaveSpec, copiers: Workers) -> None:
         try:
-            with turn:
+            with self._reading:
                 spec, records = self._read_spec(spec)
         except Exception as error:
             self._fail(error)
@@ -148,7 +149,7 @@ class TierCopy(Replica):
                 raise
         with Transaction(spec) as transaction:
             try:
-                with turn:
+                with self._copying:
                     for record in records:
                         self._copy_file(transaction, record, copiers)
                 self.commits[spec.rank] = transaction.commit()
