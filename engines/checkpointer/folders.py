@@ -17,9 +17,10 @@ from engines.errors import ConfigError, StorageError
 from engines.format import names
 from engines.loading.loader import LoadResult
 from engines.loading.recovery import load_folder
-from engines.ranks.team import team_finder
+from engines.ranks.team import Team, team_finder
 from engines.saving.handle import SaveHandle
 from engines.saving.request import SaveRequest
+from engines.saving.run import in_on_commit
 from engines.saving.saver import Saver
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
@@ -97,7 +98,7 @@ class FolderWriter:
         """Remove the checkpoint at `path`, if any, once a save to it has ended. Foreign files stay."""
         folder = resolve(path, self.config.storage_options)
         self._saver.queue.await_path(folder.path())
-        team = self._find_team()
+        team = Team(self.config.timeout) if in_on_commit() else self._find_team()
         team.on_rank_zero("remove()", lambda: _remove(folder), NoneType)
         with team.exchange("remove()"):
             if team.rank and os.environ.get("LOCAL_RANK") == "0":  # For a part on another node's own disk.

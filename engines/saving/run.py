@@ -247,6 +247,11 @@ def await_all_copies() -> None:
         run.await_copy()
 
 
+def in_on_commit() -> bool:
+    """Whether this is a save's own thread, where one rank alone runs the user's code."""
+    return any(run.on_own_thread for run in _all_running())
+
+
 def _all_running() -> list[SaveRun]:
     return [run for reference in _running.keyrefs() if (run := reference())]
 

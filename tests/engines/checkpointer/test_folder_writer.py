@@ -41,6 +41,17 @@ def test_sharded_state_is_saved_by_path_and_loads_on_other_ranks(tmp_path):
     run_ranks(_load_and_remove, 3, tmp_path / "best")
 
 
+def _keep_the_last(root):
+    with engines.FolderWriter(collective=True, writer="pinned", timeout=10) as writer:
+        for old, new in ("ab", "bc", "cd"):
+            writer.save({"w": WHOLE}, root / new, on_commit=lambda _, old=old: writer.remove(root / old))
+
+
+def test_on_commit_may_remove_the_checkpoint_before(tmp_path):
+    run_ranks(_keep_the_last, 2, tmp_path)
+    assert os.listdir(tmp_path) == ["d"]
+
+
 def _on_own_disks(root):
     os.environ["LOCAL_RANK"], path = "0", root / f"node{dist.get_rank()}" / "last"
     with engines.FolderWriter(collective=True) as writer:
