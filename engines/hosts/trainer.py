@@ -71,7 +71,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         if lacking := [name for name in _REPLACED if not hasattr(trainer, name)]:
             raise ConfigError(
                 f"EngineTrainerMixin needs a Trainer class with {lacking[0]}, which that of transformers "
-                f"5.27 has. This is transformers {transformers.__version__}."
+                f"5.15 to 5.27 has. This is transformers {transformers.__version__}."
             )
         super().__init__(*args, **kwargs)
         if refusal := _unsupported(self, self._engine_config):

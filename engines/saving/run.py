@@ -132,6 +132,7 @@ class SaveRun:
     def execute(self, work: Work) -> None:
         self._thread, error, commit = threading.current_thread(), None, None
         with contextlib.ExitStack() as watched:
+            watched.callback(work.snapshot.guard.close)
             try:
                 watched.enter_context(self._watchdog())
                 commit = self._write(work)

@@ -143,10 +143,6 @@ class CheckedSnapshot(Snapshot):
         self._run_checks()
         self._settle()
 
-    def end(self) -> None:
-        super().end()
-        self.guard.close()
-
     def _is_read(self) -> bool:
         """An engine with a format of its own has no need of our headers."""
         return sum(self._unread.values()) <= self._header_bytes

@@ -75,7 +75,7 @@ def test_the_kind_of_storage(monkeypatch, tmp_path, filesystem, kind):
 @pytest.mark.parametrize("writer", ["fast", "pinned", "decoupled"])
 def test_an_engine_gets_the_machines_values_for_the_options_that_are_not_set(monkeypatch, tmp_path, writer):
     monkeypatch.setattr(tuning, "this_machine", lambda: Machine(cores=64))
-    monkeypatch.setattr(tuning, "storage_kind", {str(tmp_path): "network"}.get)
+    monkeypatch.setattr(tuning, "storage_kind", {str(tmp_path): "network", None: "local"}.get)
     cls = load_engine(writer)
     engine = cls(cls.Options(io_threads=4), CheckpointConfig(directory=tmp_path))
     engine.close()

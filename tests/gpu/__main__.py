@@ -25,7 +25,7 @@ def _run_on_hardware(command):
     if not torch.cuda.is_available():
         sys.exit(
             f"torch {torch.__version__} is built for a GPU and finds none, and the simulation needs a CPU "
-            "build. Install one from https://download.pytorch.org/whl/cpu."
+            "build. Install one, from PyTorch or from conda-forge."
         )
     count, name = torch.cuda.device_count(), torch.cuda.get_device_name()
     _say(f"Running on a real GPU: {count} x {name}, torch {torch.__version__}.")

@@ -61,7 +61,7 @@ def read(folder):
             case "codec":
                 return value[0], decode(value[1], tensors)
         assert tag in ("tensor", "variable", "parameter", "frozen_parameter")
-        return tensors[value].shared_by_all() if value in tensors else "omitted"
+        return tensors[value].whole() if value in tensors else "omitted"
 
     return decode(manifest["tree"], shared)
 

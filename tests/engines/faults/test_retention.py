@@ -14,6 +14,7 @@ import pytest
 
 import engines
 from engines.catalog import lease, liveness
+from engines.runtime.waiting import Ticker
 from engines.testing.ranks import run_ranks
 from tests.engines.faults.disk import DATA, MANIFEST, until
 from tests.engines.faults.states import (
@@ -147,7 +148,7 @@ def test_a_lease_from_another_machine_holds_while_it_is_renewed(tmp_path, monkey
         (tmp_path / "new").rename(tmp_path / ".zero-ckpt-lease-0")
 
     renew()
-    ticker = liveness.Ticker(renew, 0.02)
+    ticker = Ticker(renew, 0.02)
     with engines.Checkpointer(tmp_path) as ckpt:
         with pytest.raises(engines.DirectoryInUse, match="process 7 on far"):
             ckpt.save(1, make(1))
