@@ -29,7 +29,7 @@ from engines.convert.formats.interface import (
 )
 from engines.convert.importing import read_source
 from engines.convert.publish import publishing
-from engines.convert.registry import exporters, importers, load_exporter
+from engines.convert.registry import detects, exporters, importers, load_exporter
 from engines.errors import ConfigError, printable, warn
 from engines.format.names import MANIFEST, parse
 from engines.reader.checkpoint import Checkpoint, open_checkpoint
@@ -178,8 +178,8 @@ def _opened(
         raise entries[-1].problem
     folder = Path(location.path())
     if not (entries or own or location.remote):
-        for importer in importers().values():
-            if importer.exportable and importer.detect(Source(path=folder)):
+        for name, importer in importers().items():
+            if importer.exportable and detects(name, importer, Source(path=folder)):
                 yield _foreign(
                     folder, exporter, model if "model" in importer.options and model != "model" else None
                 )

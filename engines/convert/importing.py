@@ -26,7 +26,7 @@ from engines.convert.formats.interface import (
     is_optimizer,
 )
 from engines.convert.formats.saved_dicts import renamed_optimizer
-from engines.convert.registry import importers
+from engines.convert.registry import detects, importers
 from engines.errors import (
     CheckpointError,
     CheckpointNotFound,
@@ -220,7 +220,7 @@ def _detect(source: Source) -> tuple[str, Importer]:
         raise ConversionError(f"{path} is in this library's format already. Resume from it, or export it.")
     known = importers()
     for name, importer in known.items():
-        if importer.detect(source):
+        if detects(name, importer, source):
             return name, importer
     if runs := sorted(path.glob("checkpoint-*/")):
         raise ConversionError(

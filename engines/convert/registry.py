@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from engines.convert.formats.interface import Exporter, Format, Importer
+from engines.convert.formats.interface import Exporter, Format, Importer, Source
 from engines.entry_points import FORMATS_GROUP, Registry, registered
-from engines.errors import ConfigError, warn
+from engines.errors import CheckpointError, ConfigError, warn
 
 
 def _fault(loaded: object) -> str | None:
@@ -20,6 +20,17 @@ def importers() -> dict[str, Importer]:
     """In the order of detection."""
     found = {name: format.importer for name, format in _usable().items() if format.importer}
     return dict(sorted(found.items(), key=lambda item: item[1].order))
+
+
+def detects(name: str, importer: Importer, source: Source) -> bool:
+    """An add-on that fails on another format's files must not keep that format from being tried."""
+    try:
+        return importer.detect(source)
+    except (CheckpointError, OSError):
+        raise
+    except Exception as error:
+        warn(f'The format "{name}" failed to look at {source.path}, and is passed over: {error!r}')
+        return False
 
 
 def exporters() -> dict[str, Exporter]:

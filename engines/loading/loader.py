@@ -18,7 +18,7 @@ from engines.loading.candidates import Candidate
 from engines.node_local.reading import NodeLocalSession
 from engines.ranks.team import Team, distinct
 from engines.reader.session import Session, SharedSession
-from engines.reader.shared_reads import LOADING
+from engines.reader.shared_reads import LOADING, Offer
 from engines.reader.source import SavedFiles
 from engines.reader.transfer import ReadOptions
 from engines.runtime.gc_pause import gc_paused
@@ -60,6 +60,12 @@ class _Differences(NamedTuple):
     """Tensors that a damaged checkpoint has overwritten, and that this one would leave so."""
 
 
+class _Compared(NamedTuple):
+    differences: _Differences
+    offer: Offer | None
+    """Rank 0's, which rides along so that shared reads need no exchange of their own."""
+
+
 class Match(NamedTuple):
     """How a checkpoint fits the live state. Nothing has been changed yet."""
 
@@ -99,7 +105,10 @@ class StateLoader:
         with team.exchange(LOADING) as exchange:
             session = opened.enter_context(contextlib.closing(self._open(candidate)))
             source, match = session.source, self.match(session)
-            differences = exchange.agree(self._differences(source, match), _merge, _Differences)
+            own = _Compared(self._differences(source, match), session.offer(match.plan.reads))
+            differences, offer = exchange.agree(own, _merge, _Compared)
+        if offer is not None:
+            session.accept(offer)
         plan, result = match.plan, self._judge(candidate, source, match.plan, differences)
         with team.exchange(LOADING) as exchange:
             if source.omitted:
@@ -138,7 +147,10 @@ class StateLoader:
             plan, ParameterIndex(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
         )
         replaced, excused = {}, []
-        for key, live in self.state.items():
+        entries = list(self.state.items())
+        if not self.strict:  # An optimizer must know which of its parameters are left alone.
+            entries.sort(key=lambda entry: not isinstance(entry[1], torch.nn.Module))
+        for key, live in entries:
             if key in saved:
                 replaced[key] = root.fill_at(key, live, saved[key])
             elif key in self.optional or summary.partial:
@@ -226,14 +238,15 @@ class StateLoader:
         self.state.update(match.replaced)
 
 
-def _merge(ranks: list[_Differences]) -> _Differences:
-    ranks, _ = distinct(ranks)
+def _merge(reports: list[_Compared]) -> _Compared:
+    ranks = [report.differences for report in distinct(reports)[0]]
     union = _Differences(
         *(list(dict.fromkeys(key for own in column for key in own)) for column in zip(*ranks, strict=True))
     )
     # With pipeline stages, a key that one rank does not know may be another's.
     unknown = set(union.unexpected).intersection(*(own.unexpected for own in ranks))
-    return union._replace(unexpected=[key for key in union.unexpected if key in unknown])
+    unexpected = [key for key in union.unexpected if key in unknown]
+    return _Compared(union._replace(unexpected=unexpected), reports[0].offer)
 
 
 def _is_under(name: str, keys: set[str]) -> bool:

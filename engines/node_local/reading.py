@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from engines.format.manifest import Part
-from engines.ranks.team import Team, distinct
-from engines.reader.plan import Reads
+from engines.ranks.team import Exchange, Team, distinct
+from engines.reader.plan import Block, Reads
 from engines.reader.session import SharedSession
-from engines.reader.shared_reads import LOADING
+from engines.reader.shared_reads import LOADING, Offer
 from engines.reader.source import SavedFiles, read_manifest
 from engines.reader.transfer import ReadOptions
 from engines.storage.location import Location
@@ -53,6 +53,15 @@ class NodeLocalSession(SharedSession):
             source = source or SavedFiles([], sent=(sent.text.encode("latin-1"), sent.path))
         assert source is not None
         super().__init__(team, source, options, share=share)
+        self.transfer.block_size = team.agree(LOADING, self.transfer.block_size, lambda sizes: sizes[0], int)
+
+    def offer(self, reads: Reads) -> None:
+        """Planning is collective here, so rank 0 cannot do it ahead of the others."""
+
+    def arrange(self, blocks: list[Block], exchange: Exchange) -> Callable[[], None]:
+        own = Offer.of([] if self._team.rank else blocks, self.transfer.block_size)
+        self.accept(self._team.agree(LOADING, own, lambda offers: offers[0], Offer))
+        return super().arrange(blocks, exchange)
 
     def _able(self, saver: int, ranks: Sequence[int]) -> Sequence[int]:
         return [rank for rank in ranks if saver in self._reaches[self._reach_of[rank]]]

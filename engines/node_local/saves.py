@@ -39,7 +39,8 @@ class NodeLocalSaves:
     def folder_for(self, step: int, sequence: int) -> str:
         """No one rename can replace a step on all nodes, so one that is saved again gets another folder."""
         repeated = step in self._steps
-        self._steps.add(step)
+        if self._groups:
+            self._steps.add(step)
         return names.step_folder(step, sequence if repeated else None)
 
     def prune(self, damaged: Collection[str]) -> None:

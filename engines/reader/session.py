@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from engines.errors import printable
+from engines.errors import CheckpointError, printable
 from engines.format.documents import damaged
 from engines.ranks.team import Exchange, Team
 from engines.reader.plan import Block, Reads, Wanted
-from engines.reader.shared_reads import LOADING, SharedReads
+from engines.reader.shared_reads import Offer, SharedReads
 from engines.reader.source import SavedFiles
 from engines.reader.transfer import ReadOptions, Transfer
 from engines.state.restore import LoadContext, LoadPlan
@@ -25,6 +26,7 @@ class Session:
 
     def __init__(self, source: SavedFiles, options: ReadOptions) -> None:
         self.source, self.transfer = source, Transfer(source, options)
+        self._offer = Offer(self.transfer.block_size, [])
 
     def close(self) -> None:
         self.transfer.close()
@@ -43,6 +45,13 @@ class Session:
     def read(self, blocks: list[Block]) -> None:
         self.transfer.aim(blocks)
         self.transfer.run(blocks)
+
+    def offer(self, reads: Reads) -> Offer | None:
+        """What rank 0 must tell the others before they plan `reads`, if anything."""
+        return None
+
+    def accept(self, offer: Offer) -> None:
+        self.transfer.block_size, self._offer = offer.block_size, offer
 
     def arrange(self, blocks: list[Block], exchange: Exchange) -> Callable[[], None]:
         """In the ranks' last exchange before they overwrite anything: the call that reads `blocks`."""
@@ -97,8 +106,14 @@ class SharedSession(Session):
     def __init__(self, team: Team, source: SavedFiles, options: ReadOptions, *, share: bool) -> None:
         super().__init__(source, options)
         self._team, self._share = team, share
-        # All must cut files alike, whatever machine and storage each has.
-        self.transfer.block_size = team.agree(LOADING, self.transfer.block_size, lambda sizes: sizes[0], int)
+
+    def offer(self, reads: Reads) -> Offer | None:
+        if self._team.rank:
+            return None
+        # Its next plan raises the same. By then a state that does not fit has been refused as such.
+        with contextlib.suppress(CheckpointError):
+            return Offer.of(self.plan(reads), self.transfer.block_size)
+        return Offer(self.transfer.block_size, [])
 
     def arrange(self, blocks: list[Block], exchange: Exchange) -> Callable[[], None]:
         self.transfer.aim(blocks)
@@ -107,7 +122,7 @@ class SharedSession(Session):
             exchange,
             self.source,
             blocks,
-            cell_size=self.transfer.block_size,
+            offer=self._offer,
             share=self._share,
             able=self._able,
         )

@@ -30,8 +30,26 @@ LOADING = "a load"
 _PARCELS_A_ROUND = 8
 
 
-class _Spans(NamedTuple):
+class Offer(NamedTuple):
+    """Rank 0's block size, by which all must cut files whatever their machine, and what it needs."""
+
+    block_size: int
     spans: list[Span]
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block], block_size: int) -> Offer:
+        return cls(block_size, _spans(_by_cell(blocks, block_size)))
+
+
+def _by_cell(blocks: Sequence[Block], cell_size: int) -> dict[Cell, list[Block]]:
+    cells: dict[Cell, list[Block]] = {}
+    for block in blocks:
+        cells.setdefault((block.rank, block.file, block.low // cell_size), []).append(block)
+    return cells
+
+
+def _spans(cells: dict[Cell, list[Block]]) -> list[Span]:
+    return [Span(cut[0].rank, cut[0].file, cut[0].low, cut[-1].high) for cut in cells.values()]
 
 
 class SharedReads:
@@ -47,18 +65,15 @@ class SharedReads:
         source: SavedFiles,
         blocks: Sequence[Block],
         *,
-        cell_size: int,
+        offer: Offer,
         share: bool,
         able: Able,
     ) -> None:
+        cell_size, listed = offer
         self._team, self._source, self._cell_size = team, source, cell_size
-        self._cells: dict[Cell, list[Block]] = {}
-        for block in blocks:
-            self._cells.setdefault((block.rank, block.file, block.low // cell_size), []).append(block)
-        own = [Span(cut[0].rank, cut[0].file, cut[0].low, cut[-1].high) for cut in self._cells.values()]
-        listed = team.agree(LOADING, _Spans([] if team.rank else own), lambda sent: sent[0], _Spans).spans
+        self._cells = _by_cell(blocks, cell_size)
         self._parcels = exchange.agree(
-            needs_of(own, listed, reachable=set(source.reachable), cell_size=cell_size),
+            needs_of(_spans(self._cells), listed, reachable=set(source.reachable), cell_size=cell_size),
             lambda needs: parcels(needs, listed, share=share, able=able, cell_size=cell_size),
             list[Parcel],
         )

@@ -53,12 +53,12 @@ def _compare(home, stage):
             step(model := net(3), optimizer := saved(model.parameters()))
             ckpt.save(1, {"model": model, "optimizer": optimizer})
             step(plain := net(width), plain_optimizer := live(plain.parameters()))
-            expected = ckpt.load({"model": plain, "optimizer": plain_optimizer}, strict=False)
+            expected = ckpt.load({"optimizer": plain_optimizer, "model": plain}, strict=False)
             step(plain, plain_optimizer)
         with ZeroPlugin(stage=stage, checkpoint={"directory": home / str(index)}) as zero:
             model, optimizer = zero.configure(model := net(width), live(model.parameters()))
             step(model, optimizer)
-            result = zero.checkpointer.load({"model": model, "optimizer": optimizer}, strict=False)
+            result = zero.checkpointer.load({"optimizer": optimizer, "model": model}, strict=False)
             step(model, optimizer)
             assert result.mismatched == expected.mismatched != []
             assert optimizer.param_groups[0]["lr"] == plain_optimizer.defaults["lr"]

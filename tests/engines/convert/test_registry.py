@@ -101,3 +101,14 @@ def test_an_export_imports_only_its_own_format_and_none_replaces_ours(install):
     install(name="torch")
     with pytest.raises(engines.ConfigError, match="Uninstall all but one"):
         export_checkpoint("saved", "out.pt", to="torch")
+
+
+def test_a_format_whose_detection_fails_is_named_and_passed_over(install):
+    install(
+        "from engines.convert import Format, Importer\n"
+        "FORMAT = Format(importer=Importer(what='odd', detect=lambda source: 1 / 0, read=print))"
+    )
+    export_checkpoint("saved", "out.pt", to="torch")
+    with pytest.warns(engines.CheckpointWarning, match='"npy" failed to look.*ZeroDivisionError'):
+        import_checkpoint("out.pt", "run", step=1)
+    torch.testing.assert_close(engines.load("run/step-00000001")["model"], WEIGHTS, rtol=0, atol=0)
