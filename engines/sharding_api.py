@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from engines.state.optimizers import ParameterPieces as ParameterPieces
     from engines.state.optimizers import numbered_parameters as numbered_parameters
     from engines.state.parameter_index import changes_only_in_step as changes_only_in_step
+    from engines.state.parameter_index import note_step as note_step
     from engines.state.parameter_index import renormalises as renormalises
     from engines.state.protocol import SaveContext as SaveContext
     from engines.state.restore import LoadContext as LoadContext

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from engines.sharding_api import note_step
 from zero_core import collectives, memory
 from zero_core.checkpointing import optimizer_state
 from zero_core.errors import ZeroError
@@ -194,6 +195,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         sharding.ready()
         sharding.check_complete()
         sharding.fence.wait()
+        note_step(self._inner.optimizer)
         for slot in slots:
             sharding.begin_training(slot)
         sharding.masters.merge_edits(self._inner.slots() if self._may_move_any() else slots)

@@ -19,7 +19,7 @@ from engines.torch_private import has_cuda_context, runs_step_hooks
 _MAX_SEARCH_DEPTH = 8
 _fences: weakref.WeakKeyDictionary[Optimizer, Fence] = weakref.WeakKeyDictionary()
 _captured: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
-"""For each optimizer whose hook has run: whether it ever did so while a CUDA graph was being captured."""
+"""For each optimizer that was seen to step: whether it ever did so while a CUDA graph was being captured."""
 
 
 class ParameterIndex(Mapping[int, str]):
@@ -109,12 +109,18 @@ class ParameterIndex(Mapping[int, str]):
 def changes_only_in_step(optimizer: Optimizer) -> bool:
     """Schedule-free optimizers change weights in `eval()`, and SAM in `first_step()`, for example.
 
-    A capturable optimizer may be replayed from a CUDA graph, which never calls `step()`.
+    A capturable or captured optimizer may be replayed from a CUDA graph, which never calls `step()`.
     """
-    if any(group.get("capturable") for group in optimizer.param_groups):
+    if _captured.get(optimizer) or any(group.get("capturable") for group in optimizer.param_groups):
         return False
     added = {name for name in dir(type(optimizer)) if not name.startswith("_")} - set(dir(Optimizer))
     return not any(callable(getattr(type(optimizer), name)) for name in added)
+
+
+def note_step(optimizer: Optimizer) -> None:
+    """Called as the optimizer steps, to learn whether a CUDA graph is recording it."""
+    if not _captured.get(optimizer):
+        _captured[optimizer] = _is_capturing()
 
 
 def renormalises(layer: nn.Module) -> bool:
@@ -131,7 +137,7 @@ def _reliable_fence(optimizer: Optimizer) -> Fence | None:
     # With `capturable=False` torch refuses a capture. Optimizers without that setting, such as SGD, can be
     # captured unannounced, so they must first be seen to step from Python.
     undeclared = any("capturable" not in group for group in optimizer.param_groups)
-    if undeclared and _captured.get(optimizer, True) and any(p.is_cuda for p in _parameters(optimizer)):
+    if undeclared and optimizer not in _captured and any(p.is_cuda for p in _parameters(optimizer)):
         return None
     return _fences[optimizer]
 
@@ -139,8 +145,7 @@ def _reliable_fence(optimizer: Optimizer) -> Fence | None:
 def _await_copy(optimizer: Optimizer, *_: object) -> None:
     if optimizer in _fences:
         _fences[optimizer].wait()
-        if not _captured.get(optimizer):
-            _captured[optimizer] = _is_capturing()
+        note_step(optimizer)
 
 
 def _is_capturing() -> bool:
