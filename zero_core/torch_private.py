@@ -278,6 +278,7 @@ class FsdpBlock:
         self._module = cast(Any, module)
         self._state = self._module._get_fsdp_state()
         self._groups = _groups_of(self._state)
+        self._written: Any = None
 
     @property
     def is_gathered(self) -> bool:
@@ -290,6 +291,15 @@ class FsdpBlock:
     def gather_input(self) -> torch.Tensor:
         """What this rank gives to a gather of the block: its padded shards, end to end."""
         return torch.cat([param._sharded_param_data for group in self._groups for param in group.fsdp_params])
+
+    def mark_written(self) -> None:
+        """The current stream has been given writes of the shards, which FSDP2 expects only between passes."""
+        self._written = self._state._device_handle.current_stream().record_event()
+
+    def wait_for_writes(self) -> None:
+        """Have the current stream wait for the writes that were last marked."""
+        if self._written is not None:
+            self._state._device_handle.current_stream().wait_event(self._written)
 
     def enter_backward(self, grad: torch.Tensor) -> None:
         """What FSDP2 does when a gradient reaches the block's output."""

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from engines.testing.ranks import run_ranks
 from tests.gpu.counts import counting
 from tests.gpu.support import many_tensors, run_on_gpus
-from tests.zero_core.reference import build, case, plugin, wrap
-from tests.zero_core.test_order import see_true_weights_after_a_wrong_turn, take_wrong_turns
+from tests.zero_core.reference import build, case, compare, mse, plugin, sgd, wrap
+from tests.zero_core.test_order import Routed, see_true_weights_after_a_wrong_turn, take_wrong_turns
 from zero_core import ZeroError, ZeroPlugin
 
 
@@ -38,6 +38,19 @@ def _wrong_turns():
 
 def test_a_wrong_order_is_an_error_and_no_hang():
     run_on_gpus(_wrong_turns, 2)
+
+
+def _looped(model, step, rank, micro):
+    return mse(lambda x: model(x, route=(0, 1, 0)).cpu(), step, rank, micro)
+
+
+def _loops():
+    for reshard in (True, False):
+        compare(Routed, sgd, loss=_looped, stage=3, wrap=["blocks.*"], reshard_after_forward=reshard)
+
+
+def test_a_block_that_runs_twice_is_gathered_after_its_shards_are_written():
+    run_on_gpus(_loops, 2)
 
 
 def _edited(copy):

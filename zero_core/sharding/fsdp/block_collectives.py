@@ -41,6 +41,11 @@ class Gather(_BlockCollective):
         super().__init__(topology, f"the weights of {name}", in_pass)
         self._block = block
 
+    def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        # FSDP2 calls this on the stream on which it is about to read the shards.
+        self._block.wait_for_writes()
+        return super().allocate(size, dtype=dtype, device=device)
+
     def __call__(
         self,
         output_tensor: torch.Tensor,

@@ -191,7 +191,8 @@ class FullSharding(Sharding):
         ignored = {param for param in unit.parameters() if param not in places}
         fully_shard(unit, mesh=topology.mesh["shard"], reshard_after_forward=reshard, ignored_params=ignored)
         sharded: Any = unit
-        sharded.set_custom_all_gather(Gather(topology, label, self._in_pass, torch_private.FsdpBlock(unit)))
+        block = torch_private.FsdpBlock(unit)
+        sharded.set_custom_all_gather(Gather(topology, label, self._in_pass, block))
         sharded.set_custom_reduce_scatter(
             Average(topology, label, self._in_pass, wire=self.wire, announce=self.begin_backward)
         )
@@ -206,7 +207,7 @@ class FullSharding(Sharding):
             self._add(slot, old)
             self._by_id[id(old)] = slot
             Replaced.mark(old, new)
-        self._units.append(Unit(unit, members, self._watch))
+        self._units.append(Unit(unit, block, members, self._watch))
 
     def _watch(self, index: int, gathered: nn.Parameter) -> Node:
         """FSDP2 makes a block's gathered parameters at its first forward, and keeps them from then on."""

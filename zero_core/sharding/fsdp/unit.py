@@ -36,10 +36,10 @@ class Unit:
     """`watch` is given each gathered parameter once, and returns the node that accumulates its gradient."""
 
     def __init__(
-        self, module: nn.Module, members: list[Member], watch: Callable[[int, nn.Parameter], Node]
+        self, module: nn.Module, block: FsdpBlock, members: list[Member], watch: Callable[[int, nn.Parameter], Node]
     ) -> None:
         self.module = cast(FSDPModule, module)
-        self._block = FsdpBlock(module)
+        self._block = block
         self._block.reduce_unused_as_zeros()
         self._members, self._watch = members, weakref.WeakMethod(watch)
         self._lent: list[tuple[Slot, nn.Parameter, torch.Tensor]] = []
@@ -78,6 +78,7 @@ class Unit:
         # Through `.data`, since a moved version counter would fail a lazy save.
         shards = [slot.weight.data for slot, _, _ in self._lent]
         foreach_copy(shards, [view.view(-1)[s.span.start : s.span.stop] for s, _, view in self._lent])
+        self._block.mark_written()
 
     def _before_gather(self) -> None:
         if self._block.is_gathered:
