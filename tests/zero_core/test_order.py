@@ -118,6 +118,19 @@ def take_wrong_turns(**options):
     assert_close(model, reference, 1e-4)
 
 
+def go_on_with_only_zero_grad():
+    """The rank that had finished its forward still has the model's own weights gathered, and no other has."""
+    _, model, optimizer = wrap(Routed, sgd, stage=3, wrap=["blocks.*"])
+    reference, reference_optimizer = plain(Routed, sgd)
+    for step in range(2):
+        with pytest.raises(ZeroError, match="same blocks"):
+            _train(model, optimizer, route=USUAL[:3] if dist.get_rank() else USUAL)
+        optimizer.zero_grad()
+        zero_steps(model, optimizer, [step], _loss)
+        reference_steps(reference, reference_optimizer, [step], _loss)
+    assert_close(model, reference)
+
+
 def see_true_weights_after_a_wrong_turn():
     _, model, optimizer = wrap(Routed, sgd, stage=3, wrap=["blocks.*"])
     zero_steps(model, optimizer, [0], _loss)
@@ -163,6 +176,7 @@ def _two_passes(model, step, rank, micro):
 
 def _orders():
     take_wrong_turns()
+    go_on_with_only_zero_grad()
     see_true_weights_after_a_wrong_turn()
     blocks = {"wrap": ["blocks.*"]}
     compare(Routed, steps=8, loss=_dropping, micros=lambda step: 1 + step % 2, stage=3, **blocks)

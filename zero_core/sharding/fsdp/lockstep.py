@@ -92,6 +92,8 @@ class Lockstep:
         self._collectives: weakref.WeakValueDictionary[int, Collective] = weakref.WeakValueDictionary()
         self._forecast: Forecast[Call] = Forecast()
         self._unread: deque[_Report] = deque()
+        self.stops = 0
+        """How often a wrong order has raised an error, which it does on all ranks."""
 
     @staticmethod
     def of(topology: Topology) -> Lockstep:
@@ -149,6 +151,7 @@ class Lockstep:
         return True
 
     def _stop(self, error: ZeroError, last: _Report) -> NoReturn:
+        self.stops += 1
         # Ranks have recorded different events by now, so all begin anew.
         forecast, self._forecast = self._forecast, Forecast()
         try:

@@ -69,6 +69,7 @@ class FullSharding(Sharding):
         self._used: set[Slot] = set()
         self._had_none: set[Slot] = set()
         self._lockstep = lockstep = Lockstep.of(topology)
+        self._stops_seen = lockstep.stops
         module_names = {unit: name or "the model" for name, unit in module.named_modules()}
         # The root's weights are the first that backward needs, so they stay gathered until then.
         for unit in [*blocks, *roots]:
@@ -145,9 +146,15 @@ class FullSharding(Sharding):
             gathered.grad = None
         super().collect()
 
+    @property
+    def _was_stopped(self) -> bool:
+        """A rank that a wrong order found between passes starts afresh too, or it would gather less."""
+        return self._stops_seen != self._lockstep.stops
+
     def recover(self) -> None:
-        if not self._in_backward and all(root.is_idle for root in self.roots):
+        if not (self._in_backward or self._was_stopped) and all(root.is_idle for root in self.roots):
             return
+        self._stops_seen = self._lockstep.stops
         self.collect()
         self._in_forward = self._in_backward = False
         self._used, self._had_none = set(), set()
@@ -246,7 +253,7 @@ class FullSharding(Sharding):
         return self._in_forward or torch_private.in_backward()
 
     def before_forward(self) -> None:
-        if self._in_backward and not torch_private.in_backward():
+        if (self._in_backward or self._was_stopped) and not torch_private.in_backward():
             self.recover()
         self._in_forward = not self._in_backward
 
