@@ -8,8 +8,20 @@ import torch.distributed as dist
 
 from engines.testing.ranks import run_ranks
 from tests.gpu.counts import counting
-from tests.gpu.support import many_tensors, run_on_gpus
-from tests.zero_core.reference import build, case, compare, mse, plugin, sgd, wrap
+from tests.gpu.support import many_tensors, own_stream, run_on_gpus
+from tests.zero_core.reference import (
+    assert_close,
+    build,
+    case,
+    compare,
+    mse,
+    plain,
+    plugin,
+    reference_steps,
+    sgd,
+    wrap,
+    zero_steps,
+)
 from tests.zero_core.test_order import Routed, see_true_weights_after_a_wrong_turn, take_wrong_turns
 from zero_core import ZeroError, ZeroPlugin
 
@@ -51,6 +63,21 @@ def _loops():
 
 def test_a_block_that_runs_twice_is_gathered_after_its_shards_are_written():
     run_on_gpus(_loops, 2)
+
+
+def _streams():
+    _, model, optimizer = wrap(Routed, sgd, stage=3, wrap=["blocks.*"])
+    reference, reference_optimizer = plain(Routed, sgd)
+    with torch.inference_mode():
+        torch.testing.assert_close(_looped(model, 0, None, 0), _looped(reference, 0, None, 0))
+    with own_stream():
+        zero_steps(model, optimizer, range(2), _looped, lambda step: 2, no_sync=True)
+    reference_steps(reference, reference_optimizer, range(2), _looped, lambda step: 2)
+    assert_close(model, reference, 1e-4)
+
+
+def test_a_first_evaluation_and_then_training_on_another_stream():
+    run_on_gpus(_streams, 2)
 
 
 def _edited(copy):

@@ -64,6 +64,7 @@ class FullSharding(Sharding):
         self._gathered: dict[int, nn.Parameter] = {}
         self._mirrored: dict[int, torch.Tensor] = {}
         self._in_forward = self._in_backward = False
+        self._forward_stream = self._current_stream()
         self._settled = False
         """Inside `gradients()`, with no backward since it began."""
         self._used: set[Slot] = set()
@@ -252,10 +253,14 @@ class FullSharding(Sharding):
     def _in_pass(self) -> bool:
         return self._in_forward or torch_private.in_backward()
 
+    def _current_stream(self) -> Any:
+        return torch.get_device_module(self.topology.device).current_stream()
+
     def before_forward(self) -> None:
         if (self._in_backward or self._was_stopped) and not torch_private.in_backward():
             self.recover()
         self._in_forward = not self._in_backward
+        self._forward_stream = self._current_stream()
 
     def after_forward(self, output: Any) -> None:
         if self._in_backward:
@@ -315,6 +320,9 @@ class FullSharding(Sharding):
         else:
             slot.add_local(param.grad, self.scale)
             param.grad = None
+        # Autograd runs this on the stream of the block's first forward. FSDP2 reads on that of the latest.
+        if (stream := self._current_stream()) != self._forward_stream:
+            self._forward_stream.wait_stream(stream)
 
     def _after_whole(self, index: int) -> None:
         """Autograd has reached a parameter itself: a replicated one, or a shard, by a penalty on it."""

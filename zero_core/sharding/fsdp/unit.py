@@ -36,7 +36,11 @@ class Unit:
     """`watch` is given each gathered parameter once, and returns the node that accumulates its gradient."""
 
     def __init__(
-        self, module: nn.Module, block: FsdpBlock, members: list[Member], watch: Callable[[int, nn.Parameter], Node]
+        self,
+        module: nn.Module,
+        block: FsdpBlock,
+        members: list[Member],
+        watch: Callable[[int, nn.Parameter], Node],
     ) -> None:
         self.module = cast(FSDPModule, module)
         self._block = block
