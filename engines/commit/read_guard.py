@@ -6,8 +6,7 @@ import contextlib
 import os
 import select
 import threading
-import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from engines.errors import SaveFailed
 
@@ -17,7 +16,7 @@ def unread_error() -> SaveFailed:
 
 
 class ReadGuard:
-    """The trainer's side. A pickled copy learns of `note_read` by a byte in a pipe, which outlives a kill."""
+    """The trainer's side. A pickled copy learns of `note_read` by a byte in a pipe."""
 
     def __init__(self) -> None:
         self._read = False
@@ -48,22 +47,18 @@ class ReadGuard:
             return _PipeGuard, (f"/proc/{os.getpid()}/fd/{self._pipe[0]}", os.fstat(self._pipe[0]).st_ino)
 
 
-class _PipeGuard:
-    """Where it cannot open the pipe, as on another machine, only the trainer checks, after the commit."""
+class _PipeGuard(NamedTuple):
+    """It passes where the pipe is out of reach, as on another machine. The trainer then checks afterwards."""
 
-    def __init__(self, path: str, inode: int) -> None:
-        self._address, self._descriptor = (path, inode), None
-        with contextlib.suppress(OSError):
-            if os.readlink(path) == f"pipe:[{inode}]":
-                self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-                weakref.finalize(self, os.close, self._descriptor)
+    path: str
+    inode: int
 
     def check(self) -> None:
-        if self._descriptor is not None:
-            watcher = select.poll()
-            watcher.register(self._descriptor, select.POLLIN)
-            if not any(events & select.POLLIN for _, events in watcher.poll(0)):
-                raise unread_error()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _PipeGuard, self._address
+        with contextlib.suppress(OSError):
+            if os.readlink(self.path) != f"pipe:[{self.inode}]":
+                return
+            with open(os.open(self.path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+                watcher = select.poll()
+                watcher.register(pipe, select.POLLIN)
+                if not watcher.poll(0):
+                    raise unread_error()
