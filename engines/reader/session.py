@@ -106,13 +106,21 @@ class SharedSession(Session):
     def __init__(self, team: Team, source: SavedFiles, options: ReadOptions, *, share: bool) -> None:
         super().__init__(source, options)
         self._team, self._share = team, share
+        self._offered: tuple[Reads, list[Block]] | None = None
+
+    def plan(self, reads: Reads) -> list[Block]:
+        if self._offered is not None and self._offered[0] is reads:
+            return self._offered[1]
+        return super().plan(reads)
 
     def offer(self, reads: Reads) -> Offer | None:
         if self._team.rank:
             return None
         # Its next plan raises the same. By then a state that does not fit has been refused as such.
         with contextlib.suppress(CheckpointError):
-            return Offer.of(self.plan(reads), self.transfer.block_size)
+            blocks = self.plan(reads)
+            self._offered = reads, blocks
+            return Offer.of(blocks, self.transfer.block_size)
         return Offer(self.transfer.block_size, [])
 
     def arrange(self, blocks: list[Block], exchange: Exchange) -> Callable[[], None]:
