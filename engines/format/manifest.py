@@ -16,12 +16,13 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, StrictBool, TypeAdapter
 
 from engines.errors import UnsupportedVersion, printable
-from engines.format import documents, names
+from engines.format import documents, features, names
 from engines.format.checksums import digest
 from engines.format.documents import MAX_RANKS, Count, Items, Rank, Shape, damaged, dump, members, parse
 from engines.format.dtypes import DTYPES
 
-VERSION = 1
+VERSION = 2
+"""The newest that is read. Only a checkpoint that requires a feature is written with it."""
 MAX_HEAD = 1 << 20
 _USUAL_HEAD = 8192
 
@@ -50,6 +51,12 @@ class Summary:
     """Imported from a source that lacks some state, so a load only warns of what is missing."""
     ranks: Items[Rank] | None = None
     """On node-local disks, the ranks whose files are in this folder. `None` if all are."""
+    requires: Annotated[tuple[str, ...], Field(fail_fast=True)] = ()
+    """The features of format version 2 that a reader must know, by name."""
+
+    @property
+    def version(self) -> int:
+        return 2 if self.requires else 1
 
     @property
     def sequence(self) -> int:
@@ -85,7 +92,19 @@ class _Head:
     summary: Summary
 
 
-_HEAD, _MANIFEST = TypeAdapter(_Head), TypeAdapter(Manifest)
+@dataclass(frozen=True)
+class _Requirements:
+    requires: Items[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _AnyHead:
+    """All that is sure to be readable in a summary whose features may be unknown."""
+
+    summary: _Requirements
+
+
+_HEAD, _ANY_HEAD, _MANIFEST = TypeAdapter(_Head), TypeAdapter(_AnyHead), TypeAdapter(Manifest)
 
 
 def encode_index(*, tensors: Sequence[Any], spans: Sequence[Any], aliases: Mapping[str, Any]) -> bytes:
@@ -105,7 +124,10 @@ def body_of(data: bytes) -> bytes:
 
 def encode(summary: Summary, parts: Sequence[Part], body: bytes) -> bytes:
     """`body` comes from `encode_body` or `body_of`."""
-    head = b'"version":%d,\n"summary":%s,\n' % (VERSION, dump(dataclasses.asdict(summary)))
+    fields = dataclasses.asdict(summary)
+    if not summary.requires:
+        del fields["requires"]
+    head = b'"version":%d,\n"summary":%s,\n' % (summary.version, dump(fields))
     rest = b'"summary_checksum":"%s",%s"parts":%s,\n%s}\n' % (digest(head).encode(), head, dump(parts), body)
     return b'{"checksum":"%s",%s' % (digest(rest).encode(), rest)
 
@@ -122,17 +144,32 @@ def decode_summary(data: bytes, path: str) -> Summary:
     """`data` is the manifest's start, with at least its first two lines."""
     first = _FIRST_LINE.match(data)
     if first is None:
-        if (claimed := _ANY_VERSION.match(data[:4096])) and int(claimed[1]) > VERSION:
+        claimed = _ANY_VERSION.match(data[:4096])
+        # With a trace of our checksums, a version that we read is damage. With none, it is another's file.
+        if claimed and int(claimed[1]) > (VERSION if b"checksum" in claimed[0] else 1):
             raise _newer(path, int(claimed[1]))
         raise damaged(path, "it does not start as a manifest does")
     version, line = int(first[5]), data[first.end() : data.find(b"\n", first.end(), MAX_HEAD) + 1]
-    if digest(b'"version":%d,\n%s' % (VERSION, line)) == first[3].decode():
-        if first[5] != b"%d" % VERSION:
-            raise damaged(path, "its version is not the one that was written")
-        return parse(b"{%s}" % line.removesuffix(b",\n"), _HEAD, path).summary
+    for written in range(1, VERSION + 1):
+        if digest(b'"version":%d,\n%s' % (written, line)) == first[3].decode():
+            if first[5] != b"%d" % written:
+                raise damaged(path, "its version is not the one that was written")
+            return _parse_summary(b"{%s}" % line.removesuffix(b",\n"), version, path)
     if version > VERSION:
         raise _newer(path, version)
     raise damaged(path, "its summary does not match its checksum")
+
+
+def _parse_summary(head: bytes, version: int, path: str) -> Summary:
+    if version > 1 and (unknown := set(parse(head, _ANY_HEAD, path).summary.requires) - features.KNOWN):
+        raise UnsupportedVersion(
+            f"{path} has format version {version} and requires {printable(', '.join(sorted(unknown)))}, "
+            "which this zero-ckpt does not know. Upgrade zero-ckpt to load it."
+        )
+    summary = parse(head, _HEAD, path).summary
+    if summary.version != version:
+        raise damaged(path, "its version does not fit the features that it requires")
+    return summary
 
 
 def decode(data: bytes, path: str) -> Manifest:
@@ -170,6 +207,6 @@ def check_tensor(name: str, dtype: str, shape: tuple[int, ...], path: str) -> No
 
 def _newer(path: str, version: int) -> UnsupportedVersion:
     return UnsupportedVersion(
-        f"{path} has format version {version}, which is newer than this zero-ckpt reads ({VERSION}). "
+        f"{path} has format version {version}, in a form that is newer than this zero-ckpt reads. "
         "Upgrade zero-ckpt to load it."
     )

@@ -45,6 +45,8 @@ class Opening(NamedTuple):
     metrics: dict[str, float | None]
     """Rank 0's are used, or nodes with disks of their own would each keep another best checkpoint."""
     follows: int
+    requires: list[str]
+    """Features of the format. Any rank's need is the checkpoint's."""
     engine: Any
     """What `Engine.propose` returned, and in the answer `Engine.decide`."""
 
@@ -191,6 +193,7 @@ class Saver:
                 changes=Changes.on_any_rank([opening.changes for opening in openings]),
                 metrics=openings[0].metrics,
                 follows=openings[0].follows,
+                requires=sorted({feature for opening in openings for feature in opening.requires}),
                 engine=engine.decide([opening.engine for opening in openings]) if saving else None,
             )
 
@@ -204,10 +207,12 @@ class Saver:
                 changes=planner.look(capture),
                 metrics={} if team.rank else dict(request.metrics or {}),
                 follows=request.follows,
+                requires=sorted(capture.requires),
                 engine=engine.propose() if saving else None,
             )
             agreed = exchange.agree(own, add_up, Opening)
         request.metrics, request.follows = agreed.metrics, agreed.follows
+        capture.requires.update(agreed.requires)
         if agreed.needs_destination or self._destination is None:
             self._release()
             self._destination = Destination(team, self.places(request.folder), leased=request.folder is None)

@@ -37,6 +37,7 @@ def specs_for(
         metrics=dict(request.metrics or {}),
         writer=_writer(),
         partial=request.partial,
+        requires=tuple(sorted(plan.capture.requires)),
     )
     shared_name = "" if step is None else names.step_folder(step)
     local_name = "" if step is None else node_local.folder_for(step, sequence)

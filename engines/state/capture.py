@@ -42,6 +42,8 @@ class Capture:
         self.scopes: dict[str, str] = {}
         """For each tensor and `PerRank` in a `Spread`, the name of the entry that it is in."""
         self.notes: dict[str, dict[str, Any]] = {}
+        self.requires: set[str] = set()
+        """The names, from `format.features`, of what this state needs beyond format version 1."""
         self.before_copy: list[Callable[[], None]] = []
         self.checks: list[Check] = []
         """What must pass before the commit, and may run after `save()` has returned."""

@@ -1,10 +1,12 @@
 """A copy of a checkpoint is encoded from what is cut out of the original, and must have the same bytes."""
 
+import re
 from pathlib import Path
 
 import pytest
 
-from engines.format import manifest, names, table
+from engines.errors import CorruptCheckpoint, UnsupportedVersion
+from engines.format import features, manifest, names, table
 from engines.format.manifest import Summary
 
 MANIFESTS = sorted((Path(__file__).parents[2] / "release" / "golden").rglob(names.MANIFEST))
@@ -42,3 +44,26 @@ def test_only_a_long_summary_takes_a_second_read(metrics, reads):
 
     assert manifest.read_summary(read, "") == summary
     assert len(limits) == reads
+
+
+def requiring(*names):
+    return manifest.encode(Summary("000001-0123abcd", 1, 0.0, "fast", 1, 0, requires=names), [], b"")
+
+
+def test_only_a_checkpoint_that_requires_a_feature_is_version_2():
+    assert b'"version":1,' in requiring() and b"requires" not in requiring()
+    data = requiring(features.BY_RANK)
+    assert b'"version":2,' in data
+    assert manifest.decode_summary(data, "").requires == (features.BY_RANK,)
+
+
+def test_an_unknown_feature_is_refused_by_name():
+    with pytest.raises(UnsupportedVersion, match="requires holograms, which"):
+        manifest.decode_summary(requiring(features.BY_RANK, "holograms"), "")
+
+
+@pytest.mark.parametrize(("names", "claimed"), [((), 2), ((), 3), (("by_rank",), 1), (("by_rank",), 3)])
+def test_a_changed_version_is_damage(names, claimed):
+    data = re.sub(rb'"version":\d', b'"version":%d' % claimed, requiring(*names))
+    with pytest.raises(CorruptCheckpoint, match="not the one that was written"):
+        manifest.decode_summary(data, "")
