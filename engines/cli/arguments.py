@@ -10,6 +10,10 @@ from engines.cli.output import FAILED, plain
 
 _PATTERN = "a part of a name, or a whole name with * and ?"
 _CHECKPOINT = "a checkpoint's folder, or a directory for its newest"
+_SETTINGS = (
+    *("precision", "max-norm", "stage", "cpu-offload", "communication-dtype", "master-weights"),
+    *("hysteresis", "tp-size", "writer", "directory"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -83,11 +87,19 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _doctor(command("doctor", "doctor.command:run", "check whether this machine and this storage are fit"))
     command("engines", "settings:run_engines", "list the installed engines and their options", storage=False)
 
-    sub = command("config", "settings:run_config", "validate a config and print it resolved", storage=False)
+    _config(
+        command("config", "settings:run_config", "validate a config and print it resolved", storage=False)
+    )
+    return parser.parse_args(argv)
+
+
+def _config(sub: argparse.ArgumentParser) -> None:
     which = sub.add_mutually_exclusive_group(required=True)
     which.add_argument("file", nargs="?", metavar="FILE", help="YAML, JSON, TOML, or a DeepSpeed JSON")
     which.add_argument("--schema", action="store_true", help="print the JSON Schema, for editors")
-    return parser.parse_args(argv)
+    group = sub.add_argument_group('to replace a key, or to settle a DeepSpeed file\'s "auto"')
+    for flag in _SETTINGS:
+        group.add_argument(f"--{flag}", metavar="VALUE")
 
 
 def _storage(sub: argparse.ArgumentParser) -> None:

@@ -12,7 +12,8 @@ from pydantic_core import to_jsonable_python
 from engines.builtin.options import WritingOptions
 from engines.cli.output import OK, Output, Styled
 from engines.config import WriterConfig, json_schema, load_config, resolved
-from engines.errors import EngineNotFound
+from engines.config.deepspeed_auto import CHECKPOINT_KEYWORDS, KEYWORDS, flag_of
+from engines.errors import ConfigError, EngineNotFound
 from engines.registry import engine_options, installed_engines, load_engine
 from engines.tuning import tuned
 
@@ -41,10 +42,14 @@ def run_engines(args: argparse.Namespace, out: Output) -> int:
 
 
 def run_config(args: argparse.Namespace, out: Output) -> int:
+    given = {key: getattr(args, key) for key in KEYWORDS if getattr(args, key) is not None}
     if args.schema:
+        if given:
+            raise ConfigError(f"{flag_of(next(iter(given)))} goes with a FILE, and not with --schema.")
         out.document(json_schema())
         return OK
-    config = load_config(args.file)
+    saving = {key: given.pop(key) for key in CHECKPOINT_KEYWORDS if key in given}
+    config = load_config(args.file, zero=given, checkpoint=saving)
     document, writer, fallback = resolved(config), config.checkpoint.writer, config.checkpoint.fallback
     if fallback is not None:
         engine_options(load_engine(fallback, key="checkpoint.fallback"), WriterConfig(type=fallback))

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from engines.config.deepspeed_auto import is_auto, lines_to_paste
 from engines.config.deepspeed_blocks import Block, Findings
 from engines.config.deepspeed_keys import LEFT_TO_THE_SCRIPT, own_signs
 from engines.config.fields import Size
@@ -36,7 +37,8 @@ def translate(
     if training:
         top.close(strict=False)
     if findings.errors:
-        raise ConfigError("\n".join(located(origin, error) for error in findings.errors))
+        advice = lines_to_paste(findings.needed, findings.keywords, origin) if findings.needed else []
+        raise ConfigError("\n".join([*(located(origin, error) for error in findings.errors), *advice]))
     if findings.idle:
         findings.notes.insert(0, f"These DeepSpeed keys have no effect here: {', '.join(findings.idle)}.")
         if LEFT_TO_THE_SCRIPT.intersection(findings.idle):
@@ -87,7 +89,10 @@ def _precision(top: Block, findings: Findings) -> dict[str, Any]:
     old_name = top.raw("bf16") is None and top.raw("bfloat16") is not None
     bf16 = Block(top.raw("bfloat16" if old_name else "bf16"), "bf16", findings)
     blocks = {"fp16": fp16, "bf16": bf16}
-    enabled = [name for name, block in blocks.items() if block.take("enabled", bool, keyword="precision")]
+    switches = {name: block.raw("enabled") for name, block in blocks.items()}
+    # Beside a precision that is switched on, "auto" can only mean off.
+    asked = [name for name in blocks if not (is_auto(switches[name]) and True in switches.values())]
+    enabled = [name for name in asked if blocks[name].take("enabled", bool, keyword="precision")]
     if len(enabled) > 1:
         findings.errors.append("fp16.enabled and bf16.enabled are both true. Enable one of them.")
     chosen = findings.keywords.get("precision", enabled[0] if enabled else "fp32")

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import create_model
 
+from engines.config.deepspeed_auto import is_auto
 from engines.config.deepspeed_keys import CHANGE_RESULTS, NO_EFFECT
 from engines.config.fields import Section
 from engines.config.problems import nearest, shown, suggestion, validate
@@ -19,6 +20,8 @@ class Findings:
     keywords: Mapping[str, Any]
     """The caller's keywords of both sections, which settle what the file leaves open."""
     errors: list[str] = field(default_factory=list)
+    needed: set[str] = field(default_factory=set)
+    """The keywords that would settle errors."""
     idle: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -49,13 +52,11 @@ class Block:
         value = self.raw(key)
         if value is None or keyword in self._findings.keywords:
             return None
-        if isinstance(value, str) and value.strip().lower() == "auto":
+        if is_auto(value):
             if tuning:
                 self.idle(key)
             else:
-                advice = f", or pass the keyword {keyword}" if keyword else ""
-                problem = f'{self.name(key)} is "auto", which only Hugging Face\'s Trainer fills in.'
-                self._findings.errors.append(f"{problem} Write the value{advice}.")
+                self._fail(key, 'is "auto", which is left for a Trainer to fill in. Write the value', keyword)
             return None
         fields: dict[str, Any] = {key: (kind, ...)}
         model = create_model("Value", __base__=Section, **fields)
@@ -74,8 +75,12 @@ class Block:
             self.idle(key)
             return
         self._handled.add(key)
+        self._fail(key, f"{reason}. Remove it", keyword)
+
+    def _fail(self, key: str, problem: str, keyword: str | None) -> None:
         advice = f", or pass the keyword {keyword}" if keyword else ""
-        self._findings.errors.append(f"{self.name(key)} {reason}. Remove it{advice}.")
+        self._findings.errors.append(f"{self.name(key)} {problem}{advice}.")
+        self._findings.needed.update([keyword] if keyword else [])
 
     def close(self, *, strict: bool = True) -> None:
         """Account for the keys that were not taken. Unless `strict`, only a near miss is an error."""

@@ -10,11 +10,12 @@ from pydantic import Field
 
 from engines.config.checkpoint import CheckpointConfig
 from engines.config.deepspeed import translate
+from engines.config.deepspeed_auto import filled_in
 from engines.config.deepspeed_keys import deepspeed_signs
 from engines.config.fields import Section
 from engines.config.files import read_file
 from engines.config.problems import shown, validate
-from engines.config.sections import MODELS, Sections, find_sections, keys_given, section_of
+from engines.config.sections import MODELS, find_sections, keys_given, section_of
 from engines.config.zero import ZeroConfig
 from engines.errors import ConfigError
 
@@ -35,18 +36,30 @@ def load_config(
     zero: Mapping[str, Any] | ZeroConfig | None = None,
     checkpoint: Mapping[str, Any] | CheckpointConfig | None = None,
     training: bool = True,
+    training_args: Any = None,
 ) -> Config:
     """Validate `source`. Each key in `zero` or `checkpoint` replaces that key of it, whole.
 
     A caller that only saves and loads passes `training=False`. A DeepSpeed file's keys about training are
-    then left alone, since DeepSpeed itself may be the one to use them.
+    then left alone, since DeepSpeed itself may be the one to use them. `training_args`, such as a
+    Hugging Face Trainer's, fill in what a DeepSpeed file leaves as "auto".
     """
     origin = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     keywords = {
         "zero": keys_given(zero, "zero", None),
         "checkpoint": keys_given(checkpoint, "checkpoint", None),
     }
-    sections = _sections(source, origin, keywords, training)
+    document = _document(source, origin)
+    if signs := deepspeed_signs(document):
+        if training_args is not None:
+            document = filled_in(document, training_args, origin)
+        sections = translate(document, signs, origin, keywords, training)
+    elif training_args is None:
+        sections = find_sections(document, origin)
+    else:
+        raise ConfigError(
+            'training_args only fill in a DeepSpeed config\'s "auto", and this is no such config.'
+        )
     models: dict[str, Any] = {}
     problems = []
     for name in MODELS:
@@ -62,7 +75,7 @@ def load_config(
     return config
 
 
-def _sections(source: object, origin: str | None, keywords: Sections, training: bool) -> Sections:
+def _document(source: object, origin: str | None) -> Mapping[Any, Any]:
     if origin is not None:
         source = read_file(origin)
         if not isinstance(source, Mapping):
@@ -78,9 +91,7 @@ def _sections(source: object, origin: str | None, keywords: Sections, training: 
         source = {"checkpoint": source}
     if not isinstance(source, Mapping):
         raise ConfigError(f"The config is {shown(source)}, but it must be a file's path, a dict or a Config.")
-    if signs := deepspeed_signs(source):
-        return translate(source, signs, origin, keywords, training)
-    return find_sections(source, origin)
+    return source
 
 
 def _section(name: str, written: dict[Any, Any], keywords: dict[Any, Any], origin: str | None) -> Any:

@@ -120,7 +120,7 @@ def test_loss_scales():
 def test_auto_is_an_error_until_keywords_settle_it():
     with pytest.raises(ConfigError) as caught:
         load_config(FOR_TRAINER)
-    assert [line.split()[0] for line in str(caught.value).splitlines()] == [
+    assert [line.split()[0] for line in str(caught.value).splitlines()[:3]] == [
         "fp16.enabled",
         "bf16.enabled",
         "gradient_clipping",
