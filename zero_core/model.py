@@ -30,11 +30,14 @@ class ZeroModel(nn.Module):
     Made by `ZeroPlugin.configure`. Attributes that it lacks, such as `config`, are looked up on `module`.
     """
 
-    def __init__(self, sharding: Sharding, gradients: Gradients, checkpoint: CheckpointConfig) -> None:
+    def __init__(
+        self, sharding: Sharding, gradients: Gradients, checkpoint: CheckpointConfig, tokenizer: Any = None
+    ) -> None:
         super().__init__()
         self.module = sharding.module
         self.training = self.module.training
         self._sharding, self._gradients, self._checkpoint = sharding, gradients, checkpoint
+        self._tokenizer = tokenizer
         self._state = ModelState(sharding, gradients.optimizers)
         config, device = sharding.config, sharding.topology.device
         half = None if config.precision == "fp32" else precision.DTYPES[config.precision]

@@ -21,6 +21,7 @@ from engines.sharding_api import (
     Checkpointer,
     Config,
     ConfigSource,
+    GivenTokenizer,
     RngState,
     SaveHandle,
     load_config,
@@ -46,7 +47,9 @@ class ZeroPlugin(Plugin):
     """Shards models and optimizers, and saves and resumes all that it was given.
 
     `config` is a YAML, JSON or TOML file, a dict or a `Config`. Each key of its `zero` section is a keyword
-    too, and `checkpoint` overrides keys of that section. Every method is collective.
+    too, and `checkpoint` overrides keys of that section. Every method is collective. `tokenizer` is as
+    for a `Checkpointer`, and `save_pretrained` writes it too. `training_args`, such as a Trainer's, fill in
+    what a DeepSpeed config leaves as "auto".
     """
 
     supports = Support(devices=("cpu", "cuda"), precisions=("fp32", "bf16", "fp16"))
@@ -57,9 +60,14 @@ class ZeroPlugin(Plugin):
         *,
         checkpoint: Mapping[str, Any] | CheckpointConfig | None = None,
         on_commit: Callable[..., None] | None = None,
+        tokenizer: Any = None,
+        training_args: Any = None,
         **zero: Any,
     ) -> None:
-        self.config: Config = load_config(config, zero=zero, checkpoint=checkpoint)
+        self.config: Config = load_config(
+            config, zero=zero, checkpoint=checkpoint, training_args=training_args
+        )
+        self._tokenizer = None if tokenizer is None else GivenTokenizer(tokenizer)
         settings = self.config.zero
         advice.warn_of_idle_keys(settings)
         if settings.verbose:
@@ -191,7 +199,7 @@ class ZeroPlugin(Plugin):
             ZeroOptimizer(each, sharding, gradients, cut) for each, cut in zip(optimizers, cuts, strict=True)
         ]
         self._optimizers.update(zip(wrapped, optimizers, strict=True))
-        zero_model = ZeroModel(sharding, gradients, self.config.checkpoint)
+        zero_model = ZeroModel(sharding, gradients, self.config.checkpoint, self._tokenizer)
         self._models[zero_model] = sharding
         if stage is not None:
             from zero_core.hybrid.schedule import Pipeline
@@ -336,7 +344,9 @@ class ZeroPlugin(Plugin):
 
     def _open_checkpointer(self) -> Checkpointer:
         self._check_open()
-        self._checkpointer = Checkpointer.from_config(self.config, on_commit=self._on_commit)
+        self._checkpointer = Checkpointer.from_config(
+            self.config, on_commit=self._on_commit, tokenizer=self._tokenizer
+        )
         return self._checkpointer
 
     def _warn_if_late(self, call: str, outcome: str) -> None:

@@ -19,6 +19,7 @@ from engines.ranks.team import team_finder
 from engines.saving.handle import SaveHandle
 from engines.saving.request import SaveRequest, check_step
 from engines.saving.saver import Saver
+from engines.state.tokenizers import GivenTokenizer
 from engines.storage.resolve import resolve
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class Checkpointer:
 
     Every rank makes the same calls, unless `collective` is false or `process_group` names fewer ranks.
     `on_commit` is given each committed save's handle, on rank 0 and on the save's own thread.
+    `tokenizer` is a Hugging Face tokenizer or processor, its folder, a chat template, or a list of those. It
+    is stored with every save, for exports.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class Checkpointer:
         collective: bool = True,
         process_group: ProcessGroup | None = None,
         on_commit: Callable[[SaveHandle], object] | None = None,
+        tokenizer: Any = None,
         _source: ConfigSource = None,
         **keys: Any,
     ) -> None:
@@ -49,6 +53,7 @@ class Checkpointer:
         find_team = team_finder(self.config.timeout, collective=collective, group=process_group)
         if on_commit is not None and not callable(on_commit):
             raise ConfigError(f"on_commit must be a function of a handle, not a {type(on_commit).__name__}.")
+        self._tokenizer = None if tokenizer is None else GivenTokenizer(tokenizer)
         location = resolve(self.config.directory, self.config.storage_options)
         self.directory = location.path()
         if not location.remote and os.path.isfile(self.directory):
@@ -88,7 +93,7 @@ class Checkpointer:
         With `partial`, a load only warns of what this checkpoint lacks.
         """
         request = SaveRequest(
-            state,
+            self._with_tokenizer(state),
             step=check_step(step),
             metrics=metrics,
             notes=notes,
@@ -116,7 +121,7 @@ class Checkpointer:
 
     def prepare(self, state: Mapping[Any, Any]) -> None:
         """Plan saves of `state` and set up their memory in the background, so that the first is fast."""
-        self._saver.prepare(SaveRequest(state))
+        self._saver.prepare(SaveRequest(self._with_tokenizer(state)))
 
     def resume(
         self, state: MutableMapping[Any, Any], *, strict: bool = True, optional: Collection[Any] = ()
@@ -191,6 +196,9 @@ class Checkpointer:
         if fall_back and result is not None:
             saver.persist_resumed(result.step)
         return result
+
+    def _with_tokenizer(self, state: Mapping[Any, Any]) -> Any:
+        return state if self._tokenizer is None else self._tokenizer.add_to(state)
 
     def _mention_metric(self, metrics: Mapping[str, Any]) -> None:
         best = self.config.keep_best

@@ -27,6 +27,7 @@ from engines.state.paths import child_name
 from engines.state.restore import ELSEWHERE, LoadPlan
 from engines.state.sharded import PerRank
 from engines.state.stored import top_level
+from engines.state.tokenizers import is_tokenizer
 from engines.state.torch_objects import TorchLoadContext
 
 _LISTED = 20
@@ -147,7 +148,7 @@ class StateLoader:
             plan, ParameterIndex(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
         )
         replaced, excused = {}, []
-        entries = list(self.state.items())
+        entries = [(key, live) for key, live in self.state.items() if not is_tokenizer(live)]
         if not self.strict:  # An optimizer must know which of its parameters are left alone.
             entries.sort(key=lambda entry: not isinstance(entry[1], torch.nn.Module))
         for key, live in entries:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from engines.errors import CheckpointError, SaveFailed, StateMismatch
 from engines.format.documents import MAX_DEPTH, MAX_DIMENSIONS, dump
-from engines.state import modules, optimizers
+from engines.state import modules, optimizers, tokenizers
 from engines.state.codecs import Codec, codec_for, is_stateful
 from engines.state.model_configs import model_configs
 from engines.state.parameter_index import ParameterIndex
@@ -196,6 +196,12 @@ class Capture:
             state = optimizers.optimizer_state(value, context, self._index.fence_of(value))
         elif is_stateful(value):
             state = value.state_dict()
+        elif tokenizers.is_tokenizer(value):
+            if not name or "/" in name:
+                raise _refusal(name, 'a tokenizer needs a top-level key, as in {"tokenizer": tokenizer}')
+            notes[tokenizers.KEY] = True
+            # Rank 0's alone, since a tokenizer's files also hold the padding of its last call.
+            state = Spread({} if self._rank else tokenizers.files_of(value))
         elif nn.parameter.is_lazy(value):
             raise _refusal(name, UNINITIALISED)
         else:
