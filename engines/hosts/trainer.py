@@ -20,6 +20,7 @@ from engines.hosts import trainer_folders
 from engines.hosts.extras import needs
 from engines.hosts.writer_pool import checked_config
 from engines.loading.recovery import settled
+from engines.loading.trainer_runs import whole_folders
 from engines.ranks.team import team_of
 from engines.saving.handle import SaveHandle
 from engines.state.rng import RngState
@@ -130,7 +131,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         directory, timeout = self.args.output_dir, self._engine_config.timeout
         paths = team_of(timeout).on_rank_zero(
             "train()",
-            lambda: [folder.path for folder in trainer_folders.whole_folders(directory, timeout)],
+            lambda: [folder.path for folder in whole_folders(resolve(directory), timeout)],
             list[str],
         )
         if not paths:
