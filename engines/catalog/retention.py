@@ -1,60 +1,82 @@
-"""Which checkpoints to keep."""
+"""Which checkpoints to keep, and removing the others."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from engines.catalog.divergence import Divergence, judge_all, last_finite
 from engines.catalog.entries import Entry, is_linked, list_entries
 from engines.catalog.leftovers import remove_checkpoint
-from engines.errors import UnsupportedVersion
+from engines.errors import CheckpointError, CorruptCheckpoint
 from engines.format import names
 from engines.storage.location import Location
+
+log = logging.getLogger("engines")
+_RETRIES_A_PRUNE = 2
+_undeletable: dict[tuple[str, str | None], None] = {}
+"""The folders and saves that this process has failed to remove, in the order in which to try them again."""
 
 
 @dataclass(frozen=True)
 class Retention:
-    """A checkpoint stays if any rule keeps it. The newest always stays, and with no rule all do."""
+    """A checkpoint stays if any rule keeps it. With no rule all do.
+
+    The newest always stays, and so does the newest that has not diverged.
+    """
 
     keep_last: int | None = None
     keep_every: int | None = None
     best_metric: str | None = None
     best_is_max: bool = False
     best_count: int = 1
+    never_loaded: bool = False
+    """The job may have been started on another run's directory, whose higher steps must then stay."""
 
     @property
     def keeps_all(self) -> bool:
         return (self.keep_last, self.keep_every, self.best_metric) == (None, None, None)
 
-    def expired(self, entries: Sequence[Entry], damaged: Collection[str] = ()) -> list[Entry]:
-        """Of entries listed oldest first, those to remove. Damaged ones take no valid one's place."""
+    def expired(
+        self, entries: Sequence[Entry], damaged: Collection[str] = (), job: str | None = None
+    ) -> list[Entry]:
+        """Of entries listed oldest first, those for `job` to remove. Damaged ones displace no valid one."""
+        if self.never_loaded and job is not None:
+            reached = max((e.step or 0 for e in entries if e.id and e.id.endswith(f"-{job}")), default=-1)
+            entries = [entry for entry in entries if (entry.step or 0) <= reached]
         by_step = {entry.step: entry for entry in entries if entry.summary and entry.id not in damaged}
         valid = sorted(by_step.values(), key=lambda entry: entry.sequence)
         if not valid:
             return []
+        verdicts = judge_all([entry.summary for entry in valid if entry.summary])
         recent = valid if self.keeps_all else valid[-(self.keep_last or 1) :]
-        kept = {entry.name for entry in (*recent, *self._best(valid))}
+        finite = [valid[index] for index in last_finite(verdicts)]
+        kept = {entry.name for entry in (*recent, *finite, *self._best(valid, verdicts))}
 
         def stays(entry: Entry) -> bool:
-            if entry.name in kept or entry.id is None or isinstance(entry.problem, UnsupportedVersion):
+            # One that is unread for another reason than damage may be the best, or the last finite one.
+            unknown = entry.problem is not None and not isinstance(entry.problem, CorruptCheckpoint)
+            if entry.name in kept or entry.id is None or unknown:
                 return True
             successor = by_step.get(entry.step)
             if successor is not None and successor.sequence > entry.sequence:
                 return False
             if self.keeps_all or (self.keep_every and (entry.step or 0) % self.keep_every == 0):
                 return True
-            # A damaged one may still be worth mending, until enough valid ones have followed it.
+            # A damaged one may still be worth repairing, until enough valid ones have followed it.
             return len(recent) < (self.keep_last or 1) or entry.sequence > recent[0].sequence
 
         return [entry for entry in entries if not (stays(entry) or is_linked(entry.folder))]
 
-    def _best(self, valid: list[Entry]) -> list[Entry]:
+    def _best(self, valid: list[Entry], verdicts: list[Divergence]) -> list[Entry]:
+        """The score of diverged weights, such as a loss of 0, displaces that of no finite ones."""
         scored = [
-            (-score if self.best_is_max else score, -entry.sequence, index)
+            (verdicts[index].in_tensors, -score if self.best_is_max else score, -entry.sequence, index)
             for index, entry in enumerate(valid)
             if entry.summary and (score := entry.summary.metrics.get(self.best_metric or "")) is not None
         ]
-        return [valid[index] for _, _, index in sorted(scored)[: self.best_count]] if self.best_metric else []
+        return [valid[index] for *_, index in sorted(scored)[: self.best_count]] if self.best_metric else []
 
 
 def marked_damaged(entries: Sequence[Entry]) -> set[str]:
@@ -63,19 +85,37 @@ def marked_damaged(entries: Sequence[Entry]) -> set[str]:
 
 
 def prune(
-    directory: Location, retention: Retention, damaged: Collection[str], spare: Collection[str] = ()
+    directory: Location,
+    retention: Retention,
+    damaged: Collection[str],
+    spare: Collection[str] = (),
+    entries: Sequence[Entry] | None = None,
+    job: str | None = None,
 ) -> Iterator[Entry]:
-    """Apply the rules to a directory that the caller owns, and yield each checkpoint once it is removed."""
-    entries, last = list_entries(directory), retention.keep_last
+    """Apply the rules to a directory that `job` owns, and yield each checkpoint once it is removed.
+
+    `entries` are the directory's, if the caller knows them.
+    """
+    entries, last = list_entries(directory) if entries is None else entries, retention.keep_last
+    expired = retention.expired(entries, damaged, job)
     # A spared checkpoint takes the place of one that would have been kept.
-    while last and last > 1:
-        held = sum(
-            entry.id in spare for entry in replace(retention, keep_last=last).expired(entries, damaged)
-        )
-        if last + held <= (retention.keep_last or 0):
-            break
+    while last and last > 1 and last + sum(e.id in spare for e in expired) > (retention.keep_last or 0):
         last -= 1
-    for entry in replace(retention, keep_last=last).expired(entries, damaged):
-        if entry.id not in spare:
-            remove_checkpoint(entry.folder)
-            yield entry
+        expired = replace(retention, keep_last=last).expired(entries, damaged, job)
+    yield from _remove_each([entry for entry in expired if entry.id not in spare])
+
+
+def _remove_each(entries: list[Entry]) -> Iterator[Entry]:
+    """One that cannot be removed stops no other. Few of those are tried again, however many there are."""
+    by_key = {(entry.folder.path(), entry.id): entry for entry in entries}
+    again = [key for key in tuple(_undeletable) if key in by_key][:_RETRIES_A_PRUNE]
+    for key in [*(key for key in by_key if key not in _undeletable), *again]:
+        _undeletable.pop(key, None)
+        try:
+            remove_checkpoint(by_key[key].folder)
+        except (OSError, CheckpointError) as error:
+            _undeletable[key] = None
+            if key not in again:
+                log.warning("%s cannot be removed, and stays. Others are still pruned. %s", key[0], error)
+        else:
+            yield by_key[key]

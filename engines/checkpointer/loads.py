@@ -37,6 +37,7 @@ def loading(
         yield loader
     finally:
         saver.damaged |= loader.damaged
+    saver.has_loaded |= loader.overwritten
     saver.base = saver.base or loader.base
     if saver.frozen is not None:
         saver.frozen.loaded(loader.loaded)

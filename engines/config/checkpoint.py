@@ -129,6 +129,8 @@ class CheckpointConfig(Section):
     """Leave out weights that were never trained."""
     timeout: Seconds = 1800.0
     """Seconds to wait for a rank that does not join a call, or for a writer that makes no progress."""
+    on_failure: Literal["raise", "warn"] = "raise"
+    """Whether a failed save is raised at the next call, or is only logged so that training goes on."""
     every_steps: int | None = Field(default=None, ge=1)
     """`maybe_save` saves every so many steps."""
     every_seconds: Seconds | None = None

@@ -53,6 +53,10 @@ class Summary:
     """On node-local disks, the ranks whose files are in this folder. `None` if all are."""
     requires: Annotated[tuple[str, ...], Field(fail_fast=True)] = ()
     """The features of format version 2 that a reader must know, by name."""
+    nan_tensors: Count = 0
+    """How many tensors had a NaN among their sampled elements."""
+    inf_tensors: Count | None = None
+    """How many had an infinity, leaving out those of one element. `None` if the writer did not look."""
 
     @property
     def version(self) -> int:
@@ -125,8 +129,9 @@ def body_of(data: bytes) -> bytes:
 def encode(summary: Summary, parts: Sequence[Part], body: bytes) -> bytes:
     """`body` comes from `encode_body` or `body_of`."""
     fields = dataclasses.asdict(summary)
-    if not summary.requires:
-        del fields["requires"]
+    for name, default in (("requires", ()), ("nan_tensors", 0), ("inf_tensors", None)):
+        if fields[name] == default:
+            del fields[name]
     head = b'"version":%d,\n"summary":%s,\n' % (summary.version, dump(fields))
     rest = b'"summary_checksum":"%s",%s"parts":%s,\n%s}\n' % (digest(head).encode(), head, dump(parts), body)
     return b'{"checksum":"%s",%s' % (digest(rest).encode(), rest)

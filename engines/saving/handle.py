@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Generator
+from dataclasses import dataclass, field
 from typing import Any
 
+from engines.errors import SaveFailed
+from engines.runtime.outcome import Outcome
 from engines.saving.run import SaveRun
+
+
+@dataclass
+class Unstarted:
+    """In the place of a `SaveRun`, for a save that failed before it could be handed to the engine."""
+
+    step: int | None
+    path: str
+    stall: float
+    outcome: Outcome = field(default_factory=lambda: Outcome("Saving"))
+    shared_by_all, on_own_thread = True, False
+    duration, copy, bytes_written = None, None, 0
+
+    @property
+    def staged(self) -> threading.Event:
+        return self.outcome.ended
 
 
 class SaveHandle:
     """Tells when a save is staged and when it is committed. It can also be awaited."""
 
-    def __init__(self, run: SaveRun) -> None:
+    def __init__(self, run: SaveRun | Unstarted) -> None:
         self._run = run
         self.step = run.step
         self.shared_by_all = run.shared_by_all
@@ -36,6 +56,12 @@ class SaveHandle:
     def bytes_written(self) -> int:
         """By this rank, once committed. Files that an incremental save linked do not count."""
         return self._run.bytes_written
+
+    @property
+    def error(self) -> SaveFailed | None:
+        """Why the save failed, or its copy from a tier did. `None` until then. Looking raises nothing."""
+        copy = self._run.copy
+        return self._run.outcome.error or (copy.outcome.error if copy else None)
 
     def __repr__(self) -> str:
         state = "failed" if self._run.outcome.error else "committed" if self.done() else "in flight"

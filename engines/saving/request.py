@@ -34,6 +34,9 @@ class SaveRequest:
     on_commit: Callable[[SaveHandle], object] | None = None
     follows: int = 0
     """A sequence number that the save must exceed. Only rank 0's counts."""
+    nan_tensors: int = 0
+    inf_tensors: int | None = None
+    """As in the summary. Both are known once the ranks have agreed."""
     started: float = field(default_factory=time.perf_counter)
 
     def check(self) -> None:

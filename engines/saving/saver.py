@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ from engines.catalog.retention import Retention
 from engines.commit.spec import Commit
 from engines.commit.ticket import Ticket
 from engines.config import CheckpointConfig
-from engines.errors import CheckpointError
+from engines.errors import CheckpointError, DirectoryInUse, SaveFailed
+from engines.format import names
 from engines.frozen_weights import FrozenWeights
 from engines.ranks.team import Team
 from engines.runtime import exit
@@ -23,7 +25,7 @@ from engines.runtime.gc_pause import gc_paused
 from engines.saving.choice import EngineChoice
 from engines.saving.destination import Destination, Place
 from engines.saving.domains import domain_of
-from engines.saving.handle import SaveHandle
+from engines.saving.handle import SaveHandle, Unstarted
 from engines.saving.planner import Changes, Planner, SavePlan
 from engines.saving.queue import SaveQueue
 from engines.saving.request import SaveRequest
@@ -51,6 +53,13 @@ class Opening(NamedTuple):
     """What `Engine.propose` returned, and in the answer `Engine.decide`."""
 
 
+class _Unreachable(Exception):
+    """Under `on_failure: warn`, storage failed while the destination was being taken."""
+
+    def __init__(self, failure: SaveFailed) -> None:
+        self.failure = failure
+
+
 class Saver:
     """Without a `directory`, each request names a folder of its own."""
 
@@ -64,6 +73,10 @@ class Saver:
         """Saves that loads have found damaged, and that the destination has not been told of yet."""
         self.base: Commit | None = None
         """The last checkpoint that was saved, or else the first that was loaded."""
+        self.has_loaded = False
+        self._goes_on = config.on_failure == "warn"
+        self._last: SaveHandle | None = None
+        """Under `on_failure: warn`, the one save whose failure is raised, at the end."""
         self.queue = SaveQueue(self.choice)
         self._tiers = TierManager()
         self._team: Team | None = None
@@ -95,9 +108,12 @@ class Saver:
             return [Place(folder, Retention())] if folder else []
         config, best = self._config, self._config.keep_best
         rules = (best.metric, best.mode == "max", best.count) if best else ()
-        directory = Place(self._directory, Retention(config.keep_last, config.keep_every, *rules))
-        tier = self.choice.engine.tier()
-        return [Place(resolve(tier.path), Retention(tier.keep_last)), directory] if tier else [directory]
+        retention = Retention(config.keep_last, config.keep_every, *rules)
+        places = [Place(self._directory, replace(retention, never_loaded=not self.has_loaded))]
+        if tier := self.choice.engine.tier():
+            retention = Retention(tier.keep_last, never_loaded=not self.has_loaded)
+            places.insert(0, Place(resolve(tier.path), retention))
+        return places
 
     def locations(self, folder: Location | None = None) -> list[Location]:
         return [place.location for place in self.places(folder)]
@@ -110,15 +126,28 @@ class Saver:
             try:
                 with gc_paused():
                     run, handle = self._launch(request, team)
-            except BaseException:
+            except BaseException as error:
                 engine.ended(None)  # It may have made a proposal, and will get no `write`.
-                raise
+                if not isinstance(error, _Unreachable):
+                    raise
+                self._last = self._unstarted(request, error.failure)
+                return self._last
+            self._last = handle if self._goes_on else None
             if engine.asynchronous:
                 run.await_release()
             else:
                 run.await_reads(run.outcome.ended)
-                handle.wait()
+                if not self._goes_on:
+                    handle.wait()
             return handle
+
+    def _unstarted(self, request: SaveRequest, failure: SaveFailed) -> SaveHandle:
+        name = "" if request.step is None else names.step_folder(request.step)
+        path = self.locations(request.folder)[0].path(name)
+        save = Unstarted(request.step, path, stall=time.perf_counter() - request.started)
+        failure.__cause__ = failure.__context__ = None  # Their frames hold the state.
+        save.outcome.end(failure.with_traceback(None))
+        return SaveHandle(save)
 
     def prepare(self, request: SaveRequest) -> None:
         with self._turn:
@@ -215,11 +244,20 @@ class Saver:
         capture.requires.update(agreed.requires)
         if agreed.needs_destination or self._destination is None:
             self._release()
-            self._destination = Destination(team, self.places(request.folder), leased=request.folder is None)
+            self._destination = self._take_destination(request, team, saving=saving)
         self._destination.note_damage(self.damaged)
         self.damaged = set()
         plan = planner.plan(capture, agreed.changes, notes=request.notes or {}, omitted=omitted)
         return plan, self._destination, agreed.engine
+
+    def _take_destination(self, request: SaveRequest, team: Team, *, saving: bool) -> Destination:
+        try:
+            return Destination(team, self.places(request.folder), leased=request.folder is None)
+        except SaveFailed as error:
+            # No later save would fare better against another job, or against a folder that is refused.
+            if saving and self._goes_on and error.rank is not None and not isinstance(error, DirectoryInUse):
+                raise _Unreachable(error) from None
+            raise
 
     def _ended(self, commit: Commit | None) -> None:
         if commit is not None:
@@ -228,9 +266,22 @@ class Saver:
                 self._destination.damaged.discard(commit.id)
 
     def raise_unreported(self) -> None:
-        self.queue.raise_unreported()
-        self._tiers.raise_unreported()
+        """Under `on_failure: warn` they are only let go of. Each was logged as it happened."""
+        while True:
+            try:
+                self.queue.raise_unreported()
+                self._tiers.raise_unreported()
+                break
+            except SaveFailed:
+                if not self._goes_on:
+                    raise
         self.queue.raise_flush_error()
+
+    def _raise_at_the_end(self) -> None:
+        self.raise_unreported()
+        if self._last is not None and (failure := self._last.error):
+            self._last = None
+            raise failure
 
     def wait(self) -> None:
         self.queue.drain()
@@ -246,7 +297,7 @@ class Saver:
         try:
             self._shut_down()
             exit.not_at_exit(self._at_exit)
-            self.raise_unreported()
+            self._raise_at_the_end()
         except CheckpointError as failure:
             if leaving is None or (isinstance(leaving, SystemExit) and not leaving.code):
                 raise
@@ -257,7 +308,8 @@ class Saver:
 
         def close() -> None:
             self._shut_down()
-            if not (self.queue.has_unreported or self._tiers.has_unreported):
+            last_failed = self._last is not None and self._last.error is not None
+            if not (self.queue.has_unreported or self._tiers.has_unreported or last_failed):
                 exit.not_at_exit(self._at_exit)
 
         if os.getpid() == self._pid and not self._closed:
@@ -272,7 +324,7 @@ class Saver:
             return
         with self._closing_lock:
             self._finish()
-        self.raise_unreported()
+        self._raise_at_the_end()
 
     def _finish(self) -> None:
         if not self._closed:
