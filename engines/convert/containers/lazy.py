@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -60,10 +61,12 @@ class Extent:
     path: Path
     offset: int
     nbytes: int
+    data: bytes | None = None
+    """What stands for the file's contents, where they had to be fetched or decompressed."""
 
     def read_into(self, at: int, out: torch.Tensor) -> None:
         buffer = raw_bytes(out)
-        with open(self.path, "rb", buffering=0) as file:
+        with open(self.path, "rb", buffering=0) if self.data is None else io.BytesIO(self.data) as file:
             file.seek(self.offset + at)
             while len(buffer):
                 count = file.readinto(buffer)

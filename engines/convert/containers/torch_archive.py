@@ -8,6 +8,7 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,17 +26,29 @@ _ALIGNMENT = 64
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}
 
 
-def read_archive(path: Path, records: Collection[str] = (), part: tuple[int, int] | None = None) -> Any:
-    """The saved object, with `Lazy` tensors. `part` is the offset and length of an archive within a file."""
-    with parsing(path, "a file from torch.save"), open(path, "rb") as whole:
-        base, length = part or (0, path.stat().st_size)
+def read_archive(
+    path: Path,
+    records: Collection[str] = (),
+    part: tuple[int, int] | None = None,
+    *,
+    data: bytes | None = None,
+) -> Any:
+    """The saved object, with `Lazy` tensors.
+
+    `part` is the offset and length of an archive within a file. `data` is an archive that is in memory.
+    """
+    with (
+        parsing(path, "a file from torch.save"),
+        open(path, "rb") if data is None else io.BytesIO(data) as whole,
+    ):
+        base, length = part or (0, whole.seek(0, io.SEEK_END))
         file = _Window(whole, base, length)
         zipped = file.read(2) == b"PK"
         file.seek(0)
-        return (_read_zip if zipped else _read_legacy)(file, path, base, records)
+        return (_read_zip if zipped else _read_legacy)(file, Extent(path, base, length, data), records)
 
 
-def _read_zip(file: Any, path: Path, base: int, records: Collection[str]) -> Any:
+def _read_zip(file: Any, whole: Extent, records: Collection[str]) -> Any:
     with zipfile.ZipFile(file) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
@@ -48,25 +61,26 @@ def _read_zip(file: Any, path: Path, base: int, records: Collection[str]) -> Any
             raise ValueError("its tensors were compressed afterwards; load it and save it again")
         file.seek(entry.header_offset + _LOCAL_HEADER - 4)
         start = entry.header_offset + _LOCAL_HEADER + sum(struct.unpack("<HH", file.read(4)))
-        return Extent(path, base + start, min(nbytes, entry.file_size))
+        return replace(whole, offset=whole.offset + start, nbytes=min(nbytes, entry.file_size))
 
-    return Unpickler(io.BytesIO(pickled), path, records, locate).load()
+    return Unpickler(io.BytesIO(pickled), whole.path, records, locate).load()
 
 
-def _read_legacy(file: Any, path: Path, base: int, records: Collection[str]) -> Any:
+def _read_legacy(file: Any, whole: Extent, records: Collection[str]) -> Any:
     """The format before torch 1.6: five pickles, then each storage after its length."""
+    path = whole.path
     if Unpickler(file, path).load() != torch.serialization.MAGIC_NUMBER:
         raise ValueError("it does not start as one")
     Unpickler(file, path).load()
     if not Unpickler(file, path).load()["little_endian"]:
         raise ValueError("its tensors are big-endian")
-    unpickler = Unpickler(file, path, records, lambda _, nbytes: Extent(path, -1, nbytes))
+    unpickler = Unpickler(file, path, records, lambda _, nbytes: replace(whole, nbytes=nbytes))
     value = unpickler.load()
     keys = Unpickler(file, path).load()
     at = file.tell()
     for key in keys:
         extent = unpickler.storages.pop(key).extent
-        extent.offset = base + at + 8
+        extent.offset = whole.offset + at + 8
         at += 8 + extent.nbytes
     if unpickler.storages or at > file.seek(0, io.SEEK_END):
         raise ValueError("it is cut short")

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 import pickle
 import re
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from engines.convert.containers.files import missing, named_by, parsing
+from engines.convert.containers.dcp_folder import (
+    FILES,
+    LISTING,
+    Chunked,
+    DcpFolder,
+    check_tiling,
+    saved_offsets,
+)
+from engines.convert.containers.files import parsing
 from engines.convert.containers.lazy import Lazy, fresh, replaced
-from engines.convert.containers.pickles import Record, Unpickler
+from engines.convert.containers.safetensors_file import read_safetensors
 from engines.convert.containers.shards import pack, size_of
 from engines.convert.containers.torch_archive import read_archive
 from engines.convert.containers.values import plain_data
@@ -30,150 +38,112 @@ from engines.convert.formats.interface import (
     is_optimizer,
 )
 from engines.convert.formats.saved_dicts import from_saved_dict
-from engines.errors import CorruptCheckpoint, printable, warn
+from engines.errors import printable, warn
 from engines.format.regions import Box
+from engines.state.tensors import box_view
+from engines.storage.resolve import resolve
 from engines.torch_private import dcp_flatten, dcp_place
 
-_CLASSES = (
-    *(
-        f"torch.distributed.checkpoint.metadata.{name}"
-        for name in (
-            *("BytesStorageMetadata", "ChunkStorageMetadata", "Metadata", "MetadataIndex", "StorageMeta"),
-            *("TensorProperties", "TensorStorageMetadata", "_MEM_FORMAT_ENCODING"),
-        )
-    ),
-    *(
-        "torch.distributed._shard.sharded_tensor.metadata." + n
-        for n in ("TensorProperties", "MEM_FORMAT_ENCODING")
-    ),
-    *(
-        f"{module}.{name}"
-        for module in ("pathlib", "pathlib._local")
-        for name in ("PosixPath", "WindowsPath")
-    ),
-    "torch.distributed.checkpoint.filesystem._StorageInfo",
-    "torch.serialization._get_layout",
-)
-# A file, and the offset and length of an archive in it.
-_Place = tuple[Path, tuple[int, int]]
+_SHARD = r"shard-\d+-model-\d+-of-\d+\.safetensors"
+"""What each rank writes with a `HuggingFaceStorageWriter`. Once joined they are a Hugging Face folder."""
+_LIGHTNING = "meta.pt"
 
 
 def detect(source: Source) -> bool:
-    return (source.path / ".metadata").is_file() or any(source.path.glob("*.distcp"))
+    path = source.path
+    if (path / LISTING).is_file() or any(path.glob("*.distcp")):
+        return True
+    return bool(_shards(path)) and not any(path.glob("model*.safetensors"))
 
 
 def read(source: Source) -> Imported:
-    entries: dict[str, Record] = {}
-    places: dict[str, dict[Box | None, _Place]] = {}
-    paths: dict[str, tuple[Any, ...]] = {}
-    for listing in _listings(source.path):
-        with parsing(listing, "DCP's metadata"), open(listing, "rb") as file:
-            metadata = Unpickler(file, listing, (*_CLASSES, *source.ignore_classes)).load().fields
-            stored = _stored(listing, metadata["storage_data"])
-            for name, entry in metadata["state_dict_metadata"].items():
-                entries.setdefault(name, entry)
-                for chunk in entry.fields.get("chunks", [None]):
-                    box = chunk and Box(tuple(chunk.fields["offsets"]), tuple(chunk.fields["sizes"]))
-                    if (place := stored.get((name, box and box.offsets))) and not (box and 0 in box.sizes):
-                        places.setdefault(name, {})[box] = place
-            paths |= metadata.get("planner_data") or {}
-    tree: dict[Any, Any] = {}
-    for name, entry in entries.items():
-        value: Any
-        if "chunks" in entry.fields:
-            value = _tensor(name, entry.fields, places.get(name, {}), source.path)
-        else:
-            value = _read_value(places[name][None], source.ignore_classes)
-        *parents, last = paths.get(name, (name,))
-        node = tree
-        for key in parents:
-            node = node.setdefault(key, {})
-        node[last] = value
-    imported = from_saved_dict(_restored(tree), source)
+    tree, remarks = read_tree(source)
+    if (source.path / _LIGHTNING).is_file():
+        tree = read_archive(source.path / _LIGHTNING, source.ignore_classes) | tree
+    imported = from_saved_dict(tree if source.model else _with_model_apart(tree), source)
     if imported.state.get("optimizer", {}).pop("regrouped", False):
-        imported.remarks.append(
-            "Its optimizer is flattened, so parameters with equal settings form one group."
-        )
+        remarks.append("Its optimizer is flattened, so parameters with equal settings form one group.")
+    progress = tree.get("train_state")
+    if imported.step is None and isinstance(progress, dict) and type(progress.get("step")) is int:
+        imported.step = progress["step"]
+    files = [file for file in source.path.iterdir() if file.is_file() and file.name != _LIGHTNING]
+    if others := sorted(file.name for file in files if not re.fullmatch(f"{FILES}|{_SHARD}", file.name)):
+        remarks.append(f"These files are not DCP's, and are left out: {printable(', '.join(others))}.")
+    imported.remarks += remarks
     return imported
 
 
-def _listings(folder: Path) -> list[Path]:
-    if (folder / ".metadata").exists():
-        return [folder / ".metadata"]
-    # Without collectives each rank writes a listing of its own.
-    ranks = {int(found[1]) for file in folder.iterdir() if (found := re.match(r"__(\d+)[._]", file.name))}
-    if not any(folder.glob("__*.metadata")):
-        raise missing(folder / ".metadata")
-    return [folder / f"__{rank}.metadata" for rank in range(max(ranks) + 1)]
+def read_tree(source: Source) -> tuple[dict[Any, Any], list[str]]:
+    """The state as it was given to DCP, with `Lazy` tensors, and what there is to say about it."""
+    if not (source.path / LISTING).exists() and (shards := _shards(source.path)):
+        said = "These files record no whole shapes, so a last rank's file that is missing would go unnoticed."
+        return _from_shards(shards), [said]
+    folder = DcpFolder(resolve(source.path), records=source.ignore_classes)
+    tree: dict[Any, Any] = {}
+    for name, entry in folder.entries.items():
+        folder.check_whole(name)
+        *parents, last = folder.paths.get(name, (name,))
+        node = tree
+        for key in parents:
+            node = node.setdefault(key, {})
+        if isinstance(entry, Chunked):
+            chunk = functools.partial(folder.chunk, name, entry)
+            node[last] = _joined(entry.shape, entry.dtype, entry.chunks, chunk)
+        else:
+            node[last] = folder.value(entry)
+    repeated = printable(", ".join(folder.repeated))
+    said = f"Several ranks saved their own {repeated}, and only the lowest rank's is imported."
+    return _restored(tree), [said] if repeated else []
 
 
-def _stored(listing: Path, storage_data: dict[Record, Record]) -> dict[tuple[str, Any], _Place]:
-    stored, sizes = {}, dict[Path, int]()
-    for index, info in storage_data.items():
-        where, offset = info.fields, index.fields.get("offset")
-        file = named_by(listing, where["relative_path"])
-        if where.get("transform_descriptors"):
-            raise ConversionError(
-                f"{file} was written through {printable(where['transform_descriptors'])}, which cannot be "
-                "imported. Load the checkpoint with DCP and save it again without extensions."
-            )
-        if file not in sizes:
-            sizes[file] = file.stat().st_size
-        if where["offset"] + where["length"] > sizes[file]:
-            raise CorruptCheckpoint(f"{file} is cut short. Copy it again.", str(file))
-        key = (index.fields["fqn"], None if offset is None else tuple(offset))
-        stored[key] = (file, (where["offset"], where["length"]))
-    return stored
+def _shards(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob("shard-*") if re.fullmatch(_SHARD, file.name))
 
 
-def _read_value(place: _Place, records: Collection[str] = ()) -> Any:
-    return read_archive(place[0], records, place[1])
+def _from_shards(files: list[Path]) -> dict[str, Lazy]:
+    pieces: dict[str, dict[Box, Lazy]] = {}
+    for file in files:
+        with parsing(file, "one of DCP's safetensors files"), open(file, "rb") as opened:
+            if opened.read(4) == b"PK\x03\x04":
+                raise ConversionError(
+                    f"DCP wrote values that are no tensors into {file}, and no record of where its "
+                    "safetensors data starts. Save the tensors alone, or use a FileSystemWriter."
+                )
+            tensors, metadata = read_safetensors(file)
+            offsets = saved_offsets(metadata)
+            for name, tensor in tensors.items():
+                pieces.setdefault(name, {})[Box(offsets[name], tensor.shape)] = tensor
+    whole = {}
+    for name, chunks in pieces.items():
+        boxes = {box: chunk for box, chunk in chunks.items() if chunk.numel}
+        ends = [[at + size for at, size in zip(*box, strict=True)] for box in boxes or chunks]
+        shape = tuple(map(max, zip(*ends, strict=True)))
+        check_tiling(name, shape, boxes, str(files[0].parent))
+        whole[name] = _joined(shape, next(iter(chunks.values())).dtype, boxes, boxes.__getitem__)
+    return whole
 
 
-def _tensor(name: str, entry: dict[str, Any], chunks: dict[Any, _Place], folder: Path) -> Lazy:
-    properties = entry["properties"].state
-    shape, dtype = (
-        tuple(entry["size"]),
-        properties["dtype"] if isinstance(properties, dict) else properties[0],
-    )
-    if not _tiles(shape, list(chunks)):
-        raise CorruptCheckpoint(
-            f"The pieces of {printable(name)} in {folder} do not make up the tensor. "
-            "A rank's files may be missing.",
-            str(folder),
-        )
-
+def _joined(
+    shape: tuple[int, ...], dtype: torch.dtype, boxes: Mapping[Box, object], chunk: Callable[[Box], Lazy]
+) -> Lazy:
     def read_whole() -> torch.Tensor:
         whole = fresh(math.prod(shape), dtype).view(shape)
-        for box, place in chunks.items():
-            with parsing(place[0], "a DCP data file"):
-                chunk = _read_value(place)
-                if (chunk.shape, chunk.dtype) != (box.sizes, dtype):
-                    raise ValueError(f"a piece of {name} is not as the metadata describes it")
-                part = whole[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))]
-                if part.is_contiguous():
-                    chunk.fill(0, part.view(-1))
-                else:
-                    part.copy_(chunk.compute())
+        for box in boxes:
+            if (part := box_view(whole, box)).is_contiguous():
+                chunk(box).fill(0, part.view(-1))
+            else:
+                part.copy_(chunk(box).compute())
         return whole
 
     return Lazy(shape, dtype, read_whole)
 
 
-def _tiles(shape: tuple[int, ...], boxes: list[Box]) -> bool:
-    whole = Box((0,) * len(shape), shape)
-    if sum(math.prod(box.sizes) for box in boxes) != math.prod(shape):
-        return False
-    boxes = sorted(boxes)
-    for index, box in enumerate(boxes):
-        if box.intersect(whole) != box:
-            return False
-        for other in itertools.islice(boxes, index + 1, None):
-            if other.offsets[0] >= box.offsets[0] + box.sizes[0]:
-                break
-            if box.intersect(other):
-                return False
-    return True
+def _with_model_apart(tree: dict[Any, Any]) -> dict[Any, Any]:
+    """torchtitan has the model's keys at the top, beside its other objects."""
+    model = {key: value for key, value in tree.items() if isinstance(value, Lazy)}
+    if "model" in tree or not any("." in key for key in model) or not is_optimizer(tree.get("optimizer")):
+        return tree
+    return {"model": model} | {key: value for key, value in tree.items() if key not in model}
 
 
 def _restored(node: Any) -> Any:
@@ -183,7 +153,8 @@ def _restored(node: Any) -> Any:
     node = {key: _restored(value) for key, value in node.items()}
     if node and all(isinstance(key, int) for key in node):
         return [node.get(index) for index in range(max(node) + 1)]
-    if any(str(key).startswith("param_groups.") for key in node):
+    parts = {str(key).partition(".")[:2] for key in node}
+    if ("param_groups", ".") in parts and parts <= {("param_groups", "."), ("state", ".")}:
         return _unflattened_optimizer(node)
     if is_optimizer(node):
         names = {str(name): name for group in node["param_groups"] for name in group["params"]}
@@ -247,7 +218,7 @@ def write(export: Export) -> None:
                     file_name, offset=start, length=file.tell() - start
                 )
     about = dcp.StorageMeta(save_id=str(uuid.uuid4()))
-    (export.out / ".metadata").write_bytes(
+    (export.out / LISTING).write_bytes(
         pickle.dumps(dcp.Metadata(entries, paths, places, about, CURRENT_DCP_VERSION))
     )
 
@@ -265,6 +236,6 @@ FORMAT = Format(
         write=write,
         holds="whole state",
         options=("max_shard_size", "safetensors=False"),
-        owned=lambda options: r"__\d+_\d+\.distcp|(__\d+)?\.metadata",
+        owned=lambda options: FILES,
     ),
 )
