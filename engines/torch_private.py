@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -94,6 +95,12 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
         local = local.wait()
     shard: torch.Tensor = local
     return shard
+
+
+def is_sharded_tensor(value: object) -> bool:
+    """DTensor's forerunner, which FSDP1 and TorchRec give. None can exist before its slow import."""
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    return module is not None and isinstance(value, module.ShardedTensor)
 
 
 def split_factor(placement: object) -> int:

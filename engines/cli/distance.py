@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from engines.state.codecs import codec_for
+
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _WIDE_INTEGERS = (torch.int64, torch.uint64)
 # Stretches of this many elements keep the float64 temporaries in the cache.
@@ -101,4 +103,6 @@ def same_value(a: Any, b: Any) -> bool:
         return a.keys() == b.keys() and all(same_value(item, b[key]) for key, item in a.items())
     if isinstance(a, Namespace | SimpleNamespace):
         return same_value(vars(a), vars(b))
+    if (codec := codec_for(a)) and codec.feature:
+        return same_value(codec.encode(a), codec.encode(b))
     return repr(a) == repr(b) if isinstance(a, float | complex | Decimal) else bool(a == b)

@@ -9,4 +9,7 @@ from __future__ import annotations
 BY_RANK = "by_rank"
 """Values and tensors that were found to differ by rank, with each rank's in its piece table."""
 
-KNOWN = frozenset({BY_RANK})
+OBJECTS = "objects"
+"""The `object` node, and the codecs for UUIDs, `BytesIO` and the generators of Python and numpy."""
+
+KNOWN = frozenset({OBJECTS, BY_RANK})

@@ -24,7 +24,7 @@ from engines.reader.transfer import ReadOptions
 from engines.runtime.gc_pause import gc_paused
 from engines.state.parameter_index import ParameterIndex
 from engines.state.paths import child_name
-from engines.state.restore import ELSEWHERE, LoadPlan
+from engines.state.restore import ELSEWHERE, LoadContext, LoadPlan
 from engines.state.sharded import PerRank
 from engines.state.stored import top_level
 from engines.state.tokenizers import is_tokenizer
@@ -147,6 +147,7 @@ class StateLoader:
         root = TorchLoadContext(
             plan, ParameterIndex(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
         )
+        plan.classes.add(self.state)
         replaced, excused = {}, []
         entries = [(key, live) for key, live in self.state.items() if not is_tokenizer(live)]
         if not self.strict:  # An optimizer must know which of its parameters are left alone.
@@ -170,7 +171,11 @@ class StateLoader:
             entries = top_level(source.manifest.tree)
             if entries is None:
                 raise StateMismatch(f"{source.path} holds no dict of entries. Read it with engines.load.")
-            self._saved_keys = [decode(key) for key, _ in entries]
+            # An enum, say, must be one again to be found among the live keys.
+            keys = [decode(key) for key, _ in entries]
+            self._saved_keys = LoadContext(LoadPlan()).adopt({"live": list(self.state)}, {"saved": keys})[
+                "saved"
+            ]
             return {
                 key: decode(node)
                 for key, (_, node) in zip(self._saved_keys, entries, strict=True)

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from engines.catalog.entries import list_entries, look_at
-from engines.errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, printable
+from engines.errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, printable, warn
 from engines.format import names
 from engines.format.documents import damaged
 from engines.format.regions import tiles
@@ -20,6 +20,7 @@ from engines.reader.session import Session
 from engines.reader.source import SavedFiles, Vanished
 from engines.reader.transfer import ReadOptions, Transfer
 from engines.runtime.gc_pause import gc_paused
+from engines.state.objects import without_classes
 from engines.state.restore import LoadContext, LoadPlan
 from engines.state.sharded import Piece
 from engines.state.stored import Stored, top_level
@@ -51,6 +52,8 @@ class Checkpoint:
         self.aliases: Mapping[str, list[str]] = self._source.manifest.aliases
         self.omitted: Mapping[str, Stored] = self._source.omitted
         """The frozen weights that `trainable_only` left out."""
+        self.missing_codecs: set[str] = set()
+        """Those that `tree` has met so far, and that are not registered."""
         self.file_bytes = sum(part.table_size + part.data_size for part in self._source.manifest.parts)
 
     def __enter__(self) -> Self:
@@ -76,10 +79,11 @@ class Checkpoint:
                 self._sessions[pid] = Session(self._source, self._options)
             yield self._sessions[pid]
 
-    def tree(self, *keys: Any) -> Any:
+    def tree(self, *keys: Any, described: bool = False) -> Any:
         """The state, or only the given top-level entries of it, with a `Stored` for each tensor.
 
-        `PerRank` state is a list with each rank's value.
+        `PerRank` state is a list with each rank's value. A dataclass or the like is its plain data, or with
+        `described` stays as `LoadContext.adopt` needs it to make the object again.
         """
         ranks, tree = range(self.summary.world_size), self._source.manifest.tree
 
@@ -87,11 +91,16 @@ class Checkpoint:
             if not keys:
                 return decode(tree)
             return {
-                key: decode(node) for coded, node in top_level(tree) or () if (key := decode(coded)) in keys
+                key: decode(node)
+                for coded, node in top_level(tree) or ()
+                if without_classes(key := decode(coded)) in keys
             }
 
         with self._turn() as session, gc_paused():
             state = session.decode(build, lambda share: [share(rank) for rank in ranks])
+            self.missing_codecs |= session.met.missing_codecs
+            if session.met.objects and not described:
+                state = without_classes(state)
             return _without_omitted(state) if self.omitted else state
 
     def read(self, tree: Any) -> Any:
@@ -179,7 +188,10 @@ def load(
             path, storage_options, read_threads=read_threads, read_block_size=read_block_size
         ) as checkpoint:
             try:
-                return checkpoint.read(checkpoint.tree())
+                state = checkpoint.read(checkpoint.tree())
+                if codecs := printable(", ".join(sorted(checkpoint.missing_codecs))):
+                    warn(f"No codec is registered for {codecs}, so {checkpoint.path} gives plain data there.")
+                return state
             except CorruptCheckpoint:
                 now = look_at(resolve(path, storage_options))
                 if now is not None and now.id == checkpoint.summary.id:

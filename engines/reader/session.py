@@ -16,7 +16,7 @@ from engines.reader.shared_reads import Offer, SharedReads
 from engines.reader.source import SavedFiles
 from engines.reader.transfer import ReadOptions, Transfer
 from engines.state.restore import LoadContext, LoadPlan
-from engines.state.stored import Decoder, Stored
+from engines.state.stored import Decoder, Met, Stored
 
 T = TypeVar("T")
 
@@ -27,6 +27,7 @@ class Session:
     def __init__(self, source: SavedFiles, options: ReadOptions) -> None:
         self.source, self.transfer = source, Transfer(source, options)
         self._offer = Offer(self.transfer.block_size, [])
+        self.met = Met()
 
     def close(self) -> None:
         self.transfer.close()
@@ -77,7 +78,9 @@ class Session:
         def share(name: str, saver: int) -> Any:
             table = source.table(saver)
             # A rank's own tree has no PerRank in it, so one there is damage.
-            decoder = Decoder(table.path, table.tensors, dict[str, Any]().__getitem__, values, wanted)
+            decoder = Decoder(
+                table.path, table.tensors, dict[str, Any]().__getitem__, values, wanted, self.met
+            )
             return decoder.decode(table.values.get(name))
 
         def shares(name: str) -> Any:
@@ -87,7 +90,7 @@ class Session:
             return per_rank(lambda saver: share(name, saver))
 
         seen: set[str] = set()
-        decoder = Decoder(source.path, shared, shares, values, wanted)
+        decoder = Decoder(source.path, shared, shares, values, wanted, self.met)
         decoded = build(decoder.decode)
         if not self._on_any_rank(bool(wanted)):
             return decoded

@@ -10,21 +10,25 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from engines.errors import CheckpointError, SaveFailed, StateMismatch
+from engines.errors import SaveFailed, StateMismatch
+from engines.format import features
 from engines.format.documents import MAX_DEPTH, MAX_DIMENSIONS, dump
 from engines.state import modules, optimizers, tokenizers
 from engines.state.codecs import Codec, codec_for, is_stateful
 from engines.state.model_configs import model_configs
+from engines.state.objects import Described, describe
 from engines.state.parameter_index import ParameterIndex
 from engines.state.paths import child_name
 from engines.state.protocol import SaveContext
-from engines.state.sharded import Computed, PerRank, Sharded, Spread, is_dtensor
+from engines.state.sharded import Computed, PerRank, Sharded, Spread, is_distributed
+from engines.state.subclasses import describe_subclass, wraps_tensors
 from engines.state.tensors import DTYPE_NAMES, NO_MEMORY, UNINITIALISED, lacks_memory
 from engines.state.wrappers import unwrap
 
 Leaf = Sharded | Computed
 Check = Callable[[Callable[[], None]], None]
 """Raises to fail a save. It is given a function to call now and then, as a sign of progress."""
+_LISTED = 100
 _AS_IS = (str, bool, type(None))
 
 
@@ -54,7 +58,13 @@ class Capture:
         self._spread_nodes: dict[str, dict[str, Any]] = {}
         self._ties: dict[Hashable, str] = {}
         self._leaves, self._scope, self._in_codec = self.tensors, "", False
-        self._tree = self._encode(state, "", 0)
+        self._refusals: list[str] = []
+        self._owners = 0
+        """How many objects' own state dicts the walk is in."""
+        self._tree = self._part(state, "", 0)
+        if self._refusals:
+            more = len(self._refusals) - _LISTED
+            raise SaveFailed("\n".join(self._refusals[:_LISTED] + [f"And {more} more."] * (more > 0)))
 
     def tree(self, foreign: Iterable[dict[str, dict[str, tuple[Any, Any]]]] = ()) -> Any:
         """The whole tree, given the `Spread` entries that only other ranks have."""
@@ -66,6 +76,14 @@ class Capture:
             node.clear()
             node.update(_mapping(list(merged[name].values())))
         return self._tree
+
+    def _part(self, value: Any, name: str, depth: int) -> Any:
+        """`_encode`, which goes on after a refusal, so that one error can list them all."""
+        try:
+            return self._encode(value, name, depth)
+        except _Refusal as refusal:
+            self._refusals.append(str(refusal))
+            return None
 
     def _encode(self, value: Any, name: str, depth: int) -> Any:
         kind = type(value)
@@ -80,13 +98,14 @@ class Capture:
         if kind is float:
             return value if math.isfinite(value) else {"float": repr(value)}
         if depth >= MAX_DEPTH:
-            raise _refusal(name[:200], f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+            reason = f"it is nested more than {MAX_DEPTH} deep, or contains itself"
+            raise SaveFailed(str(_refusal(name[:200], reason)))  # At once, since a cycle has no end.
         depth += 1
         if kind is dict or (kind is Spread and (self._scope or self._leaves is self.private)):
             return _mapping([self._item(key, item, name, depth) for key, item in value.items()])
         if kind is list or kind is tuple:
             prefix = f"{name}/" if name else ""
-            items = [self._encode(item, f"{prefix}{index}", depth) for index, item in enumerate(value)]
+            items = [self._part(item, f"{prefix}{index}", depth) for index, item in enumerate(value)]
             return items if kind is list else {"tuple": items}
         if kind is Spread:
             return self._spread(value, name, depth)
@@ -94,19 +113,37 @@ class Capture:
             return self._own(value, name, depth)
         if codec := codec_for(value):
             return self._coded(codec, value, name, depth)
-        if is_dtensor(value):
+        if is_distributed(value) and not wraps_tensors(value):
             return self._tensor(value, name, depth)
-        return self._encode(self._state_of(value, name), name, depth)
+        if described := _described(value, name):
+            return self._object(described, name, depth)
+        return self._stateful(value, name, depth)
+
+    def _object(self, described: Described, name: str, depth: int) -> Any:
+        self.requires.add(features.OBJECTS)
+        data = self._encode(described.data, name, depth)
+        details = self._encode(described.details, f"{name}/%details", depth)
+        return {"object": [described.kind, described.name, data, details]}
+
+    def _stateful(self, value: Any, name: str, depth: int) -> Any:
+        state = self._state_of(value, name)
+        if self._owners:  # So that a load can tell it from a dict, if it has no such object to load into.
+            self.notes[name.partition("/")[0]].setdefault("inner_objects", {})[name] = type(value).__name__
+        owns = is_stateful(value)
+        self._owners += owns
+        node = self._part(state, name, depth)
+        self._owners -= owns
+        return node
 
     def _item(self, key: Any, value: Any, parent: str, depth: int) -> tuple[Any, Any]:
         name = child_name(parent, key)
         if type(key) is str:
-            return key, self._encode(value, name, depth)
+            return key, self._part(value, name, depth)
         count = len(self._leaves)
         encoded = self._encode(key, name, depth)
         if isinstance(key, torch.Tensor) or len(self._leaves) != count:
             raise _refusal(parent, "it has a tensor as a key. Use the tensor's name or position")
-        return encoded, self._encode(value, name, depth)
+        return encoded, self._part(value, name, depth)
 
     def _tensor(self, tensor: torch.Tensor, name: str, depth: int) -> Any:
         if tensor.layout != torch.strided or tensor.is_nested:
@@ -169,6 +206,8 @@ class Capture:
             encoded = codec.encode(value)
         except Exception as error:
             raise _refusal(name, f"{type(error).__name__}: {error}") from error
+        if codec.feature:
+            self.requires.add(codec.feature)
         # Arrays and generators are plain values: rank 0's count, and the others' may have any size.
         plain = codec.name in ("numpy.array", "torch.Generator")
         if plain and self._rank and not self._scope and self._leaves is self.tensors:
@@ -193,7 +232,10 @@ class Capture:
         elif isinstance(value, Optimizer):
             if reason := optimizers.unsupported(value):
                 raise _refusal(name, reason)
-            state = optimizers.optimizer_state(value, context, self._index.fence_of(value))
+            try:
+                state = optimizers.optimizer_state(value, context, self._index.fence_of(value))
+            except StateMismatch as error:
+                raise _refusal(name, str(error)) from None
         elif is_stateful(value):
             state = value.state_dict()
         elif tokenizers.is_tokenizer(value):
@@ -238,5 +280,18 @@ def _check_pieces(leaf: Sharded, name: str) -> None:
             raise _refusal(name, f"its piece {box} lies outside of its shape {leaf.shape}")
 
 
-def _refusal(name: str, reason: str) -> CheckpointError:
-    return SaveFailed(f"{name or 'The state'} cannot be saved: {reason}.")
+def _described(value: Any, name: str) -> Described | None:
+    if isinstance(value, Described):
+        return value
+    try:
+        return describe_subclass(value) if wraps_tensors(value) else describe(value)
+    except Exception as error:
+        raise _refusal(name, str(error)) from error
+
+
+class _Refusal(Exception):
+    """Of one value. The walk goes on."""
+
+
+def _refusal(name: str, reason: str) -> _Refusal:
+    return _Refusal(f"{name or 'The state'} cannot be saved: {reason}.")

@@ -8,8 +8,11 @@ import collections
 import datetime
 import decimal
 import fractions
+import io
 import pathlib
+import random
 import types
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -19,7 +22,9 @@ import torch
 from torch.torch_version import TorchVersion
 
 from engines.errors import CheckpointError, ConfigError, printable
+from engines.format.features import OBJECTS
 from engines.torch_private import uncoalesced_parts
+from engines.trees import map_leaves
 
 T = TypeVar("T")
 
@@ -31,6 +36,10 @@ class Codec:
     decode: Callable[[Any], Any]
     container: bool = False
     """Its items need no values to be decoded, so tensors in it can be filled in place."""
+    update: Callable[[Any, Any], Callable[[], object] | None] | None = None
+    """Given a live and a loaded value, the call that makes the first equal to the second, if there is one."""
+    feature: str | None = None
+    """What a reader must know, if format version 1 lacks this codec."""
 
 
 _by_type: dict[type, Codec] = {}
@@ -54,7 +63,9 @@ def register_codec(
 
 
 def is_stateful(value: object) -> bool:
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    # A dict that gives its keys as attributes may answer any name, or raise KeyError.
+    owner = type(value) if isinstance(value, dict) else value
+    methods = (getattr(owner, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(value, type) and all(map(callable, methods))
 
 
@@ -76,7 +87,7 @@ def is_built_in(codec: Codec) -> bool:
 
 
 def _add(
-    cls: type | None, name: str, encode: Callable[[Any], Any], decode: Callable[[Any], Any], **options: bool
+    cls: type | None, name: str, encode: Callable[[Any], Any], decode: Callable[[Any], Any], **options: Any
 ) -> None:
     _built_in.add(name)
     _by_name[name] = Codec(name, encode, decode, **options)
@@ -145,6 +156,82 @@ def _decode_generator(parts: Any) -> torch.Generator:
     return generator.set_state(parts[1])
 
 
+def _update_array(live: np.ndarray[Any, Any], loaded: np.ndarray[Any, Any]) -> Callable[[], object] | None:
+    fits = (live.shape, live.dtype) == (loaded.shape, loaded.dtype) and live.flags.writeable
+    return (lambda: np.copyto(live, loaded)) if fits else None
+
+
+def _update_set(live: set[Any], loaded: set[Any]) -> Callable[[], object]:
+    def update() -> None:
+        live.clear()
+        live.update(loaded)
+
+    return update
+
+
+def _decode_stream(parts: Any) -> io.BytesIO:
+    stream = io.BytesIO(memoryview(parts[0]))
+    stream.seek(parts[1])
+    return stream
+
+
+def _update_stream(live: io.BytesIO, loaded: io.BytesIO) -> Callable[[], object] | None:
+    def update() -> None:
+        live.seek(0)
+        live.truncate()
+        live.write(loaded.getvalue())
+        live.seek(loaded.tell())
+
+    return None if live.closed else update
+
+
+def _decode_random(state: Any) -> random.Random:
+    generator = random.Random(0)
+    generator.setstate(state)
+    return generator
+
+
+def _listed(state: Any) -> Any:
+    """A numpy generator's state, with lists for its small arrays."""
+    if state["bit_generator"] not in _BIT_GENERATORS:
+        raise TypeError(f"the bit generator {state['bit_generator']} is none of numpy's own")
+    return map_leaves(
+        state, lambda leaf: leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf
+    )
+
+
+def _encode_bits(bits: Any) -> Any:
+    """The seed is kept as well, since `spawn` goes on from it."""
+    seed = bits.seed_seq.state if isinstance(bits.seed_seq, np.random.SeedSequence) else None
+    return _listed(bits.state | {"seed": seed})
+
+
+def _decode_bits(state: Any) -> Any:
+    seed = state.get("seed")
+    if seed is not None and not 0 < seed["pool_size"] <= _LARGEST_POOL:
+        raise ValueError("the seed's pool is too large")
+    kind = getattr(np.random, _BIT_GENERATORS[state["bit_generator"]])
+    bits = kind(0 if seed is None else np.random.SeedSequence(**seed))
+    bits.state = state
+    return bits
+
+
+def _update_bits(live: Any, loaded: Any) -> Callable[[], object] | None:
+    return (lambda: live.__setstate__(loaded.__getstate__())) if type(live) is type(loaded) else None
+
+
+def _decode_random_state(state: Any) -> Any:
+    generator = np.random.RandomState(_decode_bits(state))
+    generator.set_state(state)
+    return generator
+
+
+def _update_random_state(live: Any, loaded: Any) -> Callable[[], object] | None:
+    state = loaded.get_state(legacy=False)
+    fits = state["bit_generator"] == live.get_state(legacy=False)["bit_generator"]
+    return (lambda: live.set_state(state)) if fits else None
+
+
 def _text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError("expected text")
@@ -162,6 +249,8 @@ _SPARSE_LAYOUTS = {
     str(layout): layout
     for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 }
+_BIT_GENERATORS = {name: name for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
+_LARGEST_POOL = 1 << 10
 _FACTORIES = {"none": None} | {cls.__name__: cls for cls in (bool, dict, float, int, list, set, str, tuple)}
 _ALL_DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 
@@ -183,12 +272,18 @@ _add(
     lambda parts: collections.deque(_items(parts[0]), parts[1]),
     container=True,
 )
-_add(set, "set", list, lambda items: set(_items(items)))
+_add(set, "set", list, lambda items: set(_items(items)), update=_update_set)
 _add(frozenset, "frozenset", list, lambda items: frozenset(_items(items)))
 _add(
     bytes, "bytes", lambda value: base64.b64encode(value).decode(), lambda text: base64.b64decode(_text(text))
 )
-_add(bytearray, "bytearray", bytes, lambda data: bytearray(memoryview(data)))
+_add(
+    bytearray,
+    "bytearray",
+    bytes,
+    lambda data: bytearray(memoryview(data)),
+    update=lambda live, loaded: lambda: live.__setitem__(slice(None), loaded),
+)
 _add(complex, "complex", lambda value: [value.real, value.imag], lambda parts: complex(*_items(parts)))
 _add(range, "range", lambda value: [value.start, value.stop, value.step], lambda parts: range(*_items(parts)))
 _add(slice, "slice", lambda value: [value.start, value.stop, value.step], lambda parts: slice(*_items(parts)))
@@ -217,10 +312,44 @@ _add(torch.Size, "torch.Size", list, lambda items: torch.Size(_items(items)))
 _add(TorchVersion, "torch.version", lambda value: "".join(value), lambda text: TorchVersion(_text(text)))
 _add(torch.Generator, "torch.Generator", lambda g: (g.device.type, g.get_state()), _decode_generator)
 _add(None, "torch.sparse", _encode_sparse, _decode_sparse)
-_add(np.ndarray, "numpy.array", _encode_array, _decode_array)
+_add(np.ndarray, "numpy.array", _encode_array, _decode_array, update=_update_array)
 _add(
     None,
     "numpy.scalar",
     lambda value: (_describe_dtype(value.dtype), (), value.tobytes()),
     lambda parts: _decode_array((parts[0], (), memoryview(parts[2])))[()],
+)
+# The prefix leaves the plain names to the codecs that users have registered for these classes.
+_add(uuid.UUID, "builtin.UUID", str, lambda text: uuid.UUID(_text(text)), feature=OBJECTS)
+_add(
+    io.BytesIO,
+    "builtin.BytesIO",
+    lambda stream: (stream.getvalue(), stream.tell()),
+    _decode_stream,
+    update=_update_stream,
+    feature=OBJECTS,
+)
+_add(
+    random.Random,
+    "builtin.Random",
+    random.Random.getstate,
+    _decode_random,
+    update=lambda live, loaded: lambda: live.setstate(loaded.getstate()),
+    feature=OBJECTS,
+)
+_add(
+    np.random.Generator,
+    "builtin.numpy.Generator",
+    lambda generator: _encode_bits(generator.bit_generator),
+    lambda state: np.random.Generator(_decode_bits(state)),
+    update=lambda live, loaded: _update_bits(live.bit_generator, loaded.bit_generator),
+    feature=OBJECTS,
+)
+_add(
+    np.random.RandomState,
+    "builtin.numpy.RandomState",
+    lambda generator: _listed(generator.get_state(legacy=False)),
+    _decode_random_state,
+    update=_update_random_state,
+    feature=OBJECTS,
 )

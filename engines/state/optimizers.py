@@ -14,11 +14,13 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from engines.state.fence import Fence
+from engines.state.objects import SHARDS, Described
 from engines.state.optimizer_matching import GroupMember, group_settings, is_optimizer_state, match_parameters
 from engines.state.protocol import SaveContext
 from engines.state.restore import LoadContext
 from engines.state.sharded import Sharded, Spread, is_dtensor
 from engines.state.stored import Stored
+from engines.state.subclasses import describe_subclass, plain_like, wraps_tensors
 from engines.state.tensors import UNINITIALISED
 from engines.trees import walk
 
@@ -41,23 +43,35 @@ class ParameterPieces:
         """What to save for the state in `entry`, if anything."""
 
         def guarded(value: Any) -> Any:
+            if wraps_tensors(value):
+                return describe_subclass(value, guarded, needs_no_live=True)
             dense = (type(value) is torch.Tensor and value.layout == torch.strided) or is_dtensor(value)
-            return Sharded.of(value, fence=fence, watch=value) if dense else value
+            return Sharded.of(value, fence=fence, watch=value) if dense and fence else value
 
-        return entry if fence is None else {key: guarded(value) for key, value in entry.items()}
+        return {
+            key: value if fence is None and type(value) is torch.Tensor else guarded(value)
+            for key, value in entry.items()
+        }
 
     def target(self, key: Any, live: Any, saved: Any, group: Mapping[str, Any], context: LoadContext) -> Any:
         """The value under `key` to give `load_state_dict`, in tensors that the load will fill."""
+        if isinstance(saved, Described):
+            if saved.kind == SHARDS and not wraps_tensors(live) and is_dtensor(self.parameter):
+                live = plain_like(self.parameter, self.parameter.dtype)  # For its layout.
+            return context.at(key).adopt(live, saved)
         if not isinstance(saved, Stored):
             return context.fetch(saved)
         if (
             isinstance(live, torch.Tensor)
             and live.ndim
+            and not wraps_tensors(live)
             and (live.shape, live.dtype) == (saved.shape, saved.dtype)
         ):
             return context.fill(live, saved)
         if saved.shape == self.parameter.shape and key != "step":
             like = self.parameter
+            if wraps_tensors(like):
+                return context.fill(plain_like(like, saved.dtype), saved)
             like = like if is_dtensor(like) else like.detach().as_subclass(torch.Tensor)
             return context.fill(torch.empty_like(like, dtype=saved.dtype, requires_grad=False), saved)
         return context.fetch(saved)

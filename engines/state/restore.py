@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from types import EllipsisType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from engines.errors import CheckpointError, printable
-from engines.state.codecs import codec_for, is_stateful
+from engines.state import subclasses, values
+from engines.state.codecs import codec_for
+from engines.state.live_classes import LiveClasses
+from engines.state.objects import OTHER_KINDS, SCALARS, Described
 from engines.state.paths import child_name
-from engines.state.sharded import PerRank, Piece, Sharded, is_dtensor, memory_identity
+from engines.state.sharded import ELSEWHERE as ELSEWHERE
+from engines.state.sharded import PerRank, Piece, Sharded, is_distributed, memory_identity
 from engines.state.stored import Stored
 from engines.state.tensors import NO_MEMORY, lacks_memory
-from engines.trees import map_leaves, walk
-
-ELSEWHERE: Any = object()
-"""The value of a saved `PerRank` that this rank has no share in, as at another world size."""
+from engines.trees import is_container, map_leaves, walk
 
 
 @dataclass
@@ -39,6 +39,9 @@ class LoadPlan:
     misshapen: set[Hashable] = field(default_factory=set)
     """Live tensors, by identity, that are left alone since the saved ones have other shapes."""
     fetched: dict[tuple[str, int | None, str], torch.Tensor] = field(default_factory=dict)
+    classes: LiveClasses = field(default_factory=LiveClasses)
+    taken: dict[int, tuple[object, Any]] = field(default_factory=dict)
+    """By `id()`, the live values that are changed in place, each with what it is changed to."""
 
 
 @dataclass
@@ -56,6 +59,19 @@ class LoadContext:
     partial: bool = False
     """The checkpoint was imported from a source that lacks some state."""
     name: str = ""
+
+    @property
+    def classes(self) -> LiveClasses:
+        return self.plan.classes
+
+    def take(self, live: object, saved: Any) -> bool | None:
+        """Claim `live` for `saved`. If it stands in another place too: whether that has the same to load."""
+        if id(live) not in self.plan.taken:
+            self.plan.taken[id(live)] = live, saved
+            return None
+        with contextlib.suppress(ValueError, RuntimeError):  # Arrays have no plain equality.
+            return bool(self.plan.taken[id(live)][1] == saved)
+        return False
 
     def at(self, *keys: object) -> LoadContext:
         """The context for what lies under `keys`, so that messages name it."""
@@ -86,7 +102,7 @@ class LoadContext:
 
     def fetch(self, saved: Any) -> Any:
         """`saved` with new CPU tensors, which hold their values by the time that callbacks run."""
-        return map_leaves(saved, self._fetch_leaf)
+        return map_leaves(saved, self._fetch_leaf, _is_plain_container)
 
     def fill(self, live: Any, saved: Any) -> Any:
         """Plan to load tensors and objects in place. Returns what should take the place of `live`."""
@@ -96,15 +112,14 @@ class LoadContext:
         elif isinstance(live, torch.Tensor | Sharded):
             self._fill_tensor(live, saved)
             return live
-        if not _has_targets(live):
-            if isinstance(saved, dict) and _is_opaque(live):
-                self.mismatch(f"{_kind(live)} here, which lacks state_dict() or load_state_dict()")
-                return live
-            return self.fetch(saved)
-        if isinstance(live, dict | list | tuple | deque) and not is_stateful(live):
+        # A subclass of dict, such as a module's state dict, was saved as a plain one or as an object.
+        is_object = values.live_kind(live) and not (isinstance(live, dict) and isinstance(saved, dict))
+        if is_object or not values.has_targets(live):
+            return values.refill(self, live, saved)
+        if isinstance(live, dict | list | tuple | deque) and not values.loads_itself(live):
             return self._fill_container(live, saved)
-        if type(live) in (Namespace, SimpleNamespace):
-            self._fill_container(vars(live), vars(saved) if type(saved) is type(live) else saved)
+        if type(live) in values.NAMESPACES:
+            self._fill_container(vars(live), values.namespace_fields(live, saved))
         else:
             self._fill_object(live, saved)
         return live
@@ -135,6 +150,7 @@ class LoadContext:
         if not isinstance(saved, dict):
             self.mismatch(f"a mapping here, but {_kind(saved)} in the checkpoint")
             return {}
+        saved = values.with_live_keys(self, live, saved)
         filled = {key: self.fill_at(key, value, saved[key]) for key, value in live.items() if key in saved}
         for key, value in live.items():
             # Formats that store a tie once have it under one of its names only.
@@ -152,7 +168,15 @@ class LoadContext:
                 self._warn_elsewhere()
                 return live
             return PerRank(self.adopt(live.value if isinstance(live, PerRank) else live, saved.value))
-        if isinstance(saved, Stored) and (is_dtensor(live) or isinstance(live, Sharded)):
+        if type(saved) in SCALARS and type(live) in SCALARS:
+            return saved
+        if saved is not None and values.loads_itself(live) and not codec_for(live):
+            return self.fill(live, saved)
+        if isinstance(saved, Described) and saved.kind in OTHER_KINDS:
+            return subclasses.adopt_subclass(self, live, saved)
+        if isinstance(saved := values.as_described(live, saved), Described):
+            return values.rebuild(self, live, saved)
+        if isinstance(saved, Stored) and (is_distributed(live) or isinstance(live, Sharded)):
             return self.fill(live, saved)
         if (
             isinstance(saved, Stored)
@@ -163,13 +187,26 @@ class LoadContext:
                 self.fill(torch.empty(saved.shape, dtype=saved.dtype, device=live.device), saved)
             )
         if isinstance(saved, dict):
+            if not isinstance(live, dict):
+                self._note_absent_object()
+            self.classes.add(live)
+            saved = values.with_live_keys(self, live, saved)
             adopted, known = copy.copy(saved), live if isinstance(live, dict) else {}
             for key, value in saved.items():
                 adopted[key] = self.at(key).adopt(known.get(key), value)
             return adopted
-        if type(saved) in (list, tuple) and type(live) in (list, tuple) and len(saved) == len(live):
-            return type(saved)([self.adopt(*pair) for pair in zip(live, saved, strict=True)])
+        if is_container(saved):
+            self.classes.add(live)
+            return values.adopt_sequence(self, live, saved)
         return self.fetch(saved)
+
+    def _note_absent_object(self) -> None:
+        inner = self.notes.get("inner_objects")
+        if isinstance(inner, dict) and self.name in inner:
+            self.warn(
+                f"{printable(self.name)} was a {printable(inner[self.name])}, and there is none here to load "
+                "into, so its state dict stands in its place. Make that object before the load."
+            )
 
     def _fetch_leaf(self, saved: Any) -> Any:
         if isinstance(saved, PerRank):
@@ -178,7 +215,7 @@ class LoadContext:
                 return PerRank(None)
             return PerRank(self.fetch(saved.value))
         if not isinstance(saved, Stored):
-            return saved
+            return self.adopt(None, saved) if isinstance(saved, Described | dict) else saved
         if saved.omitted is not None:
             self.mismatch(
                 f"trainable_only left {printable(saved.name)} out, and there is no live one to keep"
@@ -217,7 +254,9 @@ class LoadContext:
         return live
 
     def _fill_tensor(self, live: torch.Tensor | Sharded, saved: Any) -> None:
-        if not isinstance(saved, Stored | torch.Tensor):
+        if subclasses.wraps_tensors(live) or (isinstance(saved, Described) and saved.kind in OTHER_KINDS):
+            subclasses.fill_subclass(self, live, saved)
+        elif not isinstance(saved, Stored | torch.Tensor):
             self.mismatch(f"a tensor here, but {_kind(saved)} in the checkpoint")
         elif live.shape != saved.shape:
             self.mismatch(f"shape {tuple(live.shape)} here, but {tuple(saved.shape)} in the checkpoint")
@@ -280,12 +319,12 @@ class LoadContext:
     def _fill_container(self, live: Any, saved: Any) -> Any:
         if isinstance(live, dict):
             grown = {}
-            if isinstance(saved, dict):
+            if isinstance(saved := values.with_live_keys(self, live, saved), dict):
                 grown = {
                     key: item for key, item in saved.items() if key not in live and not _has_stored(item)
                 }
                 saved = {key: item for key, item in saved.items() if key not in grown}
-            filled = self.fill_keys(live, saved) | grown
+            filled = self.fill_keys(live, saved) | self.adopt(None, grown)
             self.after(lambda: _assign(live, filled.items()))
             return live
         if not isinstance(saved, list | tuple | deque) or len(saved) != len(live):
@@ -307,6 +346,7 @@ class LoadContext:
             else:
                 self.mismatch(f"a generator here, but {_kind(saved)} in the checkpoint")
         else:
+            self.classes.add_owner(type(live))
             state = self.adopt(live.state_dict(), saved)
             self.after(lambda: live.load_state_dict(state))
 
@@ -321,37 +361,19 @@ def _copy(live: torch.Tensor, saved: torch.Tensor) -> None:
         live.copy_(saved)
 
 
-def _has_targets(live: Any) -> bool:
-    """Whether anything in `live` is loaded in place."""
-    if isinstance(live, torch.Tensor | Sharded | PerRank | torch.Generator):
-        return True
-    if type(live) in (int, float, str, bool, type(None)):
-        return False
-    if hasattr(type(live), "restore_state") or is_stateful(live):
-        return True
-    if isinstance(live, dict | list | tuple | deque):
-        return any(map(_has_targets, live.values() if isinstance(live, dict) else live))
-    return type(live) in (Namespace, SimpleNamespace) and _has_objects(vars(live))
-
-
-def _is_opaque(live: Any) -> bool:
-    """Neither a value nor a placeholder. Putting a dict in its place would leave it unloaded, in silence."""
-    values = (Mapping, Sequence, int, float, EllipsisType, type(None))
-    return not (isinstance(live, values) or type(live) is object or codec_for(live))
-
-
-def _has_objects(live: Any) -> bool:
-    """A namespace of values and tensors is itself a value. One that holds a model, say, is not."""
-    leaves = walk(live, lambda node: isinstance(node, dict | list | tuple | deque) and not is_stateful(node))
-    return any(not isinstance(leaf, torch.Tensor) and _has_targets(leaf) for _, leaf in leaves)
+def _is_plain_container(saved: Any) -> bool:
+    return is_container(saved) and not values.has_described_keys(saved)
 
 
 def _has_stored(saved: Any) -> bool:
-    return any(isinstance(leaf, Stored | PerRank) for _, leaf in walk(saved))
+    return any(
+        _has_stored(leaf.data) if isinstance(leaf, Described) else isinstance(leaf, Stored | PerRank)
+        for _, leaf in walk(saved)
+    )
 
 
 def _identity(live: Any) -> Hashable | None:
-    if isinstance(live, torch.Tensor) and live.layout == torch.strided:
+    if isinstance(live, torch.Tensor) and live.layout == torch.strided and not subclasses.wraps_tensors(live):
         return Sharded.of(live).identity
     return (live.identity or live) if isinstance(live, Sharded) else None
 
@@ -359,4 +381,6 @@ def _identity(live: Any) -> Hashable | None:
 def _kind(value: Any) -> str:
     if isinstance(value, list | tuple | deque):
         return f"a {type(value).__name__} of {len(value)}"
+    if isinstance(value, Described):
+        return f"a {printable(value.class_name)}"
     return "a tensor" if isinstance(value, Stored) else f"a {type(value).__name__}"

@@ -14,7 +14,7 @@ import torch
 from engines.errors import StateMismatch
 from engines.format.regions import Box
 from engines.state.fence import Fence
-from engines.torch_private import local_tensor, split_factor, storage_identity
+from engines.torch_private import is_sharded_tensor, local_tensor, split_factor, storage_identity
 
 
 class Piece(NamedTuple):
@@ -49,13 +49,15 @@ class Sharded:
 
     @classmethod
     def of(cls, tensor: torch.Tensor, **options: Any) -> Sharded:
-        """Describe a plain tensor, held whole, or this rank's share of a DTensor."""
+        """Describe a plain tensor, held whole, or this rank's share of a DTensor or a ShardedTensor."""
         shape, dtype = tuple(tensor.shape), tensor.dtype
         if type(tensor) is not torch.Tensor and is_dtensor(tensor):
             local = local_tensor(tensor)
             # Not the address: all ranks must see the same ties, also those whose share is empty.
             memory = (storage_identity(local), local.storage_offset(), local.stride(), shape, dtype)
             return cls(shape, dtype, _dtensor_pieces(tensor), identity=memory, **options)
+        if type(tensor) is not torch.Tensor and is_sharded_tensor(tensor):
+            return cls(shape, dtype, _shard_pieces(tensor), identity=id(tensor), **options)
         identity = memory_identity(tensor)
         # A deferred copy must keep this memory even if the tensor is pointed at other memory meanwhile.
         data = tensor.detach() if options.get("fence") or tensor.requires_grad else tensor
@@ -88,6 +90,10 @@ class PerRank:
         return f"PerRank({self.value!r})"
 
 
+ELSEWHERE: Any = object()
+"""The value of a saved `PerRank` that this rank has no share in, as at another world size."""
+
+
 def memory_identity(tensor: torch.Tensor) -> Hashable | None:
     address = tensor.data_ptr()
     if not address:
@@ -99,6 +105,20 @@ def is_dtensor(value: object) -> bool:
     # The import is slow, and no DTensor can exist before it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+def is_distributed(value: object) -> bool:
+    return is_dtensor(value) or is_sharded_tensor(value)
+
+
+def _shard_pieces(tensor: Any) -> list[Piece]:
+    return [
+        Piece(
+            shard.tensor.detach(), Box(tuple(shard.metadata.shard_offsets), tuple(shard.metadata.shard_sizes))
+        )
+        for shard in tensor.local_shards()
+        if shard.tensor.numel()
+    ]
 
 
 def _dtensor_pieces(tensor: Any) -> list[Piece]:

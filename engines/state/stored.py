@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from engines.errors import CheckpointError, printable
 from engines.format.documents import MAX_DEPTH, damaged
 from engines.state.codecs import codec_named, is_built_in
+from engines.state.objects import CODEC, KINDS, OTHER_KINDS, Described
 from engines.trees import map_leaves
 
 _AS_IS = (str, int, float, bool, type(None))
@@ -51,6 +52,14 @@ class _Waiting:
 
 
 @dataclass
+class Met:
+    """What decoding has had to leave as `Described`."""
+
+    objects: int = 0
+    missing_codecs: set[str] = field(default_factory=set)
+
+
+@dataclass
 class Decoder:
     """Turns a tree's JSON back into values."""
 
@@ -60,6 +69,7 @@ class Decoder:
     values: Mapping[tuple[str, int | None], torch.Tensor]
     wanted: list[Stored]
     """Tensors that codecs need and `values` lacks. If there are any, read them and decode again."""
+    met: Met = field(default_factory=Met)
 
     def decode(self, node: Any, depth: int = 0) -> Any:
         try:
@@ -100,22 +110,29 @@ class Decoder:
         if tag == "codec":
             name, payload = content
             return self._coded(name, payload, depth)
+        if tag == "object":
+            kind, name, data, details = content
+            if type(name) is not str or not (kind in KINDS or kind in OTHER_KINDS):
+                raise ValueError(f"unknown kind {kind}")
+            self.met.objects += 1
+            return Described(kind, name, self._decode(data, depth), self._decode(details, depth))
         raise ValueError(f"unknown tag {tag}")
 
     def _coded(self, name: str, payload: Any, depth: int) -> Any:
         codec = codec_named(name)
-        if codec is None:
-            raise CheckpointError(
-                f'{self.path} holds a value for the codec "{printable(name)}", which is not registered. '
-                "Call engines.register_codec as the program that saved it did."
-            )
-        already = len(self.wanted)
+        already, objects = len(self.wanted), self.met.objects
         encoded = self._decode(payload, depth)
+        if codec is None:
+            self.met.objects += 1
+            self.met.missing_codecs.add(name := str(name))
+            return Described(CODEC, name, encoded)
         if codec.container:
             return codec.decode(encoded)
         encoded = map_leaves(encoded, self._value)
         if len(self.wanted) > already:
             return _Waiting()
+        if self.met.objects > objects:
+            return Described(CODEC, name, encoded)
         try:
             return codec.decode(encoded)
         except Exception as error:
@@ -126,6 +143,8 @@ class Decoder:
             ) from error
 
     def _value(self, leaf: Any) -> Any:
+        if isinstance(leaf, Described):
+            return Described(leaf.kind, leaf.name, *map_leaves((leaf.data, leaf.details), self._value))
         if not isinstance(leaf, Stored):
             return leaf
         if (leaf.name, leaf.owner) in self.values:

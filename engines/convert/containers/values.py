@@ -13,6 +13,7 @@ import torch
 from engines.convert.containers.lazy import Lazy, held
 from engines.convert.containers.pickles import Record, Storage, numpy_array
 from engines.errors import printable, warn
+from engines.state.codecs import codec_for
 from engines.state.sharded import PerRank
 from engines.trees import DROP, KeyPath, is_container, map_paths
 
@@ -60,6 +61,8 @@ def plain_data(state: dict[Any, Any]) -> dict[Any, Any]:
             return reduced(value.value, path)
         if isinstance(value, os.PathLike):
             return os.fspath(value)
+        if (codec := codec_for(value)) and codec.feature:
+            return reduced(codec.encode(value), path)
         if isinstance(value, set | frozenset):
             return set(reduced(list(value), path))
         if isinstance(value, bytes | bytearray):

@@ -184,9 +184,7 @@ def wrapped_shards(directory):
         ckpt.save(1, saved)
         ckpt.load(live)
         assert live["w"].to_local().tolist() == [0, 1, 2, 3]
-        with pytest.raises(engines.SaveFailed, match="wraps other tensors"):
-            ckpt.save(2, wrapped)
-        with pytest.raises(engines.StateMismatch, match="wraps other tensors"):
+        with pytest.raises(engines.StateMismatch, match="shards of TwoTensor here, but a plain"):
             ckpt.load(wrapped)
 
 

@@ -1,6 +1,5 @@
 import argparse
 import collections
-import dataclasses
 import datetime
 import decimal
 import fractions
@@ -124,10 +123,9 @@ def test_a_tie_is_stored_once_and_a_slice_without_the_rest_of_its_storage(tmp_pa
     assert data_bytes(tmp_path) < 1.05 * weight.nbytes
 
 
-@dataclasses.dataclass
 class Cursor:
-    position: int
-    seen: torch.Tensor
+    def __init__(self, position, seen):
+        self.position, self.seen = position, seen
 
 
 class Unknown:
@@ -140,7 +138,6 @@ class Unknown:
         Unknown(),
         len,
         np.array([None]),
-        collections.namedtuple("Pair", "a b")(1, 2),
         collections.defaultdict(lambda: 1),
         torch.empty(2, device="meta"),
         {torch.ones(1): 1},
