@@ -147,6 +147,9 @@ class StateLoader:
         root = TorchLoadContext(
             plan, ParameterIndex(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
         )
+        if plan_own_load := getattr(self.state, "restore_state", None):  # Its keys only choose the entries.
+            plan_own_load(saved, root)
+            return Match(plan, {}, [])
         plan.classes.add(self.state)
         replaced, excused = {}, []
         entries = [(key, live) for key, live in self.state.items() if not is_tokenizer(live)]
