@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 ADD_ONS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-gpu test-slow test-deepspeed test-oldest test-package soak fuzz lint dist
+.PHONY: demo test test-gpu test-slow test-storage test-deepspeed test-oldest test-package soak fuzz lint dist
 
 demo: $(VENV)/.core
 	$(BIN)/python docs/examples/demo.py
@@ -27,6 +27,10 @@ test-gpu: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 -m "slow and not deepspeed"
+
+# Needs a C compiler, libfuse3 with its headers, and the right to use /dev/fuse. These tests mostly wait.
+test-storage: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 4 -m storage
 
 # DeepSpeed compiles an extension on first use, which needs a C++ compiler.
 test-deepspeed: $(VENV)/.dev

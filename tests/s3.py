@@ -1,4 +1,4 @@
-"""An S3 server on loopback, with faults on demand.
+"""An S3 server on loopback, behind a front that counts requests and adds faults on demand.
 
 The `s3` fixture is a new bucket: pass `s3.url` as the directory and `s3.options` as `storage_options`.
 The server is moto. To test another one that runs on this machine and accepts `KEY` and `SECRET`, set
@@ -12,10 +12,14 @@ import os
 import re
 import socket
 import threading
+import time
 import uuid
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
+
+from tests.rigs.weather import Weather
 
 KEY, SECRET = "dummy-access-key", "dummy/secret+for-tests"
 OTHER_PORT = os.environ.get("ZERO_CKPT_TEST_S3_PORT")
@@ -31,6 +35,25 @@ class Fault:
     after: bool
     cut: bool
     hits: int = 0
+
+
+class Seen(NamedTuple):
+    """One request, as the front answered it."""
+
+    time: float
+    method: str
+    """As in HTTP, but that a GET of the bucket is a LIST."""
+    key: str
+    status: int
+    client: str
+    """The access key. With another for each rank, as `Bucket.options_for` gives, they can be told apart."""
+
+
+def _error(status, code, message):
+    from werkzeug.wrappers import Response
+
+    text = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+    return Response(text, status, content_type="application/xml")
 
 
 def _pass_on(environ, start_response):
@@ -59,7 +82,7 @@ class Server:
             def log(self, *args):
                 pass
 
-        self.requests, self.faults = [], []
+        self.requests, self.seen, self.faults, self.weather = [], [], [], Weather()
         self.watch = lambda request: None
         self._app = _pass_on if OTHER_PORT else create_backend_app("s3")
         # moto is not safe for threads, and S3 is atomic for each request.
@@ -76,24 +99,39 @@ class Server:
         self._http.server_close()
 
     def _serve(self, environ, start_response):
-        from werkzeug.wrappers import Request, Response
+        from werkzeug.wrappers import Request
 
         environ["wsgi.input"] = io.BytesIO(Request(environ, populate_request=False).get_data())
-        request = f"{environ['REQUEST_METHOD']} {environ['PATH_INFO']}?{environ['QUERY_STRING']}".rstrip("?")
+        method, key = environ["REQUEST_METHOD"], environ["PATH_INFO"][1:].partition("/")[2]
+        request = f"{method} {environ['PATH_INFO']}?{environ['QUERY_STRING']}".rstrip("?")
+        client = re.search(r"Credential=([^/]*)|$", environ.get("HTTP_AUTHORIZATION", ""))[1]
+        arrived = time.monotonic()
         self.watch(request)
+        self.weather.delay()
         with self._lock:
             self.requests.append(request)
-            fault = next((f for f in self.faults if f.hits < f.times and re.search(f.pattern, request)), None)
-            if fault is None or fault.after or fault.cut:
-                response = Response.from_app(self._app, environ, buffered=True)
-            if fault is not None:
-                fault.hits += 1
-                if fault.cut:
-                    response.response = [response.get_data()[: response.content_length // 2]]
-                else:
-                    error = f"<Error><Code>{fault.code}</Code><Message>{fault.message}</Message></Error>"
-                    response = Response(error, fault.status, content_type="application/xml")
+            response = self._answer(request, environ)
+            kind = "LIST" if method == "GET" and not key else method
+            self.seen.append(Seen(arrived, kind, key, response.status_code, client))
+        if self.weather.loses_answer():
+            with contextlib.suppress(OSError):
+                environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
         return response(environ, start_response)
+
+    def _answer(self, request, environ):
+        from werkzeug.wrappers import Response
+
+        if status := self.weather.refusal(request):
+            return _error(status, "SlowDown", "Please reduce your request rate.")
+        fault = next((f for f in self.faults if f.hits < f.times and re.search(f.pattern, request)), None)
+        if fault is None or fault.after or fault.cut:
+            response = Response.from_app(self._app, environ, buffered=True)
+        if fault is not None:
+            fault.hits += 1
+            if not fault.cut:
+                return _error(fault.status, fault.code, fault.message)
+            response.response = [response.get_data()[: response.content_length // 2]]
+        return response
 
 
 class Bucket:
@@ -110,6 +148,21 @@ class Bucket:
         }
         self.client.create_bucket(Bucket=self.name)
 
+    @property
+    def weather(self):
+        """Set its fields, or call `outage` or `silence`. `mend` clears it."""
+        return self.server.weather
+
+    def options_for(self, client):
+        return self.options | {"key": client}
+
+    @contextlib.contextmanager
+    def recording(self):
+        """Gives a list that holds, after the block, a `Seen` for each request of the block."""
+        start, seen = len(self.server.seen), []
+        yield seen
+        seen += self.server.seen[start:]
+
     def fail(self, pattern, status=500, code="InternalError", *, times=float("inf"), **how):
         """Fail the requests whose `METHOD /bucket/key?query` matches.
 
@@ -121,6 +174,8 @@ class Bucket:
 
     def mend(self):
         self.server.faults.clear()
+        self.weather.silence(0)
+        self.server.weather = Weather()
         self.server.watch = lambda request: None
 
     def keys(self):
@@ -168,6 +223,7 @@ def s3_server(s3_stays_on_loopback):
 def s3(s3_server):
     bucket = Bucket(s3_server)
     s3_server.requests.clear()
+    s3_server.seen.clear()
     yield bucket
     bucket.mend()
     keys = [{"Key": key} for key in bucket.keys()]  # noqa: SIM118
