@@ -102,7 +102,7 @@ class ZeroModel(nn.Module):
         """Write a Hugging Face or PEFT folder through the configured engine. Collective."""
         from engines.sharding_api import save_pretrained
 
-        return save_pretrained(self._checkpoint, self, folder, **options)
+        return save_pretrained(self._checkpoint, self, folder, **{"tokenizer": self._tokenizer} | options)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The working weights, with no communication. At stage 3 they are DTensors."""

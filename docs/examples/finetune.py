@@ -24,7 +24,8 @@ steps, length = settings["steps"], settings["sequence_length"]
 text = (
     arguments.text.read_text("utf-8-sig") if arguments.text else "\n".join(pydoc_data.topics.topics.values())
 )
-tokens = AutoTokenizer.from_pretrained(settings["model"])(text, verbose=False).input_ids
+tokenizer = AutoTokenizer.from_pretrained(settings["model"])
+tokens = tokenizer(text, verbose=False).input_ids
 if len(tokens) < length * settings["global_batch_size"]:
     parser.error(f"the text has only {len(tokens)} tokens, which is less than one batch")
 dataset = torch.tensor(tokens[: len(tokens) // length * length]).view(-1, length)
@@ -33,7 +34,7 @@ model = AutoModelForCausalLM.from_pretrained(settings["model"]).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=float(settings["learning_rate"]), fused=True)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
-with ZeroPlugin(arguments.config) as zero:
+with ZeroPlugin(arguments.config, tokenizer=tokenizer) as zero:
     loader = zero.prepare_dataloader(dataset, global_batch_size=settings["global_batch_size"], shuffle=True)
     model, optimizer = zero.configure(model, optimizer, scheduler=scheduler)
     step = zero.resume()

@@ -161,10 +161,25 @@ def _import(sub: argparse.ArgumentParser) -> None:
 
 
 def _export(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("path", metavar="CKPT", help=f"{_CHECKPOINT}, or a DeepSpeed or DCP folder")
-    sub.add_argument("out", metavar="OUT", help="a local folder, or for torch a file")
+    sub.add_argument(
+        "path",
+        metavar="CKPT",
+        help=f"{_CHECKPOINT}; also a Trainer's, or a DeepSpeed, DCP, HF or PEFT folder",
+    )
+    sub.add_argument("out", metavar="OUT", help="a folder, or for torch a file; it may be a URL")
     # Set afterwards, since argparse would go through the choices for every command.
     sub.add_argument("--to", required=True).choices = _ExportFormats()
+    sub.add_argument(
+        "--keys", choices=["live", "original"], help="for hf: original writes what save_pretrained would"
+    )
+    sub.add_argument(
+        "--tokenizer",
+        action="append",
+        metavar="PATH",
+        help="a tokenizer's or processor's folder, or a chat template's .jinja file; may be repeated",
+    )
+    sub.add_argument("--merge-lora", action="store_true", help="for hf: merge the adapters into the weights")
+    sub.add_argument("--base", metavar="PATH", help="the base model's folder, if the merge cannot find it")
     sub.add_argument("--dtype", help="cast the model's floating-point tensors, such as to bf16")
     sub.add_argument("--max-shard-size", metavar="SIZE", help="such as 2GB")
     sub.add_argument("--prefix", help="ColossalAI's file prefix, or Hugging Face's variant")

@@ -44,6 +44,10 @@ def run_export(args: argparse.Namespace, out: Output) -> int:
             model=args.model,
             safetensors=args.safetensors,
             sharded=not args.unsharded,
+            keys=args.keys,
+            tokenizer=args.tokenizer,
+            merge_lora=args.merge_lora,
+            base=args.base,
             storage_options=storage_options(args),
             progress=progress,
         )

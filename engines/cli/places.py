@@ -13,7 +13,7 @@ from engines.cli.output import Output
 from engines.errors import CheckpointNotFound, ConfigError, StorageError
 from engines.format import names
 from engines.storage.location import Location
-from engines.storage.resolve import resolve
+from engines.storage.resolve import is_url, resolve
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -45,10 +45,6 @@ def storage_options(args: argparse.Namespace, base: Mapping[str, Any] | None = N
 def _with(options: object, keys: list[str], value: Any) -> dict[str, Any]:
     own = dict(options) if isinstance(options, Mapping) else {}
     return own | {keys[0]: _with(own.get(keys[0]), keys[1:], value) if keys[1:] else value}
-
-
-def is_url(path: str) -> bool:
-    return "://" in path and not path.startswith("file://")
 
 
 def locate(args: argparse.Namespace, *paths: str) -> list[Location]:

@@ -16,11 +16,11 @@ from engines.catalog.leftovers import remove_checkpoint
 from engines.catalog.retention import Retention, marked_damaged
 from engines.cli.listing import describe
 from engines.cli.output import FOUND, OK, Output, Styled, counted, size
-from engines.cli.places import find_all, is_url, require_folder, storage_options
+from engines.cli.places import find_all, require_folder, storage_options
 from engines.config import CheckpointConfig, KeepBest, load_config
 from engines.errors import CheckpointError, ConfigError, CorruptCheckpoint, DirectoryInUse
 from engines.storage.location import Location
-from engines.storage.resolve import resolve
+from engines.storage.resolve import is_url, resolve
 
 
 def run(args: argparse.Namespace, out: Output) -> int:

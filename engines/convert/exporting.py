@@ -4,37 +4,28 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
 
 import pydantic
 import torch
 
-from engines.catalog.entries import list_entries, look_at
+from engines.catalog.entries import look_at
 from engines.config import Size
-from engines.convert.containers.files import local_path
-from engines.convert.containers.lazy import Lazy, Meter, Progress, from_ranges, replaced
-from engines.convert.containers.pickles import RefusedClass
+from engines.convert.containers.lazy import Lazy, Meter, Progress, from_ranges, held, raw_bytes
 from engines.convert.errors import ConversionError
-from engines.convert.formats.interface import (
-    Export,
-    Exporter,
-    ExportOptions,
-    GivenConfig,
-    Source,
-    is_state_dict,
-)
-from engines.convert.importing import read_source
-from engines.convert.publish import publishing
-from engines.convert.registry import detects, exporters, importers, load_exporter
+from engines.convert.export_source import opened
+from engines.convert.formats.interface import Export, Exporter, ExportOptions, GivenConfig, is_state_dict
+from engines.convert.merging import merge
+from engines.convert.publish import publishing, uploading
+from engines.convert.registry import exporters, load_exporter
 from engines.errors import ConfigError, printable, warn
 from engines.format.names import MANIFEST, parse
-from engines.reader.checkpoint import Checkpoint, open_checkpoint
-from engines.state.stored import Stored
-from engines.storage.resolve import resolve
+from engines.state import tokenizers
+from engines.storage.location import Location
+from engines.storage.resolve import is_url, resolve
 
 _DTYPES = {
     name: dtype
@@ -70,12 +61,16 @@ def export_checkpoint(
     model: str | None = None,
     safetensors: bool | None = None,
     sharded: bool = True,
+    keys: Literal["live", "original"] | None = None,
+    tokenizer: Any = None,
+    merge_lora: bool = False,
+    base: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> ExportResult:
-    """Write a checkpoint, or a directory's newest, at the local path `out`, where it appears whole.
+    """Write a checkpoint, or the newest of a directory or a Trainer's run, at the path or URL `out`.
 
-    A DeepSpeed or DCP folder serves as the checkpoint too, with no import first.
+    A DeepSpeed, DCP, Hugging Face or PEFT folder serves as the checkpoint too, with no import first.
 
     Args:
         to: `hf` or `peft` for the weights, `colossalai` for weights and optimizer, `torch` (one file) or
@@ -86,7 +81,14 @@ def export_checkpoint(
         config: A Hugging Face or PEFT config (a file, its folder or a dict), in place of the stored one.
         model: The top-level key of the model, where it is not `model`.
         safetensors, sharded: ColossalAI's kinds of file. By default it is given shards of `.bin`.
-        storage_options: For a `checkpoint` that is a URL.
+        keys: For `hf`: `"original"` writes what `save_pretrained` would. The default is the live model's
+            keys, with a warning where those differ, which `"live"` leaves out.
+        tokenizer: A tokenizer or processor, its folder, a chat template, or a list of those. A template
+            joins the stored tokenizer, and anything else takes its place.
+        merge_lora: Merge a PEFT model's active adapters into its weights.
+        base: The base model's folder, for a merge of a checkpoint that lacks it. By default the one that the
+            adapter's config names.
+        storage_options: For whichever of `checkpoint` and `out` is a URL.
         progress: Called with the bytes done and the bytes in all.
     """
     options = checked_options(
@@ -97,140 +99,107 @@ def export_checkpoint(
         config=config,
         safetensors=safetensors,
         sharded=sharded,
+        keys=keys,
+        tokenizer=tokenizer,
+        merge_lora=merge_lora,
+        base=base,
     )
-    path = local_path(out, "The output")
-    return export(checkpoint, path, options, model=model, storage_options=storage_options, progress=progress)
+    # With no URL at all, `resolve` refuses the options.
+    source = resolve(checkpoint, storage_options if is_url(checkpoint) or not is_url(out) else None)
+    target = os.fspath(out) if is_url(out) else Path(os.fspath(out).removeprefix("file://")).expanduser()
+    return export(source, target, options, model=model, storage_options=storage_options, progress=progress)
 
 
 def export(
-    checkpoint: str | os.PathLike[str],
-    out: Path,
+    source: Location,
+    out: Path | str,
     options: ExportOptions,
     *,
     model: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> ExportResult:
+    """`out` is a local path, or a URL as text."""
     exporter, meter = load_exporter(options.to), Meter(progress)
-    whole_state = exporter.holds == "whole state"
-    _refuse_to_damage(out)
-    with _opened(checkpoint, storage_options, exporter, model) as (state, all_notes, omitted, step):
-        key = _model_key(state, model)
-        notes = {**all_notes.get(key, {}), **options.notes}
-        if key is not None:
-            state[key if whole_state else "model"] = _cast(state[key], options.dtype)
-        elif is_state_dict(state):
-            state = _cast(state, options.dtype) if whole_state else {"model": _cast(state, options.dtype)}
-        elif options.dtype is not None:
-            raise ConfigError(
-                "dtype applies to the model, and none was found. Name it with model= (--model)."
-            )
-        if whole_state and (lacking := [name for names in omitted.values() for name in names]):
-            message = (
-                f"The checkpoint was saved with trainable_only, and lacks {printable(', '.join(lacking))}."
-            )
-            warn(message)
-        owned = exporter.owned(options) if exporter.owned else ""
-        with publishing(out, None if exporter.one_file else owned) as staged:
+    owned = None if exporter.one_file else exporter.owned(options) if exporter.owned else ""
+    if isinstance(out, Path):
+        shown, own_name = str(out), out.name
+        resolve(out)  # It refuses a URL that has been through `Path`.
+        _refuse_to_damage(resolve(out.parent), own_name)
+        publisher = publishing(out, owned)
+    else:
+        shown = resolve(out, storage_options).path()
+        parent, _, own_name = out.rstrip("/").rpartition("/")
+        folder = resolve(parent if exporter.one_file else out, storage_options)
+        _refuse_to_damage(folder, own_name)
+        publisher = uploading(folder, own_name, owned)
+    with opened(source, exporter, model) as (state, all_notes, omitted, step):
+        stored = {
+            k: state[k] for k, note in all_notes.items() if note.get(tokenizers.KEY) is True and k in state
+        }
+        tokenizer = {name: data for files in stored.values() for name, data in files.items()}
+        key = _model_key({key: value for key, value in state.items() if key not in stored}, model)
+        if key is None and is_state_dict(state) and exporter.holds != "whole state":
+            state, key = {"model": state}, "model"
+        notes, lacking = {**all_notes.get(key, {}), **options.notes}, omitted.get(key, {})
+        if options.merge_lora:
+            state[key], notes, of_base = merge(state.get(key, {}), notes, lacking, options)
+            tokenizer, lacking = _joined(of_base, tokenizer), {}
+        state = _with_cast_model(state, key, options.dtype, whole=exporter.holds == "whole state")
+        if exporter.holds == "whole state" and (
+            lost := [name for names in omitted.values() for name in names]
+        ):
+            warn(f"The checkpoint was saved with trainable_only, and lacks {printable(', '.join(lost))}.")
+        with publisher as staged:
             exporter.write(
                 Export(
                     state=state,
                     notes=notes,
-                    omitted=omitted.get(key, {}),
+                    omitted=lacking,
                     out=staged,
                     options=options,
                     meter=meter,
+                    step=step,
                 )
             )
+            if "tokenizer" in exporter.options:
+                _write_tokenizer(staged, _joined(tokenizer, options.tokenizer))
             files = sorted(file for file in [staged, *staged.rglob("*")] if file.is_file())
-            names = tuple(out.name if file == staged else str(file.relative_to(staged)) for file in files)
+            names = tuple(own_name if file == staged else str(file.relative_to(staged)) for file in files)
             nbytes = sum(file.stat().st_size for file in files)
         meter.finish()
-        return ExportResult(str(out), options.to, step, nbytes, names)
+        return ExportResult(shown, options.to, step, nbytes, names)
 
 
-def _refuse_to_damage(out: Path) -> None:
-    if (out.name == MANIFEST or parse(out.name)) and look_at(resolve(out.parent)):
-        raise ConfigError(f"{out} is the name of a checkpoint's own file. Choose another path.")
+def _refuse_to_damage(folder: Location, name: str) -> None:
+    if (name == MANIFEST or parse(name)) and look_at(folder):
+        raise ConfigError(f"{folder.path(name)} is the name of a checkpoint's own file. Choose another path.")
 
 
-class _Opened(NamedTuple):
-    state: dict[Any, Any]
-    notes: Mapping[str, Mapping[str, Any]]
-    omitted: dict[Any, dict[str, Stored]]
-    """By top-level key, the weights that `trainable_only` left out."""
-    step: int | None
+def _joined(older: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
+    """Files of two tokenizers must not mix, but a chat template goes with either."""
+    return {**older, **newer} if all(name.endswith(".jinja") for name in newer) else dict(newer)
 
 
-@contextmanager
-def _opened(
-    path: str | os.PathLike[str],
-    storage_options: Mapping[str, Any] | None,
-    exporter: Exporter,
-    model: str | None,
-) -> Iterator[_Opened]:
-    location = resolve(path, storage_options)
-    if not location.remote and os.path.isfile(location.path()):
-        raise ConversionError(f"{location.path()} is a file. Import it, and export the result.")
-    entries = [] if (own := look_at(location)) else list_entries(location)
-    # Damage is an error here: an export of an older checkpoint would pass for the newest.
-    if entries and entries[-1].problem is not None:
-        raise entries[-1].problem
-    folder = Path(location.path())
-    if not (entries or own or location.remote):
-        for name, importer in importers().items():
-            if importer.exportable and detects(name, importer, Source(path=folder)):
-                yield _foreign(
-                    folder, exporter, model if "model" in importer.options and model != "model" else None
-                )
-                return
-        _refuse_named_folders(folder)
-    with Checkpoint(entries[-1].folder) if entries else open_checkpoint(path, storage_options) as opened:
-        yield _as_lazy(opened)
+def _write_tokenizer(folder: Path, files: Mapping[str, Any]) -> None:
+    for name, data in files.items():
+        parts = PurePosixPath(name).parts
+        if not parts or parts[0] == "/" or ".." in parts or (folder / name).exists():
+            raise ConversionError(f"The tokenizer's file {printable(name)} has no place in the export.")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(raw_bytes(held(data).compute()))
 
 
-def _foreign(folder: Path, exporter: Exporter, moved: str | None) -> _Opened:
-    try:
-        _, imported = read_source(Source(path=folder, model=moved, weights_only=exporter.holds == "weights"))
-    except RefusedClass as error:
-        raise ConversionError(
-            f"{error} That is an option of import: import first, and export the result."
-        ) from None
-    if exporter.holds != "adapters" and (lost := [part for part in imported.lacks if "weights" in part]):
-        warn(f"{folder} lacks {'; '.join(lost)}.")
-    state = imported.state
-    if moved is not None:
-        # The reader has put the chosen model under the usual key.
-        state[moved] = state.pop("model")
-        if "source_model" in state:
-            state["model"] = state.pop("source_model")
-    return _Opened(state, {"model": imported.notes}, {}, imported.step)
-
-
-def _refuse_named_folders(directory: Path) -> None:
-    """A trainer names its checkpoints itself, and the one to release may be the best and not the last."""
-    if found := sorted(directory.glob(f"*/{MANIFEST}"), key=os.path.getmtime):
-        newest = printable(found[-1].parent)
-        raise ConversionError(f"{directory} is a folder of checkpoints. Give one of them, such as {newest}.")
-
-
-def _as_lazy(opened: Checkpoint) -> _Opened:
-    tree, tensors = opened.tree(), dict[tuple[str, int | None], Lazy]()
-    if not isinstance(tree, dict):
-        raise ConversionError(f"The checkpoint holds a {type(tree).__name__}, not a dict of state.")
-    omitted: dict[Any, dict[str, Stored]] = {}
-    for name, stored in opened.omitted.items():
-        key, _, rest = name.partition("/")
-        omitted.setdefault(key, {})[rest] = stored
-
-    def lazy(stored: Stored) -> Lazy:
-        def read_range(start: int, out: torch.Tensor) -> None:
-            out.copy_(opened.read_range(stored, start, start + len(out)))
-
-        made = Lazy(stored.shape, stored.dtype, lambda: opened.read(stored).detach(), read_range)
-        return tensors.setdefault((stored.name, stored.owner), made)
-
-    return _Opened(replaced(tree, Stored, lazy), opened.notes, omitted, opened.summary.step)
+def _with_cast_model(
+    state: dict[Any, Any], key: Any, dtype: torch.dtype | None, *, whole: bool
+) -> dict[Any, Any]:
+    if key is not None:
+        return state | {key if whole else "model": _cast(state[key], dtype)}
+    if is_state_dict(state):
+        return _cast(state, dtype)
+    if dtype is not None:
+        raise ConfigError("dtype applies to the model, and none was found. Name it with model= (--model).")
+    return state
 
 
 def checked_options(
@@ -242,6 +211,10 @@ def checked_options(
     config: GivenConfig | None = None,
     safetensors: bool | None = None,
     sharded: bool = True,
+    keys: Literal["live", "original"] | None = None,
+    tokenizer: Any = None,
+    merge_lora: bool = False,
+    base: str | os.PathLike[str] | None = None,
 ) -> ExportOptions:
     exporter = load_exporter(to)
     cast = None if dtype is None else _DTYPES.get(str(dtype).lower().removeprefix("torch."))
@@ -255,12 +228,21 @@ def checked_options(
         ) from None
     if prefix is not None and not re.fullmatch(r"[\w-]+(\.[\w-]+)*", prefix):
         raise ConfigError(f"prefix is {prefix!r}, but must be part of a file name, such as ema.")
+    if keys not in (None, "live", "original"):
+        raise ConfigError(f'keys is {keys!r}, but must be "live" or "original".')
+    if base is not None and not merge_lora:
+        raise ConfigError(
+            "base (--base) is the model to merge into, so it goes with merge_lora (--merge-lora)."
+        )
     given = {
         "prefix": prefix is not None,
         "config": config is not None,
         "safetensors": safetensors is True,
         "safetensors=False": safetensors is False,
         "sharded=False": not sharded,
+        "keys": keys is not None,
+        "tokenizer": tokenizer is not None,
+        "merge_lora": merge_lora,
     }
     for option in given:
         if given[option] and not _heeds(exporter, option):
@@ -278,6 +260,10 @@ def checked_options(
         notes=notes,
         safetensors=bool(safetensors),
         sharded=sharded,
+        keys=keys,
+        tokenizer={} if tokenizer is None else tokenizers.GivenTokenizer(tokenizer).files(),
+        merge_lora=bool(merge_lora),
+        base=None if base is None else os.fspath(base),
     )
 
 

@@ -37,12 +37,14 @@ from engines.errors import (
 )
 from engines.format.names import MANIFEST, parse
 from engines.reader.checkpoint import Checkpoint
+from engines.state import tokenizers
 from engines.state.sharded import Computed
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
 from engines.torch_private import WRAPPER_KEY_PARTS
 
 _LARGE_TENSOR = 160 << 20
+_UNUSED = "unused_weights"
 
 
 @dataclass(frozen=True)
@@ -96,13 +98,31 @@ def import_checkpoint(
         weights_only=weights_only,
         ignore_classes=classes,
     )
+    with options.resources:
+        return _import(options, directory, step=step, storage_options=storage_options, progress=progress)
+
+
+def _import(
+    options: Source,
+    directory: str | os.PathLike[str],
+    *,
+    step: int | None,
+    storage_options: Mapping[str, Any] | None,
+    progress: Progress | None,
+) -> ImportResult:
     kind, imported = read_source(options)
+    if imported.unused:
+        imported.state[_UNUSED] = imported.unused
+        imported.remarks.append(
+            f"The model's class has no use for {printable(', '.join(imported.unused), 1000)}, "
+            f'which are kept under "{_UNUSED}".'
+        )
     step = (imported.step or 0) if step is None else step
     sizes = [tensor.nbytes for tensor in set(leaves(imported.state))]
     nbytes = sum(sizes)
     # Several threads have two or three tensors in memory at a time.
     writer = {"type": "fast", "io_threads": 1} if max(sizes, default=0) > _LARGE_TENSOR else "fast"
-    notes = {"model": {**imported.notes, "imported_from": kind}}
+    notes = imported.all_notes() | {"model": {**imported.notes, "imported_from": kind}}
     location = resolve(directory, storage_options)
     if not location.remote and os.path.isfile(location.path()):
         raise ConfigError(f"{location.path()} is a file, and an import writes into a directory.")
@@ -201,6 +221,11 @@ def read_source(source: Source) -> tuple[str, Imported]:
             imported.state = {"model": imported.state["model"]}
         dropped: list[str] = []
         imported.state = without_records(imported.state, dropped)
+        if files := tokenizers.files_in(source.path):
+            imported.tokenizer_key = (
+                "source_tokenizer" if tokenizers.KEY in imported.state else tokenizers.KEY
+            )
+            imported.state[imported.tokenizer_key] = replaced(files, torch.Tensor, held)
     if dropped:
         kinds = "Ignored classes, and NumPy values other than numbers,"
         imported.remarks.append(f"{kinds} are left out: {printable(', '.join(dropped))}.")

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
@@ -23,6 +23,7 @@ from engines.config import CheckpointConfig
 from engines.convert.containers.files import local_path
 from engines.convert.exporting import checked_options, export
 from engines.convert.formats import peft
+from engines.convert.formats.huggingface_models import skeleton_of
 from engines.convert.formats.interface import ExportOptions as Options
 from engines.convert.publish import check_kind, claimed, scratch_beside
 from engines.errors import ConfigError, SaveFailed
@@ -41,10 +42,11 @@ from engines.state.parameter_index import ParameterIndex
 from engines.state.protocol import SaveContext
 from engines.state.sharded import Sharded, Spread
 from engines.state.wrappers import plain_key, unwrap
+from engines.storage.resolve import resolve
 
 _PATIENCE_SECONDS = 10.0
 _SETTINGS = ("writer", "fallback", "snapshot", "timeout", "data_parallel")
-_OPTIONS = ("dtype", "max_shard_size", "prefix", "config")
+_OPTIONS = ("dtype", "max_shard_size", "prefix", "config", "keys", "tokenizer")
 _exports: list[Outcome] = []
 os.register_at_fork(after_in_child=_exports.clear)
 
@@ -55,7 +57,8 @@ def save_pretrained(
     """Write a Hugging Face folder, or a PEFT model's adapters, through the configured engine. Collective.
 
     With an asynchronous engine this returns once the weights are safe, and the rest is done before the
-    process exits. It takes `dtype`, `max_shard_size`, `prefix` and `config`, as `export_checkpoint` does.
+    process exits. It takes `dtype`, `max_shard_size`, `prefix`, `config`, `keys` and `tokenizer`, as
+    `export_checkpoint` does.
     """
     team, weights = team_of(checkpoint.timeout), _Weights(model)
     out = Path(os.path.abspath(local_path(folder, "The folder")))
@@ -77,6 +80,8 @@ def save_pretrained(
                 if unknown := sorted(options.keys() - set(_OPTIONS)):
                     raise ConfigError(f"save_pretrained takes {', '.join(_OPTIONS)}, and not {unknown[0]}.")
                 checked = checked_options(weights.format, **options)
+                if team.rank == 0:
+                    weights.ask_transformers(checked)
                 scratch = exchange.agree(None, make_scratch, _Scratch)
         finally:
             # A failure has now been raised on every rank.
@@ -105,6 +110,12 @@ class _Weights:
     def __init__(self, model: Any) -> None:
         self._model = unwrap(model) if isinstance(model, nn.Module) else model
         self.format = "peft" if isinstance(getattr(self._model, "peft_config", None), dict) else "hf"
+
+    def ask_transformers(self, options: Options) -> None:
+        """Now, and not beside training: while it builds a model, it changes torch's global settings."""
+        if self.format == "hf" and isinstance(self._model, nn.Module):
+            inner = self._model.module if hasattr(type(self._model), "checkpoint_state") else self._model
+            skeleton_of(model_configs(cast(nn.Module, inner)) | options.notes)
 
     def checkpoint_state(self, context: SaveContext) -> Any:
         model: Any = self._model
@@ -190,7 +201,7 @@ class _ExportRun:
         if self._team.rank:
             self._follow()
         else:
-            export(self._scratch / "weights", self._out, self._options, progress=self._note_progress)
+            export(resolve(self._scratch / "weights"), self._out, self._options, progress=self._note_progress)
 
     def _note_progress(self, done: int, total: int) -> None:
         if time.monotonic() - self._noted_at > min(1, self._team.timeout / 4):

@@ -2,16 +2,19 @@
 
 Files are written to a hidden folder on the same filesystem and synced. A new export is then one rename. In an
 existing folder, whose other files must stay, the files are moved in one by one: the old index goes first and
-the new one comes last, so that no reader ever finds a mix of two exports.
+the new one comes last, so that no reader ever finds a mix of two exports. An export to a URL is
+written to a temporary folder, and uploaded in that same order.
 """
 
 from __future__ import annotations
 
 import errno
+import functools
 import json
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,8 +23,10 @@ from pathlib import Path
 from engines.catalog.liveness import Identity
 from engines.convert.containers.shards import is_index
 from engines.errors import ConfigError, StorageError
+from engines.storage.location import Location
 
 _SCRATCH = ".zero-ckpt-export-"
+_UPLOAD_BLOCK = 16 << 20
 
 
 def scratch_beside(out: Path) -> Path:
@@ -94,19 +99,59 @@ def _merge(staged: Path, out: Path, owned: str) -> None:
     new = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
     folders = {name.parent for name in new}
     old = [path.relative_to(out) for pattern in ("*", "*/*") for path in out.glob(pattern) if path.is_file()]
-    stale = [
-        name for name in old if re.fullmatch(owned, name.as_posix()) or (name in new and _is_entry(name))
-    ]
-    # One file of weights replaces another in a single step.
-    if len(stale) > 1 or not set(stale) <= set(new):
-        for name in sorted(stale, key=_is_entry, reverse=True):
-            if _is_entry(name) or name not in new:
-                (out / name).unlink()
+    for name in _to_remove(old, new, owned):
+        (out / name).unlink()
     for name in sorted(new, key=_is_entry):
         (out / name).parent.mkdir(exist_ok=True)
         (staged / name).replace(out / name)
     for folder in folders:
         _sync(out / folder)
+
+
+@contextmanager
+def uploading(folder: Location, name: str, owned: str | None) -> Iterator[Path]:
+    """As `publishing`, into a folder at a URL. `name` is that of an export which is a single file."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH) as scratch:
+            yield Path(scratch, name) if owned is None else Path(scratch)
+            new = [path.relative_to(scratch) for path in Path(scratch).rglob("*") if path.is_file()]
+            parents = {file.parent for file in new}
+            old = [parent / file for parent in parents for file in _below(folder, parent).names()]
+            for file in _to_remove(old, new, owned or ""):
+                _below(folder, file.parent).delete(file.name)
+            for file in sorted(new, key=_is_entry):
+                _upload(Path(scratch, file), _below(folder, file.parent))
+    except OSError as error:
+        raise StorageError(f"The export to {folder.path()} failed: {error}.") from error
+
+
+def _below(folder: Location, relative: Path) -> Location:
+    return functools.reduce(lambda parent, name: parent.child(name), relative.parts, folder)
+
+
+def _upload(path: Path, folder: Location) -> None:
+    size = path.stat().st_size
+    folder.make()
+    writer = folder.create(path.name, size)
+    try:
+        with open(path, "rb") as file:
+            while block := file.read(max(_UPLOAD_BLOCK, writer.alignment)):
+                writer.write(file.tell() - len(block), memoryview(block))
+        writer.finish(size)
+    except BaseException:
+        writer.discard()
+        raise
+
+
+def _to_remove(old: list[Path], new: list[Path], owned: str) -> list[Path]:
+    """What must go before the new files come, in order."""
+    stale = [
+        name for name in old if re.fullmatch(owned, name.as_posix()) or (name in new and _is_entry(name))
+    ]
+    # One file of weights replaces another in a single step.
+    if len(stale) <= 1 and set(stale) <= set(new):
+        return []
+    return [name for name in sorted(stale, key=_is_entry, reverse=True) if _is_entry(name) or name not in new]
 
 
 def _is_entry(name: Path) -> bool:

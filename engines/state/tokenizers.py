@@ -86,9 +86,12 @@ def files_of(tokenizer: Any) -> Files:
 def files_in(folder: Path) -> Files:
     """A tokenizer's or processor's files, from a folder that may hold a model too."""
     paths = sorted([*folder.glob("*"), *folder.glob("*/*")])
-    return _contents(
-        folder, [p for p in paths if _FILE_NAMES.fullmatch(p.relative_to(folder).as_posix()) and p.is_file()]
-    )
+    found = [path for path in paths if is_tokenizer_file(path.relative_to(folder).as_posix())]
+    return _contents(folder, [path for path in found if path.is_file()])
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return _FILE_NAMES.fullmatch(name) is not None
 
 
 def _contents(folder: Path, paths: list[Path]) -> Files:

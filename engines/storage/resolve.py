@@ -16,6 +16,10 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]+(://|::)")
 _SQUASHED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|https?|memory):/(?!/)")
 
 
+def is_url(where: object) -> bool:
+    return isinstance(where, str) and _URL.match(where.removeprefix("file://")) is not None
+
+
 def resolve(where: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Location:
     text = os.fspath(where) if isinstance(where, str | os.PathLike) else where
     if not isinstance(text, str):

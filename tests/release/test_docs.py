@@ -65,6 +65,12 @@ EngineTrainer(model=model, args=args, train_dataset=data).train()
 # By a phrase of the block: what runs before it, what must hold after it, and on how many ranks.
 SCENES = {
     'with ZeroPlugin("train.yaml")': (TOY, SAVED, 1),
+    "tokenizer=tokenizer": (
+        TOY
+        + "from tests.engines.state.test_tokenizers import small_tokenizer\ntokenizer = small_tokenizer()",
+        "assert 'tokenizer.json' in engines.load('checkpoints/step-00000001')['tokenizer']",
+        1,
+    ),
     "ckpt.should_stop": (TOY + PREEMPTED, "assert engines.Checkpointer('checkpoints').steps() == [step]", 1),
     'with engines.Checkpointer("checkpoints"': (TOY, SAVED, 1),
     "FolderWriter(collective": (TOY, "assert list(engines.load('best')) == ['model', 'optimizer']", 1),

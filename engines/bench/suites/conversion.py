@@ -106,7 +106,14 @@ def _weigh_conversions(folder: Path) -> list[Row]:
     for to in ("hf", "torch", "colossalai", "dcp"):
         shards = {} if to == "torch" else {"max_shard_size": _SHARD}
         out = folder / f"export-{to}"
-        weigh(f"export to {to}", folder / "ours", out, to=to, **shards)
+        weigh(
+            f"export to {to}",
+            folder / "ours",
+            out,
+            to=to,
+            **shards,
+            **({"keys": "live"} if to == "hf" else {}),
+        )
         weigh(f"import from {to}", out, folder / "again")
         _remove(out)
     return rows
@@ -118,7 +125,19 @@ def _routes(folder: Path) -> list[_Route]:
     load = ("-m", "engines", "import", source, ours)
 
     def export(checkpoint: Path) -> Command:
-        return ("-m", "engines", "export", checkpoint, out, "--to", "hf", "--max-shard-size", _SHARD)
+        return (
+            "-m",
+            "engines",
+            "export",
+            checkpoint,
+            out,
+            "--to",
+            "hf",
+            "--keys",
+            "live",
+            "--max-shard-size",
+            _SHARD,
+        )
 
     return [
         _Route(_SCRIPT, folder, script),

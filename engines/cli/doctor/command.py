@@ -18,11 +18,11 @@ from engines.cli.doctor.advice import Advice, advise
 from engines.cli.doctor.examination import Examination, Limits
 from engines.cli.doctor.report import Report
 from engines.cli.output import FAILED, FOUND, OK, Output, Styled, counted
-from engines.cli.places import is_url, storage_options
+from engines.cli.places import storage_options
 from engines.config import CheckpointConfig, Seconds, Size, load_config
 from engines.errors import ConfigError
 from engines.storage.remote.credentials import public_url
-from engines.storage.resolve import resolve
+from engines.storage.resolve import is_url, resolve
 from engines.tuning import Machine, this_machine
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "yellow"}

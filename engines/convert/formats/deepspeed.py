@@ -10,12 +10,13 @@ import torch
 
 from engines.convert.containers.files import missing, named_by, read_json
 from engines.convert.containers.lazy import Lazy, held
+from engines.convert.containers.own_checkpoint import lazy_tree
 from engines.convert.containers.pickles import Record
 from engines.convert.containers.torch_archive import read_archive
 from engines.convert.errors import ConversionError
 from engines.convert.formats import deepspeed_partitions as partitions
 from engines.convert.formats import peft
-from engines.convert.formats.huggingface import read_configs
+from engines.convert.formats.huggingface import name_the_rest, read_configs
 from engines.convert.formats.interface import (
     Format,
     Imported,
@@ -24,6 +25,7 @@ from engines.convert.formats.interface import (
 )
 from engines.convert.formats.saved_dicts import RESERVED_KEYS
 from engines.errors import CorruptCheckpoint, printable
+from engines.reader.checkpoint import open_checkpoint
 
 _CLASSES = (
     "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
@@ -52,6 +54,7 @@ _OWN_KEYS = {
         "universal_checkpoint_info",
     ),
 }
+_NOT_IMPORTED = ("data_sampler", "random_ltd", "skipped_steps", "global_samples")
 _WHOLE_MODEL = "mp_rank_00_model_states.pt"
 
 
@@ -70,14 +73,8 @@ def read(source: Source) -> Imported:
     for pattern, feature in _UNSUPPORTED.items():
         if found := next((name for name in names if re.search(pattern, name)), None):
             raise _unsupported(folder / found, feature)
-    if any(file.is_dir() for file in folder.glob("*_states.pt")):
-        raise ConversionError(
-            f"{folder} was written through engines.hosts.deepspeed, and only DeepSpeed's own files convert. "
-            "Load it in DeepSpeed, call engine.checkpoint_engine.close(), and save again."
-        )
-    records = (*_CLASSES, *source.ignore_classes)
     stage3 = any(re.fullmatch(r"zero_pp_rank_\d+_" + _WHOLE_MODEL, name) for name in names)
-    first = read_archive(folder / (f"zero_pp_rank_0_{_WHOLE_MODEL}" if stage3 else _WHOLE_MODEL), records)
+    first = _read_file(folder / (f"zero_pp_rank_0_{_WHOLE_MODEL}" if stage3 else _WHOLE_MODEL), source)
     if first.get("mp_world_size", 1) != 1 or first["module"] is None:
         raise _unsupported(folder, "tensor or pipeline parallelism")
 
@@ -89,13 +86,13 @@ def read(source: Source) -> Imported:
         wrapper = first["optimizer"]
         merged = partitions.stage0(first, imported.remarks)
     else:
-        ranks = _optimizer_files(folder, names, first["dp_world_size"], records)
+        ranks = _optimizer_files(folder, names, first["dp_world_size"], source)
         wrapper = ranks[0]
         merge = partitions.stage3 if stage3 else partitions.stage1_or_2
         merged = merge(first, ranks, not source.weights_only, imported.remarks)
     whole = dict(merged.masters)
     if stage3:
-        whole |= _frozen_weights(folder, first, len(ranks), records)
+        whole |= _frozen_weights(folder, first, len(ranks), source)
     imported.state["model"] = _with_whole_weights(model, whole, first, stage3, imported.lacks)
     if _stage(first) >= 2 and first.get("frozen_param_shapes", {}) is None:
         imported.lacks.append("frozen weights (it was saved with exclude_frozen_parameters)")
@@ -112,7 +109,19 @@ def read(source: Source) -> Imported:
         imported.state["loss_scale"] = loss_scale
     for key in [key for key in first if key not in _OWN_KEYS]:
         imported.state[f"source_{key}" if key in RESERVED_KEYS else key] = first[key]
+    if dropped := [key for key in _NOT_IMPORTED if first.get(key)]:
+        imported.remarks.append(f"DeepSpeed's {', '.join(dropped)} are not imported.")
+    if folder != source.path:
+        tags = [tag.name for tag in source.path.glob("*/") if _is_tag(tag)]
+        name_the_rest(source, imported, {"latest", "zero_to_fp32.py", peft.CONFIG, *tags})
     return imported
+
+
+def _read_file(path: Path, source: Source) -> Any:
+    if not path.is_dir():
+        return read_archive(path, (*_CLASSES, *source.ignore_classes))
+    # From `engines.hosts.deepspeed`. Every rank's is open at once, so each gets few buffers.
+    return lazy_tree(source.resources.enter_context(open_checkpoint(path, read_threads=1)))
 
 
 def _unsupported(path: Path, feature: str) -> ConversionError:
@@ -142,14 +151,14 @@ def _stage(first: dict[str, Any]) -> int:
     return int(zero.get("stage", 0)) if isinstance(zero, dict) else 0
 
 
-def _optimizer_files(folder: Path, names: list[str], world_size: int, records: tuple[str, ...]) -> list[Any]:
+def _optimizer_files(folder: Path, names: list[str], world_size: int, source: Source) -> list[Any]:
     start = "bf16_" if any(name.startswith("bf16_zero_pp_rank_") for name in names) else ""
     ranks = []
     for rank in range(world_size):
         path = folder / f"{start}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
         if not path.exists():
             raise missing(path)
-        saved = read_archive(path, records)["optimizer_state_dict"]
+        saved = _read_file(path, source)["optimizer_state_dict"]
         counts = saved["partition_count"]
         if "ds_zero_partition_groups" in saved:
             raise _unsupported(path, "expert parallelism")
@@ -161,11 +170,9 @@ def _optimizer_files(folder: Path, names: list[str], world_size: int, records: t
     return ranks
 
 
-def _frozen_weights(folder: Path, first: Any, world_size: int, records: tuple[str, ...]) -> dict[str, Lazy]:
+def _frozen_weights(folder: Path, first: Any, world_size: int, source: Source) -> dict[str, Lazy]:
     files = [first]
-    files += [
-        read_archive(folder / f"zero_pp_rank_{r}_{_WHOLE_MODEL}", records) for r in range(1, world_size)
-    ]
+    files += [_read_file(folder / f"zero_pp_rank_{r}_{_WHOLE_MODEL}", source) for r in range(1, world_size)]
     return {
         name: partitions.interleaved(shape, [file["frozen_param_fragments"][name] for file in files], 0)
         for name, shape in (first.get("frozen_param_shapes") or {}).items()
@@ -211,7 +218,9 @@ def _scheduler(saved: dict[str, Any], remarks: list[str]) -> dict[str, Any]:
 
 
 def _loss_scale(wrapper: dict[str, Any]) -> dict[str, Any] | None:
-    scaler = wrapper["loss_scaler"].fields if isinstance(wrapper.get("loss_scaler"), Record) else wrapper
+    scaler = wrapper.get("loss_scaler") or wrapper
+    if not isinstance(scaler, dict):  # It is a live object where DeepSpeed's host has registered its codecs.
+        scaler = scaler.fields if isinstance(scaler, Record) else vars(scaler)
     if not wrapper.get("dynamic_loss_scale") or "last_overflow_iter" not in scaler:
         return None
     return {

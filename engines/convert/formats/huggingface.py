@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from engines.convert.containers.shards import is_index, pack, read_weights, size
 from engines.convert.containers.torch_archive import read_archive
 from engines.convert.errors import ConversionError
 from engines.convert.formats import huggingface_names as names
+from engines.convert.formats.huggingface_original import original, warn_if_changed
 from engines.convert.formats.interface import (
     Export,
     Exporter,
@@ -26,7 +27,8 @@ from engines.convert.formats.interface import (
     Source,
 )
 from engines.convert.formats.saved_dicts import from_grad_scaler
-from engines.errors import ConfigError, warn
+from engines.errors import ConfigError, printable, warn
+from engines.state.tokenizers import is_tokenizer_file
 
 _CONFIGS = {"hf_config": "config.json", "generation_config": "generation_config.json"}
 _WEIGHTS = (
@@ -52,9 +54,11 @@ def detect(source: Source) -> bool:
 
 def read(source: Source) -> Imported:
     imported = Imported({}, notes=read_configs(source.path))
-    weights = read_weights(_weights_file(source), source.ignore_classes)
+    weights = read_weights(chosen := _weights_file(source), source.ignore_classes)
     imported.state["model"] = names.live_weights(weights, imported)
     read_trainer_files(source, imported)
+    shards = read_json(chosen)["weight_map"].values() if is_index(chosen) else ()
+    name_the_rest(source, imported, {chosen.name, *shards})
     return imported
 
 
@@ -76,7 +80,31 @@ def _weights_file(source: Source) -> Path:
 
 def read_configs(folder: Path) -> dict[str, Any]:
     found = {key: read_json(folder / name) for key, name in _CONFIGS.items() if (folder / name).is_file()}
-    return found if "model_type" in found.get("hf_config", ()) else {}
+    return _by_library(found)
+
+
+def _by_library(configs: dict[str, Any]) -> dict[str, Any]:
+    """timm and others have a config.json of their own, which travels unchanged."""
+    if "hf_config" not in configs:
+        return {}
+    return configs if "model_type" in configs["hf_config"] else {"other_config": configs["hf_config"]}
+
+
+def vocabulary(config: Mapping[str, Any]) -> Any:
+    return config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size")
+
+
+def name_the_rest(source: Source, imported: Imported, read: Collection[str]) -> None:
+    """Remark on the folder's other files and folders, where the whole of the source was asked for."""
+    known = {*read, *_CONFIGS.values(), "optimizer.pt", "scheduler.pt", "scaler.pt", "README.md"}
+    rest = [
+        path.name
+        for path in sorted(source.path.iterdir())
+        if not (path.name in known or path.name.startswith(".") or is_tokenizer_file(path.name))
+    ]
+    if rest and not source.weights_only:
+        but = ", but for the step" if "trainer_state.json" in rest else ""
+        imported.remarks.append(f"These are not imported{but}: {printable(', '.join(rest), 1000)}.")
 
 
 def read_trainer_files(source: Source, imported: Imported) -> None:
@@ -92,10 +120,12 @@ def read_trainer_files(source: Source, imported: Imported) -> None:
 def read_config(config: GivenConfig) -> dict[str, Any]:
     """A folder also gives its generation config."""
     beside = {} if isinstance(config, Mapping) else read_configs(local_path(config, "config"))
-    return beside | {"hf_config": given_config(config, _CONFIGS["hf_config"], "model_type")}
+    given = given_config(config, _CONFIGS["hf_config"], "model_type", "architecture")
+    # What was noted of the saved model's class gives way to this config.
+    return beside | _by_library({"hf_config": given}) | {"hf_class": None}
 
 
-def given_config(config: GivenConfig, name: str, telling_key: str) -> dict[str, Any]:
+def given_config(config: GivenConfig, name: str, *telling_keys: str) -> dict[str, Any]:
     """From a dict, a file, or a folder with a file of that name."""
     if not isinstance(config, Mapping):
         path = local_path(config, "config")
@@ -103,8 +133,8 @@ def given_config(config: GivenConfig, name: str, telling_key: str) -> dict[str, 
         if not path.is_file():
             raise ConfigError(f"config is {path}, which does not exist.")
         config = read_json(path)
-    if telling_key not in config:
-        raise ConfigError(f"config has no {telling_key}, so it is not the {name} of a model.")
+    if config.keys().isdisjoint(telling_keys):
+        raise ConfigError(f"config has no {telling_keys[0]}, so it is not the {name} of a model.")
     return dict(config)
 
 
@@ -117,17 +147,24 @@ def write(export: Export) -> None:
     if "peft_config" in export.notes:
         raise ConversionError(
             "The checkpoint is of a PEFT model, whose keys transformers would not recognise. Export it to "
-            "peft; PeftModel.merge_and_unload() then makes a plain model of the adapter and its base."
+            "peft, or make a whole model of it with merge_lora=True (--merge-lora)."
         )
-    model = export.model()
+    model, keys = export.model(), export.options.keys
     if "hf_config" in export.notes:
-        for alias in names.restored_ties(model, export.notes["hf_config"]):
+        for alias in names.restored_ties(model, export.notes):
             del model[alias]
-    else:
+        if keys is None:
+            warn_if_changed(model, export.notes)
+    elif "other_config" in export.notes:
+        write_json(export.out / _CONFIGS["hf_config"], export.notes["other_config"])
+        keys = "live"  # Only transformers renames weights.
+    elif keys != "original":
         warn(
             "The checkpoint has no Hugging Face config, so the export has no config.json, which "
             "from_pretrained needs. Give one with config= (--config)."
         )
+    if keys == "original":
+        model = original(model, export.notes)
     export.meter.expect(size_of(model))
     shards = pack(model, export.options.max_shard_size or _SHARD_SIZE)
     single = with_prefix(_WEIGHTS[0], export.options.prefix)
@@ -168,8 +205,13 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
 
 
 FORMAT = Format(
-    importer=Importer(what="a Hugging Face folder", detect=detect, read=read, options=("prefix",), order=50),
+    importer=Importer(
+        what="a Hugging Face folder", detect=detect, read=read, options=("prefix",), order=50, exportable=True
+    ),
     exporter=Exporter(
-        write=write, options=("prefix", "max_shard_size", "safetensors"), read_config=read_config, owned=owned
+        write=write,
+        options=("prefix", "max_shard_size", "safetensors", "keys", "tokenizer", "merge_lora"),
+        read_config=read_config,
+        owned=owned,
     ),
 )

@@ -1,23 +1,25 @@
 """Where the keys in a Hugging Face folder differ from those of the live model.
 
 Files leave out tied weights, and old or mixture-of-experts models are renamed and fused as they load. Only
-transformers knows how, so it is asked, about its own model classes and never about a repository's code.
+transformers knows how, so it is asked.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
-import importlib.util
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from engines.convert.containers.lazy import Lazy, held, leaves, replaced
 from engines.convert.errors import ConversionError
-from engines.convert.formats.interface import (
-    Imported,
-)
+from engines.convert.formats import huggingface_models as models
+from engines.convert.formats.huggingface_original import Conversion
+from engines.convert.formats.interface import Imported
 from engines.errors import printable
+from engines.state.model_configs import conversions_of
 
 _HEAD = "lm_head.weight"
 
@@ -27,7 +29,7 @@ def live_weights(weights: dict[str, Any], imported: Imported) -> dict[str, Any]:
     config = imported.notes.get("hf_config")
     if config is None:
         return weights
-    skeleton = _skeleton(config)
+    skeleton = None if "quantization_config" in config else models.skeleton_of(imported.notes)
     if skeleton is None:
         imported.remarks.append(
             "Its keys are kept as they are in the files, since the model is quantized, or is not one that an "
@@ -35,7 +37,7 @@ def live_weights(weights: dict[str, Any], imported: Imported) -> dict[str, Any]:
         )
         return _with_guessed_head(weights, config)
     live = skeleton.state_dict(keep_vars=True)
-    if not weights.keys() <= live.keys():
+    if not weights.keys() <= live.keys() or _rearranged_in_place(skeleton, weights):
         weights = _as_loaded(skeleton, weights, imported)
     present = {id(live[key]): weight for key, weight in weights.items() if key in live}
     lacking = [key for key in live if id(live[key]) not in present]
@@ -44,17 +46,16 @@ def live_weights(weights: dict[str, Any], imported: Imported) -> dict[str, Any]:
     return {key: weights.get(key, present[id(live[key])]) for key in live if key not in lacking} | weights
 
 
-def restored_ties(model: dict[str, Any], config: dict[str, Any]) -> list[str]:
+def restored_ties(model: dict[str, Any], notes: Mapping[str, Any]) -> list[str]:
     """The keys that may be left out of the files, because `from_pretrained` ties them again."""
-    owners: dict[int, str] = {}
+    config, owners = notes["hf_config"], dict[int, str]()
     ties = {key: owners[id(t)] for key, t in model.items() if owners.setdefault(id(t), key) != key}
     if not ties:
         return []
     # The usual case needs no slow import.
     if list(ties) == [_HEAD] and config.get("tie_word_embeddings") and _is_language_model(config):
         return [_HEAD]
-    skeleton = _skeleton(config)
-    declared = getattr(skeleton, "all_tied_weights_keys", {})
+    declared = getattr(models.skeleton_of(notes), "all_tied_weights_keys", {})
     return [alias for alias, owner in declared.items() if alias in model and model[alias] is model.get(owner)]
 
 
@@ -69,36 +70,12 @@ def _with_guessed_head(weights: dict[str, Any], config: dict[str, Any]) -> dict[
     return weights | {_HEAD: tables[0]} if len(tables) == 1 else weights
 
 
-def _skeleton(config: dict[str, Any]) -> Any:
-    """The model without memory, or None where transformers cannot build it from its own code."""
-    if importlib.util.find_spec("transformers") is None or "quantization_config" in config:
-        return None
-    import transformers
-
-    architecture = str((config.get("architectures") or [""])[0])
+def _rearranged_in_place(skeleton: Any, weights: dict[str, Any]) -> bool:
+    """Some weights are transposed or permuted as they load, and keep their keys."""
     try:
-        kind: Any = getattr(transformers, architecture)
-        if not issubclass(kind, transformers.PreTrainedModel):
-            return None
-        with torch.device("meta"):
-            return kind(kind.config_class.from_dict(_inert(config)))
-    except Exception:
-        # Model classes reject a config in any way they like, and the import can go on without them.
-        return None
-
-
-def _inert(config: dict[str, Any]) -> dict[str, Any]:
-    """Drop the settings that make transformers fetch code or other models."""
-    return {
-        key: _inert(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not (
-            "implementation" in str(key)
-            or str(key).startswith("_")
-            or key
-            in ("auto_map", "backbone", "use_pretrained_backbone", "custom_pipelines", "trust_remote_code")
-        )
-    }
+        return not weights.keys().isdisjoint(Conversion(skeleton, weights).made)
+    except ConversionError:
+        return True
 
 
 def _as_loaded(skeleton: Any, weights: dict[str, Any], imported: Imported) -> dict[str, Any]:
@@ -109,14 +86,26 @@ def _as_loaded(skeleton: Any, weights: dict[str, Any], imported: Imported) -> di
     widest = functools.reduce(torch.promote_types, floats) if floats else torch.float32
     try:
         model, report = type(skeleton).from_pretrained(
-            None, config=skeleton.config, state_dict=tensors, dtype=widest, output_loading_info=True
+            None,
+            config=copy.deepcopy(skeleton.config),
+            state_dict=tensors,
+            dtype=widest,
+            output_loading_info=True,
         )
     except Exception as error:
         raise ConversionError(
             f"transformers cannot load these weights into a {type(skeleton).__name__}: {printable(error)}. "
             "To keep their keys as they are, give the weights file or its index as the source."
         ) from error
-    if unused := sorted(report["unexpected_keys"]):
-        imported.remarks.append(f"{type(skeleton).__name__} has no use for {printable(', '.join(unused))}.")
-    loaded = {k: v for k, v in model.state_dict(keep_vars=True).items() if k not in report["missing_keys"]}
-    return dict(replaced(loaded, torch.Tensor, held))
+    state = {k: v for k, v in model.state_dict(keep_vars=True).items() if k not in report["missing_keys"]}
+    loaded = dict(replaced(state, torch.Tensor, held))
+    imported.notes |= conversions_of(model)
+    imported.unused = _unused(model, weights, loaded)
+    return loaded
+
+
+def _unused(model: Any, weights: dict[str, Any], loaded: dict[str, Any]) -> dict[str, Any]:
+    """Found by converting back, since transformers does not report those that a class ignores on purpose."""
+    back, prefix = Conversion(model, loaded), f"{model.base_model_prefix}."
+    used = {key.removeprefix(prefix) for key in (*loaded, *back.renamed.values(), *back.made)}
+    return {key: weight for key, weight in weights.items() if key.removeprefix(prefix) not in used}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeGuard
@@ -17,6 +18,7 @@ import torch
 from engines.convert.containers.lazy import Lazy, Meter
 from engines.convert.errors import ConversionError
 from engines.errors import printable
+from engines.state import tokenizers
 from engines.state.stored import Stored
 from engines.torch_private import EXTRA_STATE_KEY
 
@@ -33,6 +35,8 @@ class Source:
     prefix: str | None = None
     weights_only: bool = False
     ignore_classes: Collection[str] = ()
+    resources: ExitStack = field(default_factory=ExitStack)
+    """For what must stay open until the tensors have been read."""
 
     @property
     def names_parts(self) -> bool:
@@ -48,6 +52,14 @@ class Imported:
     """The model's."""
     lacks: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    unused: dict[str, Any] = field(default_factory=dict)
+    """Weights that the model has no place for. They are stored beside it."""
+    tokenizer_key: str | None = None
+    """Where the core has put the tokenizer that it found in the source's folder."""
+
+    def all_notes(self) -> dict[str, dict[str, Any]]:
+        marks = {self.tokenizer_key: {tokenizers.KEY: True}} if self.tokenizer_key else {}
+        return {"model": self.notes, **marks}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +74,10 @@ class ExportOptions:
     """What `config` gave."""
     safetensors: bool
     sharded: bool
+    keys: Literal["live", "original"] | None = None
+    tokenizer: tokenizers.Files = field(default_factory=dict)
+    merge_lora: bool = False
+    base: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +92,7 @@ class Export:
     """An empty folder, or the name of the one file. It takes the user's path once it is whole."""
     options: ExportOptions
     meter: Meter
+    step: int | None = None
 
     def model(self, *, whole: bool = True) -> dict[str, Any]:
         if whole and self.omitted:
@@ -115,7 +132,8 @@ class Exporter:
     write: Callable[[Export], None]
     holds: Literal["weights", "adapters", "weights and optimizer", "whole state"] = "weights"
     options: Collection[str] = ()
-    """Those it heeds, of `prefix`, `max_shard_size`, `safetensors`, `safetensors=False`, `sharded=False`."""
+    """Those it heeds, of `prefix`, `max_shard_size`, `safetensors`, `safetensors=False`, `sharded=False` and
+    `keys`. With `tokenizer` the core adds a tokenizer's files to `out`, and with `merge_lora` it merges."""
     read_config: Callable[[GivenConfig], dict[str, Any]] | None = None
     """Turns the option `config` into notes. Without it, that option is refused."""
     one_file: bool = False

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import importlib.metadata
 import re
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from engines.convert.containers.files import missing, read_json, write_json
@@ -15,7 +13,7 @@ from engines.convert.containers.lazy import Lazy
 from engines.convert.containers.safetensors_file import write_safetensors
 from engines.convert.containers.shards import read_weights, size_of
 from engines.convert.errors import ConversionError
-from engines.convert.formats.huggingface import given_config, read_trainer_files
+from engines.convert.formats.huggingface import given_config, name_the_rest, read_trainer_files, vocabulary
 from engines.convert.formats.interface import (
     Export,
     Exporter,
@@ -26,6 +24,7 @@ from engines.convert.formats.interface import (
     Source,
 )
 from engines.errors import printable, warn
+from engines.state.hub import local_folder
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -77,6 +76,7 @@ def read(source: Source) -> Imported:
     notes = {"peft_config": configs, "trained": of_base}
     imported = Imported({"model": model}, notes=notes, lacks=["the base model's weights"], remarks=remarks)
     read_trainer_files(source, imported)
+    name_the_rest(source, imported, {CONFIG, *_WEIGHTS, *folders})
     return imported
 
 
@@ -186,11 +186,12 @@ def _travels_along(key: str, config: dict[str, Any]) -> bool:
 
 def resized_keys(model: Mapping[str, Any], notes: Mapping[str, Any]) -> list[str] | None:
     """The base model's embeddings, if its vocabulary has been resized. `None` if there is no telling."""
-    size = _vocabulary(notes.get("hf_config", {}))
+    size = vocabulary(notes.get("hf_config", {}))
     bases = {config.get("base_model_name_or_path") for config in notes["peft_config"].values()} - {None, ""}
     if size is None or not bases:
         return []
-    sizes = {_vocabulary(read_json(file)) for file in map(_config_of, bases) if file is not None}
+    files = [folder / "config.json" for base in bases if (folder := local_folder(base, "config.json"))]
+    sizes = {vocabulary(read_json(file)) for file in files if file.is_file()}
     if not sizes:
         return None
     if sizes <= {size, None}:
@@ -202,21 +203,6 @@ def resized_keys(model: Mapping[str, Any], notes: Mapping[str, Any]) -> list[str
         if tuple(getattr(value, "shape", ()))[:1] == (size,)
         and not re.search(r"\.original_module\.|\.\d+\.(?!base_layer\.)\w+\.", key)
     ]
-
-
-def _vocabulary(config: Mapping[str, Any]) -> Any:
-    return config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size")
-
-
-def _config_of(base: str) -> Path | None:
-    """A folder's config, or that of a Hub model which is in this machine's cache."""
-    if (file := Path(base, "config.json")).is_file():
-        return file
-    try:
-        cached = importlib.import_module("huggingface_hub").try_to_load_from_cache(base, "config.json")
-    except (ImportError, ValueError):
-        return None
-    return Path(cached) if isinstance(cached, str) else None
 
 
 def _resized_or_warned(export: Export, model: Mapping[str, Any]) -> list[str]:
@@ -291,9 +277,12 @@ def write(export: Export) -> None:
 
 
 FORMAT = Format(
-    importer=Importer(what="a PEFT folder", detect=detect, read=read, order=40),
+    importer=Importer(what="a PEFT folder", detect=detect, read=read, order=40, exportable=True),
     # No `owned`: an adapter has no shards to go stale, and one of another name stays, as under PEFT.
     exporter=Exporter(
-        write=write, holds="adapters", options=("safetensors", "sharded=False"), read_config=read_config
+        write=write,
+        holds="adapters",
+        options=("safetensors", "sharded=False", "tokenizer"),
+        read_config=read_config,
     ),
 )

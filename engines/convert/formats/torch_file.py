@@ -13,6 +13,7 @@ from engines.convert.formats.interface import (
     Imported,
     Importer,
     Source,
+    is_state_dict,
 )
 from engines.convert.formats.saved_dicts import from_saved_dict
 
@@ -23,6 +24,9 @@ def read(source: Source) -> Imported:
 
 def write(export: Export) -> None:
     state = plain_data(export.state)
+    # A bare state dict must stay one that a model can load.
+    if export.step is not None and not is_state_dict(export.state):
+        state.setdefault("step", export.step)
     export.meter.expect(size_of(list(dict.fromkeys(leaves(state)))))
     write_archive(export.out, state, export.meter)
 

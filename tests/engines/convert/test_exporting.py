@@ -1,16 +1,19 @@
 import argparse
 import collections
 import errno
+import io
 import json
 import os
 import signal
+import time
 import zipfile
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import engines
@@ -205,6 +208,11 @@ def test_damage_in_the_checkpoint_stops_an_export(tmp_path):
         ({"to": "hf", "safetensors": False}, "not to hf"),
         ({"to": "hf", "config": "absent.json"}, "does not exist"),
         ({"to": "hf", "model": "other"}, "no model under"),
+        ({"to": "hf", "keys": "old"}, "original"),
+        ({"to": "hf", "base": "model"}, "goes with merge_lora"),
+        ({"to": "hf", "tokenizer": "/absent"}, "no folder"),
+        ({"to": "torch", "keys": "original"}, "not to torch"),
+        ({"to": "peft", "merge_lora": True}, "not to peft"),
         ({"to": "dcp", "prefix": "x"}, "not to dcp"),
     ],
 )
@@ -216,7 +224,7 @@ def test_bad_options(options, message, checkpoints, tmp_path):
 
 def test_bad_places(checkpoints, tmp_path):
     (tmp_path / "file").write_text("mine")
-    for out, to in ((tmp_path / "file", "hf"), (tmp_path, "torch"), ("memory://out", "hf")):
+    for out, to in ((tmp_path / "file", "hf"), (tmp_path, "torch"), (Path("memory://out"), "hf")):
         with pytest.raises(engines.ConfigError):
             export_checkpoint(checkpoints["hf"], out, to=to)
     with pytest.raises(engines.CheckpointNotFound):
@@ -324,10 +332,52 @@ def test_an_unsharded_export_leaves_no_stale_optimizer(prefix, checkpoints, tmp_
     assert os.listdir(tmp_path) == list(result.files)
 
 
-def test_the_folders_of_hosts_are_told_apart(tmp_path):
-    engines.save({"w": torch.ones(2)}, tmp_path / "trainer/checkpoint-5")
-    with pytest.raises(ConversionError, match=r"such as .*checkpoint-5"):
-        export_checkpoint(tmp_path / "trainer", tmp_path / "out", to="hf")
-    engines.save({"w": torch.ones(2)}, tmp_path / "deepspeed/tag/mp_rank_00_model_states.pt")
-    with pytest.raises(ConversionError, match="save again"):
-        export_checkpoint(tmp_path / "deepspeed", tmp_path / "out", to="hf")
+@pytest.mark.filterwarnings("ignore:.*no config.json")
+def test_a_trainer_s_output_stands_for_its_newest_checkpoint(tmp_path):
+    run = tmp_path / "run"
+    for step in (20, 100):
+        engines.save({"model": {"w": torch.tensor([step])}}, run / f"checkpoint-{step}")
+    (run / "checkpoint-200").mkdir()
+    assert export_checkpoint(run, tmp_path / "out.pt", to="torch").step == 100
+    assert_same(torch.load(tmp_path / "out.pt"), {"model": {"w": torch.tensor([100])}, "step": 100})
+    # The run has gone on under the plain Trainer.
+    save_file({"w": torch.tensor([200])}, run / "checkpoint-200/model.safetensors")
+    (run / "checkpoint-200/trainer_state.json").write_text('{"global_step": 200}')
+    os.utime(run / "checkpoint-200/trainer_state.json", (time.time() + 1,) * 2)
+    assert export_checkpoint(run, tmp_path / "out", to="hf").step == 200
+    assert load_file(tmp_path / "out/model.safetensors")["w"] == 200
+
+
+def test_folders_that_a_host_has_named_are_not_chosen_among(tmp_path):
+    engines.save({"w": torch.ones(2)}, tmp_path / "run/epoch=5.ckpt")
+    with pytest.raises(ConversionError, match=r"such as .*epoch=5"):
+        export_checkpoint(tmp_path / "run", tmp_path / "out", to="hf")
+
+
+def test_the_torch_export_has_the_step(tmp_path):
+    weights = {"w": torch.ones(2)}
+    for state, step in (
+        ({"model": weights}, 7),
+        ({"model": weights, "step": "mine"}, "mine"),
+        (weights, None),
+    ):
+        with engines.Checkpointer(tmp_path / "in") as checkpointer:
+            checkpointer.save(7, state)
+        export_checkpoint(tmp_path / "in", tmp_path / "out.pt", to="torch")
+        assert torch.load(tmp_path / "out.pt").get("step") == step
+
+
+def test_to_a_url(checkpoints, s3, tmp_path):
+    options, files = {"storage_options": s3.options}, fsspec.filesystem("s3", **s3.options)
+    files.pipe(f"{s3.url}/out/notes.txt", b"mine")
+    for size in (4000, None, 12_000):
+        result = export_checkpoint(
+            checkpoints["hf"], f"{s3.url}/out", to="hf", max_shard_size=size, **options
+        )
+        local = export_checkpoint(checkpoints["hf"], tmp_path / "out", to="hf", max_shard_size=size)
+        files.invalidate_cache()
+        found = {name.rpartition("/")[2]: files.cat(name) for name in files.find(f"{s3.url}/out")}
+        assert found == listing(tmp_path / "out") | {"notes.txt": b"mine"}
+        assert (result.path, result.files) == (f"{s3.url}/out", local.files)
+    export_checkpoint(checkpoints["hf"], f"{s3.url}/one.pt", to="torch", **options)
+    assert_same(torch.load(io.BytesIO(files.cat(f"{s3.url}/one.pt")))["model"], expected("hf_sharded"))

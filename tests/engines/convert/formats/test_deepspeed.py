@@ -7,6 +7,10 @@ from safetensors import safe_open
 
 import engines
 from engines.convert import ConversionError
+from engines.convert.containers.lazy import Lazy, replaced
+from engines.convert.containers.pickles import Record
+from engines.convert.containers.torch_archive import read_archive
+from engines.convert.formats import deepspeed
 from tests.engines.convert import toy
 from tests.engines.convert.peers import CASES, TOY_CASES, assert_same, expected, imported, moments
 
@@ -104,3 +108,19 @@ def test_a_file_of_another_model_is_noticed(copy_of, tmp_path):
     shutil.copy(CASES / "toy_stage2_aligned/checkpoint" / name, source / name)
     with pytest.raises(engines.CheckpointError, match="rank_0"):
         imported(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("case", ["deepspeed_stage1_fp32", "deepspeed_stage3_bf16"])
+def test_a_tag_from_our_own_host_imports_as_deepspeed_s_does(case, copy_of, tmp_path):
+    def as_the_host_stores_it(leaf):
+        if isinstance(leaf, Record):
+            return leaf.fields or leaf.args[0]
+        return leaf.compute() if isinstance(leaf, Lazy) else leaf
+
+    source = copy_of(case)
+    wanted = engines.load(imported(source, tmp_path / "plain").path)
+    for file in source.glob("*/*_states.pt"):
+        state = replaced(read_archive(file, deepspeed._CLASSES), Lazy | Record, as_the_host_stores_it)
+        file.unlink()
+        engines.save(state, file)
+    assert_same(engines.load(imported(source, tmp_path / "ours").path), wanted)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import engines
 from engines.convert import export_checkpoint
-from engines.convert.formats import huggingface_names
+from engines.convert.formats import huggingface_models
 from tests.engines.convert.peers import CASES, adamw, assert_same, expected, gpt2, imported, logits
 
 SMALL = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1}
@@ -39,7 +39,7 @@ def test_in_and_out_again(name, tmp_path):
     model.save_pretrained(tmp_path / "source", max_shard_size=1500)
     result = imported(tmp_path / "source", tmp_path / "in")
     assert_same(dict(engines.load(result.path)["model"]), dict(model.state_dict()))
-    export_checkpoint(tmp_path / "in", tmp_path / "out", to="hf")
+    export_checkpoint(tmp_path / "in", tmp_path / "out", to="hf", keys="live")
     loaded, report = type(model).from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())
     assert_same(loaded.state_dict(), model.state_dict())
@@ -111,7 +111,7 @@ def test_older_folders(kind, tmp_path):
 
 
 def test_the_head_is_tied_again_without_transformers(monkeypatch, tmp_path):
-    monkeypatch.setattr(huggingface_names.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(huggingface_models, "installed", lambda: False)
     result = imported("hf_sharded", tmp_path)
     assert_same(dict(engines.load(result.path)["model"]), expected("hf_sharded"))
     assert "kept as they are" in result.remarks[0]
@@ -141,3 +141,34 @@ def test_an_index_cannot_point_outside_its_folder(copy_of, tmp_path):
     (source / "model.safetensors.index.json").write_text('{"weight_map": {"w": "../other.safetensors"}}')
     with pytest.raises(engines.CorruptCheckpoint, match="outside"):
         imported(source, tmp_path / "in")
+
+
+@pytest.mark.parametrize("name", ["untied", "fused experts"])
+def test_tensors_that_the_class_does_not_use_are_named_and_kept(name, tmp_path):
+    model, source = build(name), tmp_path / "source"
+    model.save_pretrained(source)
+    # transformers passes over the second without a word.
+    extra = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.rand(2), "v_head.weight": torch.rand(1, 8)}
+    save_file(load_file(source / "model.safetensors") | extra, source / "model.safetensors")
+    (source / "rng_state.pth").touch()
+    result = imported(source, tmp_path / "in")
+    said = " ".join(result.remarks)
+    assert all(word in said for word in (*extra, "rng_state.pth")) and "experts" not in said
+    state = engines.load(result.path)
+    assert_same(dict(sorted(state["unused_weights"].items())), extra)
+    assert_same(dict(state["model"]), dict(model.state_dict()))
+    with pytest.warns(engines.CheckpointWarning, match="leaves out .*v_head.weight"):
+        export_checkpoint(source, tmp_path / "out", to="hf", keys="original")
+
+
+@pytest.mark.filterwarnings("error:.*config.json")
+def test_timm_s_config_travels_unchanged(tmp_path):
+    config = {"architecture": "resnet18", "num_classes": 3, "pretrained_cfg": {"input_size": [3, 8, 8]}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_file({"fc.weight": torch.ones(3, 2)}, tmp_path / "model.safetensors")
+    export_checkpoint(imported(tmp_path, tmp_path / "in").path, tmp_path / "out", to="hf", keys="original")
+    engines.save({"model": {"fc.weight": torch.ones(3, 2)}}, tmp_path / "bare")
+    export_checkpoint(tmp_path / "bare", tmp_path / "given", to="hf", config=tmp_path)
+    for out in ("out", "given"):
+        assert json.loads((tmp_path / out / "config.json").read_text()) == config
+        assert list(load_file(tmp_path / out / "model.safetensors")) == ["fc.weight"]

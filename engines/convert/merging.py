@@ -1,0 +1,283 @@
+"""Merges a PEFT model's adapters into its base, a layer at a time.
+
+PEFT does the arithmetic, on a model without memory whose layers are filled one by one. So each method, rank
+pattern and kind of layer means what it meant in training.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import importlib.util
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from engines.convert.containers.batches import Batches
+from engines.convert.containers.files import parsing
+from engines.convert.containers.lazy import Lazy
+from engines.convert.errors import ConversionError
+from engines.convert.formats import huggingface
+from engines.convert.formats import huggingface_models as models
+from engines.convert.formats.interface import ExportOptions, Imported, Source
+from engines.errors import ConfigError, printable, warn
+from engines.state.fingerprints import MODULUS, additive_fingerprints
+from engines.state.hub import local_folder
+from engines.state.sharded import Piece
+from engines.state.stored import Stored
+from engines.state.tokenizers import Files, files_in
+
+_OUTER = "base_model.model."
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
+_COPY = re.compile(r"\.modules_to_save\.([^.]+)(?=\.)")
+# These change a base model, or import a module by name, while the adapter is being made.
+_UNWANTED = (
+    "loftq_config",
+    "eva_config",
+    "corda_config",
+    "lora_ga_config",
+    "megatron_config",
+    "auto_mapping",
+)
+
+
+class Merged(NamedTuple):
+    model: dict[str, Any]
+    notes: dict[str, Any]
+    tokenizer: Files
+    """The base model's, if its folder was read and its vocabulary is unchanged."""
+
+
+def merge(
+    model: dict[str, Any], notes: dict[str, Any], omitted: Mapping[str, Stored], options: ExportOptions
+) -> Merged:
+    adapters = _adapters(notes)
+    if not (models.installed() and importlib.util.find_spec("peft")):
+        raise ConversionError("Merging takes PEFT and transformers. Install zero-ckpt[lora].")
+    base = _Base(options.base, notes, {_plain(key.removeprefix(_OUTER)): s for key, s in omitted.items()})
+    notes = notes if "hf_config" in notes else base.imported.notes | notes
+    if (skeleton := models.own_skeleton(notes)) is None:
+        raise ConversionError(
+            "Adapters are merged only into the models that the installed transformers has. Export to peft, "
+            "and call PeftModel.merge_and_unload()."
+        )
+    saved = {key.removeprefix(_OUTER): value for key, value in model.items()}
+    ties = dict(skeleton.all_tied_weights_keys)
+    weights = _base_weights(saved, skeleton.state_dict(), ties, list(adapters), base)
+    whole, batches = dict(weights), Batches()
+    pending = [name for name in adapters if name not in notes.get("peft_merged", ())]
+    layers = _adapted_layers(skeleton, {name: adapters[name] for name in pending})
+    saved = _with_tied_adapters(saved, skeleton)
+    for name, layer in layers.items():
+        keys = [f"{name}.{key}" for key in layer.state_dict()]
+        inputs = {key: _input(key, saved, weights) for key in keys}
+        outputs = {_plain(key): key for key in keys if _plain(key) in weights}
+        expected = {
+            plain: torch.empty(
+                weights[plain].shape, dtype=options.dtype or weights[plain].dtype, device="meta"
+            )
+            for plain in outputs
+        }
+        whole |= batches.add(
+            expected, functools.partial(_merged_layer, name, layer, inputs, outputs, pending)
+        )
+    _check_all_used(saved, weights, layers, pending)
+    base.check_used()
+    config = {key: value for key, value in notes["hf_config"].items() if key != "quantization_config"}
+    if any(
+        whole[alias] is not whole[owner] for alias, owner in ties.items() if {alias, owner} <= whole.keys()
+    ):
+        config = _untied(config)
+    plain_notes = {key: value for key, value in notes.items() if not key.startswith("peft_")}
+    return Merged(whole, plain_notes | {"hf_config": config}, base.tokenizer(config))
+
+
+def _adapters(notes: Mapping[str, Any]) -> dict[str, Any]:
+    """The configs of those that were active."""
+    if not (configs := notes.get("peft_config")):
+        raise ConversionError(
+            "merge_lora (--merge-lora) is for a PEFT model, and this checkpoint is of none."
+        )
+    active = notes.get("peft_active") or (["default"] if "default" in configs else list(configs))
+    if "peft_active" not in notes and len(active) > 1:
+        raise ConversionError(
+            f"The checkpoint does not say which of the adapters {printable(active)} was active. Export it to "
+            "peft, and merge the folder of the one that you want."
+        )
+    if idle := [name for name in configs if name not in active]:
+        warn(f"The adapters {printable(idle)} were not active, and are left out of the merged model.")
+    return {name: configs[name] for name in active}
+
+
+def _plain(key: str) -> str:
+    return _WRAPPERS.sub("", key)
+
+
+class _Base:
+    """The base model's folder, which is read only if the checkpoint lacks some of it."""
+
+    def __init__(self, given: str | None, notes: Mapping[str, Any], omitted: Mapping[str, Stored]) -> None:
+        named = [config.get("base_model_name_or_path") for config in notes["peft_config"].values()]
+        self._given, self._name = given, given or next(filter(None, named), "")
+        self._omitted = omitted
+        self._folder: Path | None = None
+
+    @functools.cached_property
+    def imported(self) -> Imported:
+        self._folder = local_folder(self._name, "config.json") if self._name else None
+        if self._folder is None or not huggingface.detect(Source(path=self._folder)):
+            raise ConfigError(
+                f"The checkpoint lacks its base model, and {printable(self._name)!r} is no folder of weights "
+                "here, nor in this machine's Hugging Face cache. Give the folder with base= (--base)."
+            )
+        with parsing(self._folder, "a Hugging Face folder"):
+            return huggingface.read(Source(path=self._folder, weights_only=True))
+
+    def weight(self, key: str, shape: tuple[int, ...]) -> Lazy:
+        found = self.imported.state["model"].get(key)
+        if not isinstance(found, Lazy) or found.shape != shape:
+            raise ConversionError(
+                f"Neither the checkpoint nor the base model in {self._folder} has {printable(key)} of shape "
+                f"{shape}, unquantized. Give the model that training started from with base= (--base)."
+            )
+        stored = self._omitted.get(key)
+        # A quantized weight's fingerprint says nothing of the one that it was made from.
+        if stored is None or stored.shape != shape or not stored.dtype.is_floating_point:
+            return found
+        return Lazy(shape, found.dtype, functools.partial(self._verified, key, found, stored))
+
+    def _verified(self, key: str, weight: Lazy, stored: Stored) -> torch.Tensor:
+        value = weight.compute()
+        ((exact, _),) = additive_fingerprints([(weight.shape, Piece(value.to(stored.dtype)))])
+        if stored.omitted and f"{exact % MODULUS:016x}" != stored.omitted[0]:
+            raise ConversionError(
+                f"{printable(key)} in {self._folder} is not the weight that the adapter was trained on. Give "
+                "the model that training started from with base= (--base)."
+            )
+        return value
+
+    def check_used(self) -> None:
+        if self._given and self._folder is None:
+            warn("base has no effect: the checkpoint holds all of its base model.")
+
+    def tokenizer(self, config: Mapping[str, Any]) -> Files:
+        if self._folder is None:
+            return {}
+        sizes = {huggingface.vocabulary(each) for each in (config, self.imported.notes.get("hf_config", {}))}
+        return files_in(self._folder) if len(sizes) == 1 else {}
+
+
+def _base_weights(
+    saved: Mapping[str, Any],
+    live: Mapping[str, torch.Tensor],
+    ties: Mapping[str, str],
+    active: list[str],
+    base: _Base,
+) -> dict[str, Lazy]:
+    """The plain model's weights before the merge. A module in `modules_to_save` has its trained copy's."""
+    own = {_plain(key): value for key, value in saved.items()}
+    for key, value in saved.items():
+        if (copied := _COPY.search(key)) and copied[1] in active:
+            own[_plain(_COPY.sub("", key))] = value
+    weights = {}
+    for key, like in live.items():
+        found = own.get(key)
+        if isinstance(found, Lazy) and (found.is_plain_float or not like.is_floating_point()):
+            weights[key] = found
+        else:
+            weights[key] = base.weight(key, tuple(like.shape))
+    for alias, owner in ties.items():
+        if alias not in own and owner not in own and {alias, owner} <= weights.keys():
+            weights[alias] = weights[owner]
+    return weights
+
+
+def _adapted_layers(skeleton: nn.Module, adapters: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """Adds the adapters to `skeleton`, and gives the outermost of its layers that hold any."""
+    import peft
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for name, fields in adapters.items():
+        fields = {key: value for key, value in fields.items() if key not in _UNWANTED}
+        if "init_lora_weights" in fields:
+            fields["init_lora_weights"] = True
+        try:
+            # Its warnings are advice on training.
+            with warnings.catch_warnings(action="ignore"), torch.device("meta"):
+                config = peft.PeftConfig.from_peft_type(**fields)
+                peft.inject_adapter_in_model(config, skeleton, name, low_cpu_mem_usage=True)
+        except Exception as error:
+            raise ConversionError(f"PEFT cannot merge the adapter {printable(name)!r}: {error!r}") from error
+    layers: dict[str, Any] = {}
+    for name, module in skeleton.named_modules(remove_duplicate=False):
+        if isinstance(module, BaseTunerLayer) and not name.startswith(f"{next(reversed(layers), '')}."):
+            layers[name] = module
+    return layers
+
+
+def _with_tied_adapters(saved: Mapping[str, Any], adapted: nn.Module) -> dict[str, Any]:
+    """PEFT's files hold an adapter's tensor once, where tied layers share it."""
+    live = adapted.state_dict(keep_vars=True)
+    found = {id(tensor): saved[key] for key, tensor in live.items() if key in saved}
+    return {key: found[id(tensor)] for key, tensor in live.items() if id(tensor) in found} | dict(saved)
+
+
+def _input(key: str, saved: Mapping[str, Any], weights: Mapping[str, Lazy]) -> Lazy:
+    found = weights.get(_plain(key)) or saved.get(key)
+    if not isinstance(found, Lazy):
+        raise ConversionError(f"The checkpoint lacks {printable(key)}, which its adapter's config calls for.")
+    return found
+
+
+def _merged_layer(
+    name: str, empty: nn.Module, inputs: Mapping[str, Lazy], outputs: Mapping[str, str], adapters: list[str]
+) -> dict[str, torch.Tensor]:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layer, inner = copy.deepcopy(empty), len(name) + 1
+    # In fp32 at least, so that the sum is rounded only once.
+    values = {key[inner:]: _widened(tensor.compute) for key, tensor in inputs.items()}
+    try:
+        with torch.no_grad():
+            layer.load_state_dict(values, assign=True)
+            for part in list(layer.modules()):
+                if isinstance(part, BaseTunerLayer):
+                    held = {word for key in part.state_dict() for word in key.split(".")}
+                    part.merge(adapter_names=[adapter for adapter in adapters if adapter in held])
+    except Exception as error:
+        raise ConversionError(f"PEFT cannot merge the adapter of {printable(name)}: {error!r}") from error
+    merged = layer.state_dict()
+    return {plain: merged[key[inner:]] for plain, key in outputs.items()}
+
+
+def _widened(compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+    value = compute()
+    # A copy, since PEFT works in place and a source may hand out its own tensor.
+    wide = torch.promote_types(value.dtype, torch.float32) if value.is_floating_point() else value.dtype
+    return value.to(wide, copy=True)
+
+
+def _check_all_used(
+    saved: Mapping[str, Any], weights: Mapping[str, Lazy], layers: Mapping[str, nn.Module], active: list[str]
+) -> None:
+    merged = {f"{name}.{key}" for name, layer in layers.items() for key in layer.state_dict()}
+    for key in saved:
+        if (
+            key not in merged
+            and _plain(_COPY.sub("", key)) not in weights
+            and set(active) & set(key.split("."))
+        ):
+            raise ConversionError(
+                f"{printable(key)} has no place in the base model, so a merge would lose it."
+            )
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    """`from_pretrained` must not tie again what the merge has made different."""
+    nested = {key: _untied(value) for key, value in config.items() if key == "text_config" and value}
+    return config | nested | {"tie_word_embeddings": False}

@@ -1,0 +1,104 @@
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+
+import engines
+from engines.convert import ConversionError, export_checkpoint
+from tests.engines.convert.formats.test_huggingface_original import build, weights_in
+from tests.engines.convert.peers import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+LLAMA, ATTENTION = "LlamaForCausalLM", {"r": 2, "target_modules": ["q_proj", "v_proj"]}
+ADAPTERS = {
+    "plain": (LLAMA, peft.LoraConfig(**ATTENTION)),
+    "dora": (LLAMA, peft.LoraConfig(**ATTENTION, use_dora=True, use_rslora=True, rank_pattern={"v_proj": 4})),
+    "conv1d": ("GPT2LMHeadModel", peft.LoraConfig(r=2, lora_bias=True, bias="all")),
+    "tied embedding": (LLAMA, peft.LoraConfig(r=2, target_modules=["embed_tokens", "o_proj"])),
+    "saved head": (LLAMA, peft.LoraConfig(**ATTENTION, modules_to_save=["lm_head"])),
+    "tokens": (LLAMA, peft.LoraConfig(**ATTENTION, trainable_token_indices=[1, 2])),
+    "experts": (
+        "MixtralForCausalLM",
+        peft.LoraConfig(**ATTENTION, target_parameters=["experts.gate_up_proj", "experts.down_proj"]),
+    ),
+    "ia3": (LLAMA, peft.IA3Config()),
+}
+
+
+def trained(name, folder):
+    architecture, config = ADAPTERS[name]
+    build(architecture).save_pretrained(folder / "base")
+    base = getattr(transformers, architecture).from_pretrained(folder / "base")
+    return moved(peft.get_peft_model(base, copy.deepcopy(config)))
+
+
+@torch.no_grad()
+def moved(model):
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.add_(torch.randn_like(weight) / 10)
+    return model.eval()
+
+
+def assert_computes_the_same(folder, model):
+    merged, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    tokens = torch.arange(1, 9)[None]
+    torch.testing.assert_close(merged(tokens).logits, model(tokens).logits, atol=1e-5, rtol=1e-4)
+
+
+def merged(source, out, **options):
+    export_checkpoint(source, out, to="hf", merge_lora=True, keys="original", **options)
+    return out
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_a_merged_model_computes_what_the_adapted_one_did(name, tmp_path):
+    model = trained(name, tmp_path)
+    for trainable_only in (False, True):
+        engines.save({"model": model}, tmp_path / "saved", trainable_only=trainable_only)
+        assert_computes_the_same(merged(tmp_path / "saved", tmp_path / f"{trainable_only}"), model)
+    model.save_pretrained(tmp_path / "adapter")
+    assert_computes_the_same(merged(tmp_path / "adapter", tmp_path / "of the folder"), model)
+
+
+def test_the_bits_are_peft_s_and_a_cast_comes_last(tmp_path):
+    model = trained("dora", tmp_path)
+    engines.save({"model": model}, tmp_path / "saved")
+    model.merge_and_unload().bfloat16().save_pretrained(tmp_path / "wanted")
+    out = merged(tmp_path / "saved", tmp_path / "out", dtype="bf16")
+    assert_same(weights_in(out), weights_in(tmp_path / "wanted"))
+
+
+def test_the_base_must_be_the_one_that_was_trained_on(tmp_path):
+    model = trained("plain", tmp_path)
+    engines.save({"model": model}, tmp_path / "saved", trainable_only=True)
+    (tmp_path / "base").rename(tmp_path / "moved")
+    with pytest.raises(engines.ConfigError, match="--base"):
+        merged(tmp_path / "saved", tmp_path / "out")
+    build(LLAMA).save_pretrained(tmp_path / "other")
+    with pytest.raises(ConversionError, match="not the weight that the adapter was trained on"):
+        merged(tmp_path / "saved", tmp_path / "out", base=tmp_path / "other")
+    assert not (tmp_path / "out").exists()
+    assert_computes_the_same(merged(tmp_path / "saved", tmp_path / "out", base=tmp_path / "moved"), model)
+
+
+def test_the_active_adapter_is_merged_once(tmp_path):
+    model = trained("saved head", tmp_path)
+    model.add_adapter("second", peft.LoraConfig(r=2, target_modules=["k_proj", "v_proj"]))
+    model.set_adapter("second")
+    engines.save({"model": moved(model)}, tmp_path / "saved")
+    with pytest.warns(engines.CheckpointWarning, match="default.*not active"):
+        assert_computes_the_same(merged(tmp_path / "saved", tmp_path / "out"), model)
+    model.merge_adapter()
+    engines.save({"model": model}, tmp_path / "saved")
+    assert_computes_the_same(merged(tmp_path / "saved", tmp_path / "out"), model)
+
+
+def test_a_plain_model_has_nothing_to_merge(tmp_path):
+    engines.save({"model": build(LLAMA)}, tmp_path / "saved")
+    with pytest.raises(ConversionError, match="is for a PEFT model"):
+        merged(tmp_path / "saved", tmp_path / "out")
