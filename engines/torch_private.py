@@ -62,8 +62,9 @@ def _check() -> None:
             if not hasattr(owner, name):
                 raise _unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
     # An optimizer cannot be made here, since that imports torch's compiler.
-    if "_optimizer_step_pre_hooks" not in Optimizer.__annotations__:
-        raise _unsupported("Optimizer._optimizer_step_pre_hooks")
+    for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+        if name not in Optimizer.__annotations__:
+            raise _unsupported(f"Optimizer.{name}")
 
 
 _check()
@@ -117,6 +118,12 @@ def child_module(module: object, name: str) -> nn.Module | None:
 def runs_step_hooks(optimizer: Optimizer) -> bool:
     """A wrapper that skips `Optimizer.__init__` has no hooks, or has those of the optimizer inside it."""
     return "_optimizer_step_pre_hooks" in vars(optimizer) and hasattr(type(optimizer).step, "hooked")
+
+
+def step_post_hook_first(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    """Unlike torch's other hooks, those of a step have no `prepend`."""
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
 
 
 def module_versions(state_dict: object) -> Any:

@@ -11,6 +11,7 @@ from engines.loading.loader import StateLoader
 from engines.saving.request import check_state
 from engines.saving.run import await_all_copies, await_saves_in
 from engines.saving.saver import Saver
+from engines.state.interrupted_steps import note_loaded
 from engines.storage.location import Location
 
 
@@ -37,7 +38,9 @@ def loading(
         yield loader
     finally:
         saver.damaged |= loader.damaged
-    saver.has_loaded |= loader.overwritten
+    if loader.overwritten:
+        saver.has_loaded = True
+        note_loaded(state)
     saver.base = saver.base or loader.base
     if saver.frozen is not None:
         saver.frozen.loaded(loader.loaded)

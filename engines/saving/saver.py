@@ -33,6 +33,7 @@ from engines.saving.run import SaveRun, Work
 from engines.saving.tickets import specs_for
 from engines.staging.snapshot import CheckedSnapshot, Snapshot
 from engines.state.capture import Capture
+from engines.state.interrupted_steps import refuse_if_interrupted, watch_steps
 from engines.state.sharded import Sharded
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
@@ -87,6 +88,7 @@ class Saver:
         self._turn = threading.RLock()
         """Threads share one plan, which must not change between its making and its use."""
         self._pid = os.getpid()
+        watch_steps()
         exit.at_exit(self._at_exit)
 
     @property
@@ -229,6 +231,8 @@ class Saver:
         with team.exchange(purpose) as exchange:
             self.raise_unreported()
             request.check()
+            if saving:
+                refuse_if_interrupted(request.state)
             capture = Capture(request.state, snapshot=mode, rank=team.rank)
             omitted = self.frozen.omit(capture, team, purpose) if self.frozen is not None else []
             own = Opening(

@@ -25,11 +25,11 @@ ENGINES_USES = {
     *("_local_tensor", "_functional_collectives", "_StridedShard", "_C", "_cuda_hasPrimaryContext"),
     *("_utils", "_rebuild_tensor_v2", "_rebuild_tensor_v3"),
     *("_nested_dict", "_StorageInfo", "_async_process_executor", "_CHECKPOINT_PROCESS"),
-    *("_staging_stream", "_fsspec_filesystem"),
+    *("_staging_stream", "_fsspec_filesystem", "_optimizer_step_post_hooks"),
 }
 OF_OTHER_LIBRARIES = {
     *("_replace", "_make", "_fields", "_asdict", "_exit", "_register_atexit", "_run_exitfuncs", "_target"),
-    *("_strip_protocol", "_call_s3", "_init_weights"),
+    *("_strip_protocol", "_call_s3", "_init_weights", "_start_method", "_forkserver"),
 }
 # These subclass other trainers, whose private methods they check themselves.
 HOSTS = ROOT / "engines" / "hosts"
