@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -249,13 +248,6 @@ class ZeroPlugin(Plugin):
 
         self._check_open()
         rank, size = self._topology.data_rank, self._topology.data_size
-        if (
-            sys.version_info >= (3, 14)
-            and self.config.checkpoint.save_on_signal
-            and options.get("num_workers")
-        ):
-            # The default has become forkserver, whose workers would die of the signal before the last save.
-            options.setdefault("multiprocessing_context", "fork")
         loader = make_loader(dataset, rank=rank, world_size=size, batch_size=batch_size, **options)
         if "loader" not in self._state:
             self._warn_if_late("prepare_dataloader()", "the loader starts at its first sample")

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import multiprocessing.util
 import os
 import signal
-import sys
 import threading
 import time
 import weakref
@@ -14,11 +11,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
+from engines.checkpointer.loader_workers import SIGNALS, shield_while
 from engines.config import CheckpointConfig
 from engines.errors import ConfigError
 from engines.ranks.team import Team
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _listening: weakref.WeakSet[Triggers] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_listening.clear)
 
@@ -47,36 +44,21 @@ class _Handler:
             signal.raise_signal(number)
 
 
-def _shield_loader_worker(triggers: Triggers) -> None:
-    """Launchers signal a rank's whole process group, and torch raises in the rank if a worker dies.
-
-    So a forked data-loader worker heeds SIGTERM only from its rank, which is how a loader stops it.
-    """
-    target = getattr(multiprocessing.current_process(), "_target", None)
-    if triggers.closed or getattr(target, "__name__", "") != "_worker_loop" or sys.platform != "linux":
-        return
-    parent = os.getppid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-
-    def watch() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent and os.getppid() == parent:
-            pass
-        os._exit(0)
-
-    threading.Thread(target=watch, name="zero-ckpt-signals", daemon=True).start()
+def _is_anyone_listening() -> bool:
+    return bool(_listening)
 
 
 class Triggers:
     def __init__(self, config: CheckpointConfig) -> None:
         self._config = config
         self._saved_at = time.monotonic()
-        self.signalled = self.closed = False
+        self.signalled = False
         if config.save_on_signal:
             if threading.current_thread() is not threading.main_thread():
                 raise ConfigError("checkpoint.save_on_signal needs a Checkpointer made on the main thread.")
             _listening.add(self)
-            multiprocessing.util.register_after_fork(self, _shield_loader_worker)
-            for number in _SIGNALS:
+            shield_while(_is_anyone_listening)
+            for number in SIGNALS:
                 if not isinstance(earlier := signal.getsignal(number), _Handler):
                     signal.signal(number, _Handler(earlier))
 
@@ -102,9 +84,8 @@ class Triggers:
             self.signalled = False
 
     def close(self) -> None:
-        self.closed = True
         _listening.discard(self)
         if not _listening and threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
+            for number in SIGNALS:
                 if isinstance(handler := signal.getsignal(number), _Handler):
                     signal.signal(number, handler.earlier)
