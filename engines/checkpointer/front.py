@@ -12,7 +12,7 @@ from engines.catalog.entries import list_entries
 from engines.checkpointer.loads import loading
 from engines.checkpointer.triggers import Triggers
 from engines.config import CheckpointConfig, ConfigSource, load_config
-from engines.errors import CheckpointNotFound, ConfigError, warn
+from engines.errors import CheckpointNotFound, ConfigError, SaveFailed, warn
 from engines.loading.loader import LoadResult
 from engines.loading.recovery import load_step
 from engines.ranks.team import team_finder
@@ -114,7 +114,11 @@ class Checkpointer:
             return None
         handle = self.save(step, state, metrics=metrics)
         if signalled:
-            handle.wait_staged()
+            try:
+                handle.wait_staged()
+            except SaveFailed:
+                if self.config.on_failure == "raise":
+                    raise
             self._triggers.saved(for_signal=True)
             self.should_stop = True
         return handle
