@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 KeyPath = tuple[Any, ...]
 _Enter = Callable[[Any], bool]
+_SEQUENCES = (list, tuple, deque)
 DROP = object()
 """Returned for a leaf, this removes it from a dict. In a sequence `None` takes its place."""
 
@@ -55,3 +56,29 @@ def map_paths(
     """As `map_leaves`, but `function` is also given each leaf's path."""
     leaves = walk(tree, enter, path)
     return map_leaves(tree, lambda _: function(*next(leaves)), enter)
+
+
+def unfold(root: Any, children: Callable[[Any], Collection[Any] | None], limit: int) -> tuple[int, int]:
+    """The size and the depth that a graph has as a tree, in time that is linear in the graph.
+
+    Shared nodes count each time that they are reached, and a cycle is not followed. A size above `limit` is
+    given as `limit + 1`. `children` is empty or `None` for a leaf.
+    """
+    known: dict[int, tuple[int, int]] = {}
+    pending: list[tuple[Any, list[Any] | None]] = [(root, None)]
+    while pending:
+        node, branches = pending.pop()
+        if branches is not None:
+            below = [known[id(branch)] for branch in branches]
+            size = 1 + len(children(node) or ()) + sum(size - 1 for size, _ in below)
+            known[id(node)] = min(size, limit + 1), 1 + max((depth for _, depth in below), default=0)
+        elif id(node) not in known:
+            known[id(node)] = 1, 0
+            branches = list(filter(children, children(node) or ()))
+            pending += [(node, branches), *((branch, None) for branch in branches)]
+    return known[id(root)]
+
+
+def items_of(node: Any) -> Collection[Any] | None:
+    """For `unfold`: what a dict, list or tuple holds."""
+    return node.values() if isinstance(node, dict) else node if isinstance(node, _SEQUENCES) else None

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from engines.config.fields import Seconds, Section, Size
+from engines.config.fields import Seconds, Section, Size, check_length
 from engines.storage.remote.credentials import HIDDEN, public_url
 
 _MODE_OF_WORD = {
@@ -153,6 +153,7 @@ class CheckpointConfig(Section):
             value = os.fspath(value)
         if value is None:
             return None
+        check_length(value)
         if not isinstance(value, str):
             raise ValueError("must be a path or a URL; in a file, put it in quotes")
         if not value.strip():

@@ -19,7 +19,8 @@ from pydantic import (
     field_validator,
 )
 
-_NUMBER = r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
+_NUMBER = r"[-+]?(?:\d++(?:_\d++)*+\.?\d*+|\.\d++)(?:[eE][-+]?\d{1,3})?"
+LONGEST_TEXT = 8192
 _QUANTITY = re.compile(rf"({_NUMBER})\s*([a-zA-Z]*)")
 _BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
@@ -93,6 +94,12 @@ def choices(annotation: Any) -> list[Any]:
     return [c for kind in alternatives(annotation) if get_origin(kind) is Literal for c in get_args(kind)]
 
 
+def check_length(value: object) -> None:
+    """First, so that no pattern or conversion needs to be quick on a text of any length."""
+    if isinstance(value, str) and len(value) > LONGEST_TEXT:
+        raise ValueError(f"must not be longer than the limit of {LONGEST_TEXT:,} characters")
+
+
 def as_written(value: Any, annotation: Any) -> Any:
     """Bring a value as a person wrote it to the form that pydantic validates for `annotation`."""
     kinds, allowed = list(alternatives(annotation)), choices(annotation)
@@ -100,7 +107,10 @@ def as_written(value: Any, annotation: Any) -> Any:
     if isinstance(value, bool):
         if numeric and bool not in kinds:
             raise ValueError("must be a number, not true or false")
+    elif isinstance(value, int) and value.bit_length() > 256:
+        raise ValueError("must have fewer digits")
     elif isinstance(value, str):
+        check_length(value)
         text = value.strip()
         for choice in allowed:
             if str(choice).lower() == text.lower():

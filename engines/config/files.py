@@ -5,6 +5,7 @@ Errors give the line but never quote it, since it may hold credentials.
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -18,8 +19,14 @@ import yaml
 from engines.config.problems import shown
 from engines.errors import ConfigError, printable
 from engines.storage.remote.credentials import public_url
+from engines.trees import unfold
 
-_LIMIT = 16 << 20
+_LIMIT = 2 << 20
+_MOST_YAML_VALUES = 50_000
+_LONGEST_NUMBER = 100
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+# tomllib takes quadratic time and memory over the parts of one key.
+_LONG_TOML_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{32}}", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 _LAYOUT_BLANKS = re.compile(r"(?:^|(?<=[:=]))[ \xa0]+|(?<![ \xa0])[ \xa0]++(?=[=#]|$)", re.MULTILINE)
 
@@ -42,7 +49,7 @@ def read_file(path: str | os.PathLike[str]) -> Any:
         raise ConfigError(f"The config {printable(name)} cannot be read: {error.strerror}. {hint}") from None
     try:
         if len(data) > _LIMIT:
-            raise _Malformed("the file is too large to be a config")
+            raise _Malformed(f"the file is too large to be a config; the limit is {_LIMIT >> 20} MiB")
         text = _decode(data)
         return _PARSERS.get(Path(name).suffix.lower(), _guess(text))(text)
     except _Malformed as error:
@@ -71,7 +78,7 @@ def _guess(text: str) -> Any:
     """For a name such as `train.cfg` or `/dev/stdin`."""
     if re.match(r'\s*\{\s*"', text):
         return _json
-    return _toml if re.search(r"^\[[\w.]+\]\s*(#.*)?$", text, re.MULTILINE) else _yaml
+    return _toml if re.search(r"^\[[\w.]+\][ \t]*+(#.*)?$", text, re.MULTILINE) else _yaml
 
 
 def _json(text: str) -> Any:
@@ -84,10 +91,11 @@ def _json(text: str) -> Any:
         return result
 
     # Editors allow comments and trailing commas in settings files. Blanking them keeps line numbers.
-    for pattern in (r"//[^\n]*|/\*.*?\*/", r",(?=\s*[}\]])"):
+    # A string or a comment that is never closed is matched too, or it would be scanned again and again.
+    for pattern in (r"//[^\n]*|/\*.*?\*/|(/\*.*)", r",(?=\s*+[}\]])"):
         text = re.sub(
-            rf'("(?:[^"\\\n]|\\.)*")|{pattern}',
-            lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]),
+            rf'("(?:[^"\\\n]|\\.)*+"?)|{pattern}',
+            lambda match: match[0] if match.lastindex else re.sub(r"[^\n]", " ", match[0]),
             text,
             flags=re.DOTALL,
         )
@@ -97,14 +105,34 @@ def _json(text: str) -> Any:
         raise _Malformed(
             f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
         ) from None
+    except ValueError:
+        raise _Malformed("a number has too many digits") from None
 
 
 def _toml(text: str) -> Any:
+    if _LONG_TOML_KEY.search(text):
+        raise _Malformed("a key has more than the limit of 32 dotted parts")
     try:
         return tomllib.loads(text) or None
     except tomllib.TOMLDecodeError as error:
-        twice = "; a key is given twice, so keep one" if "overwrite" in str(error) else ""
-        raise _Malformed(f"not valid TOML: {error}{twice}") from None
+        rule = "In TOML each key and each table is given once, and text is put in quotes"
+        raise _Malformed(f"not valid TOML: {printable(error)}. {rule}") from None
+    except ValueError:
+        raise _Malformed("a number has too many digits") from None
+
+
+def _below(node: yaml.Node) -> list[yaml.Node] | None:
+    if isinstance(node, yaml.MappingNode):
+        return [part for pair in node.value for part in pair]
+    return node.value if isinstance(node, yaml.SequenceNode) else None
+
+
+def _check_count(values: int) -> None:
+    if values > _MOST_YAML_VALUES:
+        raise _Malformed(
+            f"the file has more than the limit of {_MOST_YAML_VALUES:,} values, counting those of an alias "
+            "each time that it is used"
+        )
 
 
 class _Loader(yaml.SafeLoader):
@@ -113,6 +141,21 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._checked: set[yaml.Node] = set()
+        self._composed = self._unfolded = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        self._composed += 1
+        _check_count(self._composed)
+        node = super().compose_node(parent, index)
+        if node and node.tag in (_TAG + "int", _TAG + "float") and len(node.value) > _LONGEST_NUMBER:
+            raise _Malformed(f"the number on line {node.start_mark.line + 1} has too many digits")
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Before any `<<` is merged, which copies what it refers to."""
+        self._unfolded += unfold(node, functools.cache(_below), _MOST_YAML_VALUES)[0]
+        _check_count(self._unfolded)
+        return super().construct_document(node)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         # Once `<<` has been merged in, a key that overrides it would look like a duplicate.
@@ -147,7 +190,7 @@ def _yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        problem = re.sub(r"(alias|handle) '.*'", r"\1", str(error.problem))
+        problem = printable(re.sub(r"(alias|handle) '.*", r"\1", str(error.problem)))
         hint = "; indent with spaces, not tabs" if mark and text.startswith("\t", mark.index) else ""
         raise _Malformed(f"not valid YAML{where}: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:

@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from engines.config.fields import alternatives, choices
+from engines.config.fields import LONGEST_TEXT, alternatives, choices
 from engines.errors import ConfigError, printable
 from engines.storage.remote.credentials import public_url
 
 Model = TypeVar("Model", bound=BaseModel)
 
 _SECRET = re.compile(r"storage_options|secret|password|token|credential|(^|[_.])key$")
+_MOST_PROBLEMS = 50
 _MUST_BE = {
     "bool_parsing": "true or false",
     "bool_type": "true or false",
@@ -34,7 +35,7 @@ _MUST_BE = {
 
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.6, prefixes: bool = True) -> str | None:
     known = list(known)
-    name = re.sub(r"[-\s]+", "_", str(name).strip().lower())
+    name = re.sub(r"[-\s]+", "_", str(name).strip().lower()[:200])
     close = difflib.get_close_matches(name, known, 1, cutoff)
     longer = [other for other in known if prefixes and len(name) >= 3 and other.startswith(name)]
     return next(iter(close or longer), None)
@@ -47,6 +48,10 @@ def suggestion(name: object, known: Iterable[str]) -> str:
 
 def shown(value: object) -> str:
     """A value for a message. Containers are only named, since they may hold credentials."""
+    if isinstance(value, str) and len(value) > LONGEST_TEXT:
+        return f"a text of {len(value):,} characters"
+    if isinstance(value, int) and value.bit_length() > 256:
+        return "a huge number"
     if isinstance(value, str):
         return f'"{printable(public_url(value), 80)}"'
     if value is None:
@@ -77,8 +82,10 @@ def validate(
         problems = error.errors(include_url=False)
     lines = [
         located(origin_of(next(iter(problem["loc"]), None)), _describe(model, section, problem, unknown))
-        for problem in problems
+        for problem in problems[:_MOST_PROBLEMS]
     ]
+    if problems[_MOST_PROBLEMS:]:
+        lines.append(f"There are {len(problems) - _MOST_PROBLEMS:,} more mistakes.")
     # Raised out here, so that the traceback does not carry pydantic's error and the input in it.
     raise ConfigError("\n".join(dict.fromkeys(lines)))
 

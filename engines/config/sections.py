@@ -12,11 +12,15 @@ from engines.config.files import Tagged
 from engines.config.problems import located, nearest, shown
 from engines.config.zero import ZeroConfig
 from engines.errors import ConfigError, printable, warn
+from engines.trees import items_of, unfold
 
 MODELS: dict[str, type[BaseModel]] = {"zero": ZeroConfig, "checkpoint": CheckpointConfig}
 _NICKNAMES = {"ckpt": "checkpoint", "chkpt": "checkpoint"}
 
 Sections = dict[str, dict[Any, Any]]
+_MOST_VALUES = 50_000
+_MOST_GUESSES = 500
+"""Of the user's own keys, how many are compared with ours for a misspelling."""
 
 
 def section_of(key: object) -> str | None:
@@ -33,12 +37,14 @@ def keys_given(section: object, name: str, origin: str | None) -> dict[Any, Any]
             f"{name} is {shown(section)}, but it must be a mapping of keys to values, such as {example}."
         )
         raise ConfigError(located(origin, problem))
+    if unfold(section, items_of, _MOST_VALUES)[0] > _MOST_VALUES:
+        raise ConfigError(located(origin, f"{name} has more than the limit of {_MOST_VALUES:,} values."))
     return dict(_plain(section or {}, name, origin))
 
 
 def find_sections(document: Mapping[Any, Any], origin: str | None) -> Sections:
     others = {key: value for key, value in document.items() if key not in MODELS and key != "$schema"}
-    for key, value in others.items():
+    for key, value in [*others.items()][:_MOST_GUESSES]:
         _refuse_misspelt(key, value, document, origin)
     if others and not MODELS.keys() & document.keys():
         return _without_sections(others, origin)
@@ -67,7 +73,9 @@ def _refuse_misspelt(key: object, value: object, document: Mapping[Any, Any], or
     if name is None or not isinstance(value, Mapping):
         return
     # The user may have a section such as `checkpointing` for something else.
-    ours = [inner for inner in value if nearest(inner, MODELS[name].model_fields, cutoff=0.85)]
+    ours = [
+        inner for inner in [*value][:_MOST_GUESSES] if nearest(inner, MODELS[name].model_fields, cutoff=0.85)
+    ]
     if text == name or (ours and not document.get(name)):
         raise ConfigError(located(origin, f'{printable(key)} is not a known section. Did you mean "{name}"?'))
 
@@ -82,7 +90,7 @@ def _without_sections(document: Mapping[Any, Any], origin: str | None) -> Sectio
         }
     known = [key for model in MODELS.values() for key in model.model_fields]
     lines = ["there is no `zero` or `checkpoint` section. Put the settings under those names."]
-    for key in strangers:
+    for key in strangers[:_MOST_GUESSES]:
         value = document[key]
         if isinstance(value, Mapping) and MODELS.keys() & value.keys():
             lines.append(f"There is one inside {printable(key)}: pass that mapping, or move it to the top.")
@@ -98,5 +106,5 @@ def _plain(value: Any, path: str, origin: str | None) -> Any:
     if isinstance(value, Mapping):
         if path.count(".") > 20:
             raise ConfigError(located(origin, f"{printable(path, 40)} contains itself."))
-        return {key: _plain(item, f"{path}.{key}", origin) for key, item in value.items()}
+        return {key: _plain(item, f"{path}.{printable(key, 100)}", origin) for key, item in value.items()}
     return value

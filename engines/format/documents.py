@@ -52,7 +52,7 @@ def excess(size: int, data: bytes = b"") -> str | None:
 def too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        nested = [node for node in level if isinstance(node, dict | list | tuple)]
+        nested = {id(node): node for node in level if isinstance(node, dict | list | tuple)}.values()
         if not nested:
             return False
         level = [item for node in nested for item in (node.values() if isinstance(node, dict) else node)]

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from engines.errors import CheckpointError, SaveFailed
-from engines.format.documents import MAX_DEPTH, dump, too_deep
+from engines.format.documents import MAX_DEPTH, MAX_VALUES, dump, too_deep
 from engines.saving.handle import SaveHandle
 from engines.storage.location import Location
+from engines.trees import items_of, unfold
 
 _MOST_METRIC_BYTES = 1 << 18
 
@@ -48,6 +49,11 @@ class SaveRequest:
             problem = "is a file, and a checkpoint is a folder. Remove it, or choose another name."
             raise SaveFailed(f"{path} {problem}", 0, path)
         self.partial = bool(self.partial)
+        if unfold((self.state, self.notes), items_of, MAX_VALUES)[0] > MAX_VALUES:
+            raise SaveFailed(
+                f"The state could never be loaded: it has more than the limit of {MAX_VALUES:,} values, "
+                "counting a list or dict each time that it appears. Keep large values in tensors or arrays."
+            )
         if too_deep(self.notes):
             raise SaveFailed(f"notes are nested deeper than the limit of {MAX_DEPTH}.")
         try:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from engines.convert.containers.lazy import Extent, Lazy, in_file
+from engines.convert.containers.pickle_limits import check_pickle
 from engines.convert.errors import ConversionError
 from engines.errors import printable
 
@@ -153,7 +154,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "numpy.core.multiarray._reconstruct": lambda *_: _ARRAY(),
     "numpy.core.multiarray.scalar": _numpy_scalar,
-    **{f"builtins.{kind.__name__}": kind for kind in (bytearray, bytes, complex, frozenset, set)},
+    # Not from a number, which would allocate that many bytes.
+    "builtins.bytes": lambda data=b"": bytes(memoryview(data)),
+    "builtins.bytearray": lambda data=b"", *text: bytearray(
+        str.encode(data, "latin1") if text else memoryview(data)
+    ),
+    **{f"builtins.{kind.__name__}": kind for kind in (complex, frozenset, set)},
     **{f"builtins.{kind.__name__}": kind for kind in (dict, float, int, list)},
 }
 _RECORDS = {"numpy.dtype", "numpy.ndarray", "torch.Tensor", "torch.nn.parameter.Parameter"}
@@ -180,10 +186,14 @@ class Unpickler(pickle.Unpickler):
         locate: Callable[[str, int], Extent] | None = None,
     ) -> None:
         super().__init__(file, encoding="utf-8")
-        self._path = path
+        self._file, self._path = file, path
         self._records = records
         self._locate = locate
         self.storages: dict[str, Storage] = {}
+
+    def load(self) -> Any:
+        check_pickle(self._file, self._path)
+        return super().load()
 
     def find_class(self, module: str, name: str) -> Any:
         dotted = f"{_OLD_MODULES.get(module, module)}.{name}"

@@ -168,7 +168,7 @@ def test_a_mistake_names_the_file_and_the_cause(read, text, message):
     [
         ("a.json", '{"zero": {"stage": 1, "stage": 2}}', '"stage" is given twice'),
         ("a.json", '{"zero":\n {stage: 1}}', "not valid JSON at line 2"),
-        ("a.toml", "[zero]\nstage = 1\nstage = 2\n", "line 3.*given twice"),
+        ("a.toml", "[zero]\nstage = 1\nstage = 2\n", "line 3.*each key and each table is given once"),
     ],
 )
 def test_mistakes_in_the_other_formats(read, name, text, message):
