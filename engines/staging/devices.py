@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -125,7 +126,9 @@ class HostBuffer:
                 torch.cuda.cudart().cudaHostUnregister(address_of(self.view))
         self.view = memoryview(b"")
 
-    def __del__(self) -> None:
-        # Memory that is unmapped while registered would poison whatever is mapped there next.
-        with contextlib.suppress(Exception):
-            self.close()
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Memory that is unmapped while registered would poison whatever is mapped there next. At the exit
+        # nothing will be, and this module's names may be gone, so the test comes in as an argument.
+        if not exiting():
+            with contextlib.suppress(Exception):
+                self.close()

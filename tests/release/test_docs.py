@@ -1,11 +1,16 @@
 """The Python in the manual is run as printed, each block after the set-up that it takes for granted."""
 
+import ctypes
 import multiprocessing
+import multiprocessing.util
 import os
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
+import torch
 
 from engines.testing import run_ranks
 
@@ -131,7 +136,34 @@ BLOCKS = [
 def play(folder, program):
     os.chdir(folder)
     multiprocessing.set_start_method("fork", force=True)  # As in a script.
-    exec(program, {"__name__": __name__})
+    os.dup2(os.open(f"stderr-{os.getpid()}", os.O_WRONLY | os.O_CREAT), 2)
+    script = sys.modules["__main__"] = types.ModuleType("__main__")
+    exec(program, vars(script))
+    # dill holds on to the modules like this, and the exit then empties them while objects still live.
+    sys.held_modules = dict(sys.modules)
+    # A forked process would skip the interpreter's exit.
+    multiprocessing.util.Finalize(None, leave, exitpriority=-100)
+
+
+def leave():
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    ctypes.pythonapi.Py_Exit(0)
+
+
+def run_example(folder, program, ranks):
+    try:
+        run_ranks(play, ranks, folder, program)
+    finally:
+        printed = "".join(path.read_text() for path in folder.glob("stderr-*"))
+        print(printed, file=sys.stderr)
+    assert not re.search("Exception ignored|Traceback|Error in atexit|leaked", printed), printed
+
+
+def test_an_example_fails_if_its_exit_prints_an_error(tmp_path):
+    program = "import os\nclass Late:\n    def __del__(self): os.getcwd(1)\nlate = Late()"
+    with pytest.raises(AssertionError, match="Exception ignored"):
+        run_example(tmp_path, program, 1)
 
 
 @pytest.mark.parametrize("code", BLOCKS)
@@ -139,7 +171,7 @@ def test_an_example_runs(tmp_path, code):
     scenes = [scene for phrase, scene in SCENES.items() if phrase in code]
     assert scenes, "add this example to SCENES"
     before, after, ranks = scenes[0]
-    run_ranks(play, ranks, tmp_path, f"{before}\n{code}\n{after}")
+    run_example(tmp_path, f"{before}\n{code}\n{after}", ranks)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")

@@ -48,6 +48,7 @@ def run(*command, cwd):
     variables["AWS_EC2_METADATA_DISABLED"] = "true"
     done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert "Exception ignored" not in done.stderr, done.stderr
     return done.stdout
 
 

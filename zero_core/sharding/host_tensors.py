@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
@@ -68,10 +69,11 @@ class HostTensors:
             with torch.cuda.device(self._device):
                 copied.synchronize()
 
-    def __del__(self) -> None:
-        # The buffers must outlive the copies.
-        with suppress(Exception):
-            self.wait()
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The buffers must outlive the copies. At the exit this module's names may be gone already.
+        if not exiting():
+            with suppress(Exception):
+                self.wait()
 
 
 def record_event(device: torch.device) -> torch.cuda.Event:
