@@ -15,6 +15,7 @@ from engines.config import CheckpointConfig
 from engines.errors import CheckpointError, CorruptCheckpoint, StateMismatch, printable, warn
 from engines.frozen_weights import check_unchanged
 from engines.loading.candidates import Candidate
+from engines.loading.imports import Import
 from engines.node_local.reading import NodeLocalSession
 from engines.ranks.team import Team, distinct
 from engines.reader.session import Session, SharedSession
@@ -59,6 +60,8 @@ class _Differences(NamedTuple):
     unexpected: list[str]
     spoiled: list[str]
     """Tensors that a damaged checkpoint has overwritten, and that this one would leave so."""
+    weights: list[str]
+    """Of an import: "wanted" if the live state has a model, and "read" if any of its weights is loaded."""
 
 
 class _Compared(NamedTuple):
@@ -92,6 +95,7 @@ class StateLoader:
     """This rank's files in the loaded checkpoint, for an incremental save to link to."""
     _touched: set[str] = field(default_factory=set)
     _saved_keys: list[Any] = field(default_factory=list)
+    _import: Import | None = None
 
     def load(self, candidate: Candidate) -> LoadResult:
         started = time.perf_counter()
@@ -143,14 +147,19 @@ class StateLoader:
 
     def match(self, session: Session) -> Match:
         source, saved, team = session.source, self._decode(session), self.team
+        self._import = None
         plan, summary = LoadPlan(source.manifest.notes), source.summary
         root = TorchLoadContext(
             plan, ParameterIndex(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
         )
         if plan_own_load := getattr(self.state, "restore_state", None):  # Its keys only choose the entries.
-            plan_own_load(saved, root)
+            plan_own_load({key: entry for key, entry in saved.items() if key in self.state}, root)
             return Match(plan, {}, [])
         plan.classes.add(self.state)
+        if _is_import(source):
+            self._import = Import(source.manifest.notes["model"], saved, self.state)
+            saved = self._import.entries
+            self._saved_keys = [*self._saved_keys, *self._import.source_keys]
         replaced, excused = {}, []
         entries = [(key, live) for key, live in self.state.items() if not is_tokenizer(live)]
         if not self.strict:  # An optimizer must know which of its parameters are left alone.
@@ -158,7 +167,7 @@ class StateLoader:
         for key, live in entries:
             if key in saved:
                 replaced[key] = root.fill_at(key, live, saved[key])
-            elif key in self.optional or summary.partial:
+            elif key in self.optional or (self._import.lacks(key) if self._import else summary.partial):
                 excused.append(child_name("", key))
             else:
                 root.missing(key)
@@ -182,7 +191,7 @@ class StateLoader:
             return {
                 key: decode(node)
                 for key, (_, node) in zip(self._saved_keys, entries, strict=True)
-                if isinstance(key, Hashable) and key in self.state
+                if isinstance(key, Hashable) and (key in self.state or _is_import(source))
             }
 
         return session.decode(build, lambda share: PerRank(share(team.rank) if same_world else ELSEWHERE))
@@ -192,15 +201,27 @@ class StateLoader:
         left = {*plan.missing, *match.excused, *source.omitted}
         left.update(line.partition(": ")[0] for line in plan.mismatched)
         spoiled = sorted(name for name in self._touched if _is_under(name, left))
-        return _Differences(plan.missing, plan.mismatched, match.excused, plan.unexpected, spoiled)
+        weights = []
+        if self._import:
+            weights += ["wanted"] * self._import.wants_weights(self.optional)
+            weights += ["read"] * self._import.reads_weights(plan)
+        return _Differences(plan.missing, plan.mismatched, match.excused, plan.unexpected, spoiled, weights)
 
     def _judge(
         self, candidate: Candidate, source: SavedFiles, plan: LoadPlan, found: _Differences
     ) -> LoadResult:
         """Every rank has the same differences, and so raises the same error."""
-        missing, mismatched, lacking, unexpected, spoiled = found
+        missing, mismatched, lacking, unexpected, spoiled, weights = found
+        if self._import and weights == ["wanted"]:
+            reason = self._import.no_weights(missing)
+            message = " ".join([f"{candidate.path} is an import. {reason}", *mismatched[:1]])
+            raise StateMismatch(message, missing, unexpected, mismatched)
         if source.summary.partial:
-            missing, lacking = [], lacking + missing
+            excuses = self._import.excuses if self._import else lambda _: True
+            lacking, missing = (
+                lacking + list(filter(excuses, missing)),
+                [k for k in missing if not excuses(k)],
+            )
         if self.strict and (missing or unexpected or mismatched):
             raise StateMismatch(
                 self._explain(candidate, missing, unexpected, mismatched), missing, unexpected, mismatched
@@ -210,7 +231,10 @@ class StateLoader:
                 f"{candidate.path} lacks {_some(spoiled)}, which a damaged checkpoint has overwritten."
             )
         if lacking:
-            plan.warnings.append(f"{candidate.path} has no {_some(lacking)}. That is left as it is.")
+            plan.warnings.append(
+                f"{candidate.path} has no {_some(lacking)}. That is left as it is. "
+                f"Its entries are: {_some([printable(key) for key in self._saved_keys])}."
+            )
         return LoadResult(
             candidate.step, candidate.path, missing + lacking, unexpected, mismatched, source.summary.metrics
         )
@@ -256,6 +280,11 @@ def _merge(reports: list[_Compared]) -> _Compared:
     unknown = set(union.unexpected).intersection(*(own.unexpected for own in ranks))
     unexpected = [key for key in union.unexpected if key in unknown]
     return _Compared(union._replace(unexpected=unexpected), reports[0].offer)
+
+
+def _is_import(source: SavedFiles) -> bool:
+    """Training may save with `partial=True` too."""
+    return source.summary.partial and "imported_from" in source.manifest.notes.get("model", {})
 
 
 def _is_under(name: str, keys: set[str]) -> bool:
