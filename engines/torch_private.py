@@ -168,6 +168,26 @@ def dcp_staging_stream(stager: Any) -> torch.Stream | None:
     return stream
 
 
+def dcp_stages_later(stager: Any) -> bool:
+    """Whether a `DefaultStager` was asked to copy in the background."""
+    try:
+        return bool(stager._config.use_async_staging)
+    except AttributeError as error:
+        raise _unsupported("DefaultStager._config") from error
+
+
+def set_dcp_staging(stager: Any, staged: object) -> None:
+    """Give a `DefaultStager` the future that its `synchronize_staging` waits for."""
+    if not hasattr(stager, "_staging_future"):
+        raise _unsupported("DefaultStager._staging_future")
+    stager._staging_future = staged
+
+
+def dcp_storage(storage: object, checkpoint_id: object, *, reader: bool) -> Any:
+    """The writer or reader that DCP would use for these two arguments of a call."""
+    return _find("torch.distributed.checkpoint._storage_utils:_storage_setup")(storage, checkpoint_id, reader)
+
+
 def dcp_fsspec_writer() -> Any:
     return _find("torch.distributed.checkpoint._fsspec_filesystem:FsspecWriter")
 

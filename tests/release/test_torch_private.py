@@ -24,6 +24,7 @@ ENGINES_USES = {
     *("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_extra_state", "_growth_tracker"),
     *("_local_tensor", "_functional_collectives", "_StridedShard", "_C", "_cuda_hasPrimaryContext"),
     *("_utils", "_rebuild_tensor_v2", "_rebuild_tensor_v3"),
+    *("_config", "_staging_future", "_storage_utils", "_storage_setup"),
     *("_nested_dict", "_StorageInfo", "_async_process_executor", "_CHECKPOINT_PROCESS"),
     *("_staging_stream", "_fsspec_filesystem", "_optimizer_step_post_hooks"),
 }
