@@ -13,6 +13,12 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _Job = tuple[Future[Any], Callable[[], Any]]
+_lane = threading.local()
+
+
+def called_off() -> bool:
+    """Whether this thread works for a `Workers.each` that has failed or was interrupted, and waits for it."""
+    return bool(getattr(_lane, "errors", None))
 
 
 class Workers(Executor):
@@ -47,6 +53,7 @@ class Workers(Executor):
         errors: list[BaseException] = []
 
         def drain(lane: int) -> None:
+            _lane.errors = errors
             try:
                 while not errors:
                     with lock:
@@ -56,6 +63,8 @@ class Workers(Executor):
                     function(item, lane)
             except BaseException as error:
                 errors.append(error)
+            finally:
+                del _lane.errors
 
         lanes = [self.submit(drain, lane) for lane in range(self.count)]
         try:

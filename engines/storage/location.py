@@ -1,16 +1,24 @@
 """What the catalog and the reader need of a place that holds files.
 
 Names are relative to the location and use `/`. Failures are `OSError`s that carry the path: a missing
-file is `FileNotFoundError`, and nothing else is. Each operation retries errors that may pass. Locations
-are pickled to reach a writer process, and all methods may be called from several threads.
+file is `FileNotFoundError`, and nothing else is, not even a miss that a mount has cached. Each operation
+retries transient errors, for as long as `within` says. Locations are pickled to reach a writer process, and
+all methods may be called from several threads.
 """
 
 from __future__ import annotations
 
+import copy
 import re
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Self
 
+from engines.runtime.workers import Workers
+from engines.storage.retry import BRIEF, Patience
+
+_FEW = 64
 _TEMPORARY = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 
 
@@ -52,6 +60,18 @@ class Location(ABC):
     remote: bool
     """Whether each operation is a network request, so that few large ones are better than many small."""
 
+    patience: Patience = BRIEF
+
+    def within(self, timeout: float, cancelled: Callable[[], bool] | None = None) -> Self:
+        """This folder, where each operation is retried for `timeout` seconds, as are those of its children.
+
+        With 0 there is one attempt. Once `cancelled()` says so, an operation gets only its first few, which
+        leaves enough for clearing up. `cancelled` does not reach another process.
+        """
+        patient = copy.copy(self)
+        patient.patience = Patience(timeout) if cancelled is None else Patience(timeout, cancelled)
+        return patient
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.path()!r})"
 
@@ -71,6 +91,7 @@ class Location(ABC):
     def size(self, name: str) -> int: ...
 
     def exists(self, name: str) -> bool:
+        """On a network mount, a yes may come from a cache."""
         try:
             self.size(name)
         except (FileNotFoundError, NotADirectoryError):
@@ -83,12 +104,20 @@ class Location(ABC):
 
     @abstractmethod
     def write(
-        self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False, owner: str = ""
+        self,
+        name: str,
+        data: bytes,
+        *,
+        durable: bool = False,
+        exclusive: bool = False,
+        owner: str = "",
+        provided: Callable[[], None] = lambda: None,
     ) -> None:
         """Put a small file in place atomically. With `exclusive`, `FileExistsError` if it is there.
 
         With `durable` the contents survive a power cut, and after `sync()` the name does too. Where the
         file passes through a temporary, `drop_unfinished(owner)` removes that, and so makes this write fail.
+        `provided` is called just before the file would appear, and may raise to prevent that.
         """
 
     @abstractmethod
@@ -124,6 +153,16 @@ class Location(ABC):
     def drop_unfinished(self, prefix: str) -> None:
         """Free what killed writers of files named `prefix`... left behind that `names()` does not show."""
         self.delete(*(name for name in self.temporaries() if name.startswith(prefix)))
+
+
+def for_each(operation: Callable[[str], object], names: Sequence[str]) -> None:
+    """With many names it uses threads, since each call may wait for a server."""
+    if len(names) <= _FEW:
+        for name in names:
+            operation(name)
+        return
+    with Workers(16, "storage") as workers:
+        workers.each(lambda name, lane: operation(name), names)
 
 
 def temporary_for(name: str, owner: str) -> str:

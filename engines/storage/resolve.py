@@ -20,7 +20,12 @@ def is_url(where: object) -> bool:
     return isinstance(where, str) and _URL.match(where.removeprefix("file://")) is not None
 
 
-def resolve(where: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Location:
+def resolve(
+    where: str | os.PathLike[str],
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    follow_links: bool = False,
+) -> Location:
     text = os.fspath(where) if isinstance(where, str | os.PathLike) else where
     if not isinstance(text, str):
         raise ConfigError(f"A checkpoint is a folder: give its path or URL, not a {type(text).__name__}.")
@@ -39,4 +44,4 @@ def resolve(where: str | os.PathLike[str], storage_options: Mapping[str, Any] | 
     if storage_options:
         raise ConfigError(f"storage_options are for URLs, but {text} is a local path. Leave them out.")
     # Absolute, so that a later chdir cannot move the checkpoints.
-    return LocalLocation(os.path.abspath(os.path.expanduser(text)))
+    return LocalLocation(os.path.abspath(os.path.expanduser(text)), follow_links=follow_links)

@@ -8,11 +8,12 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 from engines.storage.local import LocalLocation
-from engines.storage.location import FileWriter, Location
+from engines.storage.location import FileWriter
 
 
 class Faults:
@@ -25,9 +26,7 @@ class Faults:
     @contextlib.contextmanager
     def installed(self) -> Iterator[Faults]:
         """Applies to each Checkpointer that this process makes, and first saves with, in the block."""
-        with mock.patch(
-            "engines.storage.resolve.LocalLocation", lambda path: _Location(path, self._before_write)
-        ):
+        with mock.patch("engines.storage.resolve.LocalLocation", partial(_Location, self._before_write)):
             yield self
 
     def hold(self, match: str = "") -> None:
@@ -73,12 +72,9 @@ class Faults:
 
 
 class _Location(LocalLocation):
-    def __init__(self, folder: str, before_write: Callable[[str], None]) -> None:
-        super().__init__(folder)
+    def __init__(self, before_write: Callable[[str], None], folder: str, *, follow_links: bool) -> None:
+        super().__init__(folder, follow_links=follow_links)
         self._before_write = before_write
-
-    def child(self, name: str) -> Location:
-        return _Location(self.path(name), self._before_write)
 
     def create(self, name: str, size: int, *, direct: bool = True) -> FileWriter:
         return _Writer(super().create(name, size, direct=direct), lambda: self._before_write(self.path(name)))

@@ -14,7 +14,8 @@ import threading
 from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
-from engines.storage.location import FileReader, FileWriter, Location, is_temporary, temporary_for
+from engines.storage.location import FileReader, FileWriter, Location, for_each, is_temporary, temporary_for
+from engines.storage.remote.location import RemoteLocation
 from engines.storage.remote.requests import Address, RangeReader, Requests, cause_of, missing_bucket
 from engines.storage.remote.server import Server
 
@@ -31,7 +32,7 @@ class FsspecClient:
     def __init__(self, server: Server[FsspecClient], loop: asyncio.AbstractEventLoop) -> None:
         import fsspec
 
-        url, self.requests = server.url, Requests(server.secrets)
+        url, self.requests = server.url, Requests(server)
         self._url, self._options = url, {**server.options, "skip_instance_cache": True}
         if "::" not in url:
             driver = fsspec.get_filesystem_class(url.partition("://")[0])
@@ -51,7 +52,9 @@ class FsspecClient:
 
         return str(self._root if url == self._url else fsspec.core.strip_protocol(url))
 
-    def run(self, at: Address, operation: Callable[[Any], T]) -> T:
+    def run(
+        self, at: Address, operation: Callable[[Any], T], provided: Callable[[], None] = lambda: None
+    ) -> T:
         """`operation` gets the filesystem, with nothing cached, and anew if its connection broke."""
 
         def once() -> T:
@@ -73,7 +76,7 @@ class FsspecClient:
                         self._broken = True
                     raise
 
-        return self.requests.with_retries(at, once)
+        return self.requests.with_retries(at, once, provided)
 
     def remove_folder(self, folder: Address) -> None:
         """Not retried, since drivers differ in what they raise when another process was quicker."""
@@ -89,22 +92,7 @@ class FsspecClient:
                 raise OSError(*missing_bucket(bucket)) from None
 
 
-class FsspecLocation(Location):
-    remote = True
-
-    def __init__(self, server: Server[FsspecClient], folder: Address) -> None:
-        self.server, self.folder = server, folder
-
-    @property
-    def _client(self) -> FsspecClient:
-        return self.server.client
-
-    def path(self, name: str = "") -> str:
-        return self.folder.join(name).url if name else self.folder.url
-
-    def child(self, name: str) -> Location:
-        return FsspecLocation(self.server, self.folder.join(name))
-
+class FsspecLocation(RemoteLocation[FsspecClient]):
     def names(self) -> list[str]:
         return [name for name in self._listing() if not is_temporary(name)]
 
@@ -123,28 +111,44 @@ class FsspecLocation(Location):
         return self._client.run(file, lambda fs: bytes(fs.cat_file(file.path, **span)))[:limit]
 
     def write(
-        self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False, owner: str = ""
+        self,
+        name: str,
+        data: bytes,
+        *,
+        durable: bool = False,
+        exclusive: bool = False,
+        owner: str = "",
+        provided: Callable[[], None] = lambda: None,
     ) -> None:
-        file, data = self.folder.join(name), bytes(data)
+        client, file, data = self._client, self.folder.join(name), bytes(data)
+        temporary, sent = self.folder.join(temporary_for(name, owner)), False
 
-        def once(fs: Any) -> None:
+        def publish(fs: Any) -> None:
+            nonlocal sent
+            if sent:  # The attempt before may have taken effect, and lost its answer.
+                with contextlib.suppress(FileNotFoundError):
+                    if fs.cat_file(file.path) == data:
+                        return
             if exclusive:
                 with contextlib.suppress(FileNotFoundError):
                     fs.info(file.path)
                     raise FileExistsError(errno.EEXIST, "File exists")
-            if self._client.puts_whole:
+            sent = True
+            if client.puts_whole:
                 fs.pipe_file(file.path, data, **({"mode": "create"} if exclusive else {}))
-                return
-            temporary = self.folder.join(temporary_for(name, owner)).path
-            try:
-                fs.pipe_file(temporary, data)
-                fs.mv(temporary, file.path)
-            except Exception:
-                with contextlib.suppress(Exception):
-                    fs.rm_file(temporary)
-                raise
+            else:
+                fs.mv(temporary.path, file.path)
 
-        self._client.run(file, once)
+        if client.puts_whole:
+            client.run(file, publish, provided)
+            return
+        try:
+            client.run(file, lambda fs: fs.pipe_file(temporary.path, data))
+            client.run(file, publish, provided)
+        except Exception:
+            with contextlib.suppress(OSError):
+                self.within(0).delete(posixpath.basename(temporary.path))
+            raise
 
     def delete(self, *names: str) -> None:
         def remove(file: Address, fs: Any) -> None:
@@ -155,9 +159,12 @@ class FsspecLocation(Location):
                 fs.info(file.path)
                 raise
 
-        for file in map(self.folder.join, names):
+        def delete(name: str) -> None:
+            file = self.folder.join(name)
             with contextlib.suppress(FileNotFoundError):
                 self._client.run(file, functools.partial(remove, file))
+
+        for_each(delete, names)
 
     def make(self) -> None:
         client, folder = self._client, self.folder
@@ -172,9 +179,6 @@ class FsspecLocation(Location):
         with contextlib.suppress(Exception):
             if not self._client.has_buckets and not self._listing():
                 self._client.remove_folder(self.folder)
-
-    def sync(self) -> None:
-        """What a server has acknowledged is as durable as a client can make it."""
 
     def create(self, name: str, size: int, *, direct: bool = True) -> FileWriter:
         return _InOrder(self, name)
@@ -290,4 +294,4 @@ class _InOrder(FileWriter):
             else:
                 file.close()
         with contextlib.suppress(OSError):
-            self._folder.delete(self._name)
+            self._folder.within(0).delete(self._name)

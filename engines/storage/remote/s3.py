@@ -13,11 +13,11 @@ import logging
 import uuid
 from collections.abc import Callable, Sequence
 
-from engines.storage.location import FileReader, FileWriter, Location
+from engines.storage.location import FileReader, FileWriter, Location, is_temporary
+from engines.storage.remote.location import RemoteLocation
 from engines.storage.remote.requests import Address, RangeReader
 from engines.storage.remote.s3_client import S3Client
 from engines.storage.remote.s3_upload import MAX_PARTS, Multipart, Upload
-from engines.storage.remote.server import Server
 
 log = logging.getLogger("engines")
 
@@ -26,24 +26,12 @@ _DELETE_BATCH = 1000
 _COPY_PART = 256 << 20
 
 
-class S3Location(Location):
-    remote = True
-
-    def __init__(self, server: Server[S3Client], folder: Address) -> None:
-        self.server, self.folder = server, folder
-
-    @property
-    def _client(self) -> S3Client:
-        return self.server.client
-
-    def path(self, name: str = "") -> str:
-        return self.folder.join(name).url if name else self.folder.url
-
-    def child(self, name: str) -> Location:
-        return S3Location(self.server, self.folder.join(name))
-
+class S3Location(RemoteLocation[S3Client]):
     def names(self) -> list[str]:
-        prefix = self._prefix()
+        return [name for name in self._listing() if not is_temporary(name)]
+
+    def _listing(self) -> list[str]:
+        prefix = self._client.prefix(self.folder)
         found: set[str] = set()
         tokens = {"ContinuationToken": "NextContinuationToken"}
         for page in self._client.pages("list_objects_v2", self.folder, tokens, Prefix=prefix, Delimiter="/"):
@@ -70,12 +58,19 @@ class S3Location(Location):
         return b"".join(chunks)[:limit]
 
     def write(
-        self, name: str, data: bytes, *, durable: bool = False, exclusive: bool = False, owner: str = ""
+        self,
+        name: str,
+        data: bytes,
+        *,
+        durable: bool = False,
+        exclusive: bool = False,
+        owner: str = "",
+        provided: Callable[[], None] = lambda: None,
     ) -> None:
         client, file = self._client, self.folder.join(name)
         body = client.payload(memoryview(bytes(data)))
         if not exclusive:
-            client.call("put_object", file, **body)
+            client.call("put_object", file, provided, **body)
             return
         # Some stores ignore the condition, and for them this look is all that there is.
         if self.exists(name):
@@ -83,12 +78,12 @@ class S3Location(Location):
         write_id = uuid.uuid4().hex
         try:
             client.publish(
-                "put_object", file, write_id, IfNoneMatch="*", **body, **client.signed_as(write_id)
+                "put_object", file, write_id, provided, IfNoneMatch="*", **body, **client.signed_as(write_id)
             )
         except OSError as error:
             if error.errno != errno.ENOTSUP:
                 raise
-            client.call("put_object", file, **body)
+            client.call("put_object", file, provided, **body)
 
     def delete(self, *names: str) -> None:
         files = [self.folder.join(name) for name in names]
@@ -101,17 +96,15 @@ class S3Location(Location):
         """A prefix needs no making, but its bucket must be there. A listing needs no right beyond ours."""
         bucket, _ = self._client.split(self.folder)
         if bucket not in self._client.found_buckets:
-            self._client.call("list_objects_v2", self.folder, Prefix=self._prefix(), MaxKeys=1)
-            self._client.found_buckets.add(bucket)
+            self._client.call(
+                "list_objects_v2", self.folder, Prefix=self._client.prefix(self.folder), MaxKeys=1
+            )
 
     def remove_if_empty(self) -> None:
         """A prefix goes with its last object."""
 
-    def sync(self) -> None:
-        """What a server has acknowledged is as durable as a client can make it."""
-
     def create(self, name: str, size: int, *, direct: bool = True) -> FileWriter:
-        return Upload(self._client, self.folder.join(name), size)
+        return Upload(self._client, self.folder, name, size)
 
     def open(self, name: str) -> FileReader:
         return RangeReader(self.size(name), functools.partial(self._read_into, self.folder.join(name)))
@@ -125,7 +118,7 @@ class S3Location(Location):
         if size <= _COPY_PART:
             self._client.call("copy_object", target, CopySource=origin)
             return
-        step, upload = max(_COPY_PART, -(-size // MAX_PARTS)), Multipart(self._client, target)
+        step, upload = max(_COPY_PART, -(-size // MAX_PARTS)), Multipart(self._client, self.folder, name)
 
         def copy_part(start: int, lane: int) -> None:
             upload.copy_part(start // step + 1, origin, start, min(start + step, size))
@@ -138,16 +131,18 @@ class S3Location(Location):
             raise
 
     def drop_unfinished(self, prefix: str) -> None:
-        client, folder, inside = self._client, self.folder, self._prefix()
+        client, folder = self._client, self.folder
         if not client.may_list_uploads:
             return
-        tokens = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
         try:
-            pages = list(client.pages("list_multipart_uploads", folder, tokens, Prefix=inside + prefix))
-            for upload in (upload for page in pages for upload in page.get("Uploads", ())):
-                name = upload["Key"].removeprefix(inside)
-                if upload["Key"].startswith(inside + prefix) and "/" not in name:
-                    client.abort(folder.join(name), upload["UploadId"])
+            for name, upload_id in client.uploads(folder):
+                if name.startswith(prefix):
+                    client.abort(folder.join(name), upload_id)
+            if not client.lists_uploads_by_folder:
+                notes = [name for name in self._listing() if name.startswith(prefix) and is_temporary(name)]
+                for name in {note.rsplit(".", 2)[0] for note in notes}:
+                    client.abort_all(folder, name)
+                self.delete(*notes)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.ENOTSUP):
                 raise
@@ -156,10 +151,6 @@ class S3Location(Location):
             log.warning(
                 "Uploads of killed jobs stay until a lifecycle rule of the bucket ends them: %s", error
             )
-
-    def _prefix(self) -> str:
-        _, key = self._client.split(self.folder)
-        return key and f"{key}/"
 
     def _read_into(self, file: Address, offset: int, buffer: memoryview) -> int:
         filled = 0

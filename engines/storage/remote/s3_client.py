@@ -10,6 +10,7 @@ import base64
 import contextlib
 import errno
 import functools
+import hashlib
 import io
 import queue
 import time
@@ -18,12 +19,24 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from typing import Any
 
 from engines.runtime.workers import Workers
-from engines.storage.remote.requests import Address, Cause, Requests, cause_of, missing_bucket
+from engines.storage.remote.requests import (
+    Address,
+    Cause,
+    Requests,
+    cause_of,
+    cause_of_status,
+    missing_bucket,
+)
 from engines.storage.remote.server import Server
+from engines.storage.retry import TRANSIENT
 
 _WRITE_ID = "zero-ckpt-write"
 _SEND_STEP = 1 << 20
-_STATUS = {401: errno.EACCES, 403: errno.EACCES, 412: errno.EEXIST, 416: errno.ERANGE, 501: errno.ENOTSUP}
+_CHECKSUMS: dict[str, Callable[[memoryview], bytes]] = {
+    "CRC32": lambda data: zlib.crc32(data).to_bytes(4),
+    "SHA1": lambda data: hashlib.sha1(data, usedforsecurity=False).digest(),
+    "SHA256": lambda data: hashlib.sha256(data).digest(),
+}
 _MAY_PASS = {
     "BadDigest",
     "ConditionalRequestConflict",
@@ -42,15 +55,15 @@ class S3Client:
         from fsspec.asyn import sync
         from fsspec.config import apply_config
 
-        self.requests = Requests(server.secrets, self._explain)
+        self.requests = Requests(server, self._explain)
         options: dict[str, Any] = apply_config(s3fs.S3FileSystem, dict(server.options))
         options.setdefault("max_concurrency", 8)
         config = options["config_kwargs"] = {
             "read_timeout": 30,
-            # The heartbeat must never queue behind parts.
+            # Small requests must never queue behind parts.
             "max_pool_connections": options["max_concurrency"] + 64,
-            # Multiplies with the attempts of `retry`, which also covers a body that breaks off.
-            "retries": {"mode": "standard", "total_max_attempts": 2},
+            # `Patience` does the retrying, also of a body that breaks off.
+            "retries": {"mode": "standard", "total_max_attempts": 1},
             # Data is checked against the checkpoint's own sums as it is read.
             "response_checksum_validation": "when_required",
             **(options.get("config_kwargs") or {}),
@@ -64,32 +77,48 @@ class S3Client:
         self._request = self._fs._call_s3  # noqa: SLF001
         self._run = functools.partial(sync, loop)
         self._run(self._fs.set_session)
-        self._sends_checksums = self._fs.s3.meta.config.request_checksum_calculation != "when_required"
-        self._patience: float | None = self._fs.s3.meta.config.read_timeout
+        self.algorithm: str = self._fs.s3_additional_kwargs.get("ChecksumAlgorithm", "").upper()
+        """The user's. S3 then wants this checksum with each part, and again when the upload is completed."""
+        by_default = self._fs.s3.meta.config.request_checksum_calculation != "when_required"
+        self._checksum = self.algorithm or ("CRC32" if by_default else "")
+        self._read_timeout: float | None = self._fs.s3.meta.config.read_timeout
         self.pool = PartPool(self._fs.max_concurrency)
         self.found_buckets: set[str] = set()
         self.may_list_uploads = True
+        self.lists_uploads_by_folder: bool | None = None
+        """MinIO lists only those of one exact key. The first upload finds out."""
 
-    def call(self, method: str, at: Address, **parameters: Any) -> Any:
+    def call(
+        self, method: str, at: Address, provided: Callable[[], None] = lambda: None, **parameters: Any
+    ) -> Any:
         """One request about the object `at`, with retries."""
         bucket, key = self.split(at)
 
         async def once() -> Any:
             # s3fs drops the parameters that a request does not take.
             request = self._request(method, Bucket=bucket, Key=key, **parameters)
-            if "Body" in parameters and self._patience:
-                return await _unless_stalled(request, parameters["Body"], self._patience)
+            if "Body" in parameters and self._read_timeout:
+                return await _unless_stalled(request, parameters["Body"], self._read_timeout)
             return await request
 
-        return self.requests.with_retries(at, lambda: self._run(once))
+        answer = self.requests.with_retries(at, lambda: self._run(once), provided)
+        self.found_buckets.add(bucket)
+        return answer
 
-    def publish(self, method: str, at: Address, write_id: str, **parameters: Any) -> None:
+    def publish(
+        self,
+        method: str,
+        at: Address,
+        write_id: str,
+        provided: Callable[[], None] = lambda: None,
+        **parameters: Any,
+    ) -> None:
         """A request that cannot be repeated. If its answer got lost, the object itself tells."""
         try:
-            self.call(method, at, **parameters)
-        except OSError:
+            self.call(method, at, provided, **parameters)
+        except OSError as error:
             with contextlib.suppress(OSError):
-                found = self.call("head_object", at)["Metadata"]
+                found = self.call("head_object", at.briefly() if error.errno in TRANSIENT else at)["Metadata"]
                 if write_id in (value for key, value in found.items() if key.lower() == _WRITE_ID):
                     return
             raise
@@ -98,10 +127,28 @@ class S3Client:
         return {"Metadata": {**self._fs.s3_additional_kwargs.get("Metadata", {}), _WRITE_ID: write_id}}
 
     def payload(self, data: memoryview) -> dict[str, Any]:
-        if not self._sends_checksums or not data:
+        if self._checksum not in _CHECKSUMS or not data:
             return {"Body": _Body(data) if data else b""}
         # botocore would do this on the event loop, for one part at a time.
-        return {"Body": _Body(data), "ChecksumCRC32": base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()}
+        checksum = base64.b64encode(_CHECKSUMS[self._checksum](data)).decode()
+        return {"Body": _Body(data), f"Checksum{self._checksum}": checksum}
+
+    def uploads(self, folder: Address, name: str = "") -> list[tuple[str, str]]:
+        """The name and id of each unfinished upload directly in a folder, or of each of one file.
+
+        S3 Express takes only a prefix that ends in a slash, so `name` is for a store that needs it.
+        """
+        inside = self.prefix(folder)
+        tokens = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
+        pages = self.pages("list_multipart_uploads", folder, tokens, Prefix=inside + name)
+        found = [(upload["Key"], upload["UploadId"]) for page in pages for upload in page.get("Uploads", ())]
+        found = [(key.removeprefix(inside), id_) for key, id_ in found if key.startswith(inside)]
+        return [upload for upload in found if "/" not in upload[0]]
+
+    def abort_all(self, folder: Address, name: str) -> None:
+        for found, upload_id in self.uploads(folder, "" if self.lists_uploads_by_folder else name):
+            if found == name:
+                self.abort(folder.join(name), upload_id)
 
     def abort(self, file: Address, upload_id: str) -> None:
         try:
@@ -113,6 +160,10 @@ class S3Client:
     def split(self, at: Address) -> tuple[str, str]:
         bucket, key, _ = self._fs.split_path(at.path)
         return bucket, key
+
+    def prefix(self, folder: Address) -> str:
+        _, key = self.split(folder)
+        return key and f"{key}/"
 
     def pages(self, method: str, at: Address, tokens: Mapping[str, str], **parameters: Any) -> Iterator[Any]:
         place: dict[str, str] = {}
@@ -153,8 +204,13 @@ class S3Client:
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
             advice = "Set up AWS credentials, or give key and secret in storage_options"
             return Cause(errno.EACCES, f"{error}. {advice}")
-        if isinstance(error, exceptions.ParamValidationError | exceptions.SSLError):
+        mistakes = exceptions.ParamValidationError, exceptions.SSLError, exceptions.MissingDependencyException
+        if isinstance(error, mistakes):
             return Cause(errno.EINVAL, " ".join(str(error).split()))
+        if isinstance(error, exceptions.ConnectionError):
+            return Cause(errno.ECONNREFUSED, str(error))
+        if isinstance(error, exceptions.HTTPClientError | exceptions.IncompleteReadError):
+            return Cause(errno.ECONNRESET, f"{type(error).__name__}: {error}")
         number, message = cause_of(error, at)
         # Such as a missing file of certificates, which must not pass for a missing object.
         return Cause(errno.EINVAL if number in (errno.ENOENT, errno.EEXIST) else number, message)
@@ -170,13 +226,11 @@ class S3Client:
         # A bare 404 to anything but HEAD comes from a server that is not S3.
         if code == "NoSuchKey" or (status == 404 and request == "HeadObject"):
             return Cause(errno.ENOENT, "No such file")
-        if status in _STATUS:
-            advice = ". Check the credentials, and their rights on the bucket" if status in (401, 403) else ""
-            return Cause(_STATUS[status], message + advice)
-        if status == 507 or "QuotaExceeded" in code:
+        if "QuotaExceeded" in code:
             return Cause(errno.ENOSPC, message)
-        passing = code in _MAY_PASS or status >= 500 or status in (200, 408, 429)
-        return Cause(errno.EIO if passing else errno.EINVAL, message)
+        if code in _MAY_PASS or status == 200:  # A copy or a completion may fail after its status is sent.
+            return Cause(errno.EAGAIN, message)
+        return cause_of_status(status, message)
 
 
 class PartPool:

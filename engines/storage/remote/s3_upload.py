@@ -11,9 +11,10 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from engines.runtime.memory import address_of, allocate, copy_bytes
-from engines.storage.location import FileWriter
+from engines.storage.location import FileWriter, temporary_for
 from engines.storage.remote.requests import Address
 from engines.storage.remote.s3_client import S3Client
+from engines.storage.retry import TRANSIENT
 
 log = logging.getLogger("engines")
 
@@ -28,42 +29,80 @@ def part_size_for(size: int) -> int:
 
 
 class Multipart:
-    def __init__(self, client: S3Client, file: Address) -> None:
-        self._client, self._file = client, file
+    """Where a folder's uploads cannot be listed, an empty temporary object names this one while it lasts."""
+
+    def __init__(self, client: S3Client, folder: Address, name: str) -> None:
+        self._client, self._folder, self._name, self._file = client, folder, name, folder.join(name)
         self._write_id = uuid.uuid4().hex
-        self._tags: dict[int, str] = {}
-        self._id = client.call("create_multipart_upload", file, **client.signed_as(self._write_id))[
-            "UploadId"
-        ]
+        self._parts: dict[int, dict[str, Any]] = {}
+        self._note: Address | None = None
+        attempts: list[None] = []
+        signed = client.signed_as(self._write_id)
+        answer = client.call("create_multipart_upload", self._file, lambda: attempts.append(None), **signed)
+        self._id, self._may_have_twins = answer["UploadId"], len(attempts) > 1
+        try:
+            if not self._is_listed():
+                self._note = folder.join(temporary_for(name, ""))
+                client.call("put_object", self._note, Body=b"")
+        except BaseException:
+            self.abort()
+            raise
+
+    def _is_listed(self) -> bool:
+        client = self._client
+        if client.lists_uploads_by_folder is None:
+            try:
+                client.lists_uploads_by_folder = self._name in dict(client.uploads(self._folder))
+            except OSError as error:
+                if error.errno in TRANSIENT:
+                    raise
+                client.lists_uploads_by_folder = True  # Where no listing is allowed, a note helps nobody.
+        return client.lists_uploads_by_folder
 
     def send_part(self, number: int, data: memoryview) -> None:
-        self._tags[number] = self._part("upload_part", number, **self._client.payload(data))["ETag"]
+        payload = self._client.payload(data)
+        self._keep(number, self._part("upload_part", number, **payload) | payload)
 
     def copy_part(self, number: int, source: dict[str, str], start: int, stop: int) -> None:
         span = f"bytes={start}-{stop - 1}"
         answer = self._part("upload_part_copy", number, CopySource=source, CopySourceRange=span)
-        self._tags[number] = answer["CopyPartResult"]["ETag"]
+        self._keep(number, answer["CopyPartResult"])
 
     def _part(self, method: str, number: int, **parameters: Any) -> Any:
         return self._client.call(method, self._file, UploadId=self._id, PartNumber=number, **parameters)
 
+    def _keep(self, number: int, facts: dict[str, Any]) -> None:
+        wanted = facts.keys() & {"ETag", f"Checksum{self._client.algorithm}"}
+        self._parts[number] = {"PartNumber": number, **{key: facts[key] for key in wanted}}
+
     def complete(self) -> None:
-        parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
-        request = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
+        parts = [part for _, part in sorted(self._parts.items())]
+        request: dict[str, Any] = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
         self._client.publish("complete_multipart_upload", self._file, self._write_id, **request)
+        with contextlib.suppress(OSError):
+            self._tidy()
 
     def abort(self) -> None:
         try:
-            self._client.abort(self._file, self._id)
+            self._client.abort(self._file.briefly(), self._id)
+            self._tidy()
         except OSError as error:
             log.warning("An unfinished upload could not be aborted: %s", error)
+
+    def _tidy(self) -> None:
+        if self._may_have_twins:  # Begun by an attempt whose answer was lost.
+            self._client.abort_all(self._folder.briefly(), self._name)
+        if self._note is not None:
+            self._client.call("delete_object", self._note.briefly())
 
 
 class Upload(FileWriter):
     """`write` returns once it has a copy, so even an engine with one thread sends parts in parallel."""
 
-    def __init__(self, client: S3Client, file: Address, size: int) -> None:
-        self._client, self._file = client, file
+    def __init__(self, client: S3Client, folder: Address, name: str, size: int) -> None:
+        # Once one part has failed or the file is discarded, the others stop retrying.
+        self._folder = folder._replace(patience=folder.patience.unless(lambda: self._error is not None))
+        self._client, self._name, self._file = client, name, folder.join(name)
         self.alignment = part_size_for(size)
         self._lock = threading.Lock()
         self._multipart: Multipart | None = None
@@ -99,7 +138,9 @@ class Upload(FileWriter):
                 copy_bytes(address_of(buffer), address_of(part), len(part))
             with self._lock:
                 self._raise_error()
-                upload = self._multipart = self._multipart or Multipart(self._client, self._file)
+                upload = self._multipart = self._multipart or Multipart(
+                    self._client, self._folder, self._name
+                )
                 self._sending.append(pool.workers.submit(self._send, upload, number, buffer, len(part)))
         except BaseException:
             pool.buffers.put(buffer)
@@ -135,8 +176,8 @@ class Upload(FileWriter):
             self.discard()
 
     def discard(self) -> None:
+        self._error = self._error or OSError(errno.EBADF, "The upload has ended", self._file.url)
         with self._lock:
-            self._error = self._error or OSError(errno.EBADF, "The upload has ended", self._file.url)
             upload, self._multipart, self._whole = self._multipart, None, None
         # A part that arrives after the abort would be kept, and billed.
         wait(self._sending)

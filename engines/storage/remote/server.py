@@ -57,6 +57,8 @@ class Server(Generic[Client]):
     """Servers with the same name and options share a client."""
     make_client: Callable[[Server[Client], asyncio.AbstractEventLoop], Client]
     in_this_process: bool = False
+    reached: bool = False
+    """Whether it is known to have answered, as it has by the time that a writer process is sent to it."""
     _connected: tuple[int, Client] | None = field(default=None, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -65,7 +67,7 @@ class Server(Generic[Client]):
                 f"{public_url(self.url)} exists in this process only, so another one cannot write to it. "
                 "Choose an engine without a writer process, or a real folder."
             )
-        return self.__dict__ | {"_connected": None}
+        return self.__dict__ | {"_connected": None, "reached": True}
 
     @property
     def secrets(self) -> list[str]:
