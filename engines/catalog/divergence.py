@@ -6,11 +6,15 @@ judged against those before it, and has diverged only where it is less finite th
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from engines.errors import printable
 from engines.format.manifest import Summary
+
+# It is not finite at each step that fp16 skips. Where it does mean divergence, the weights show that too.
+_GRADIENT_NORM = re.compile(r"grad(ient)?.?norm", re.IGNORECASE)
 
 
 class Divergence(NamedTuple):
@@ -44,7 +48,11 @@ class Baseline:
         self._nan = nan if self._nan is None else min(nan, self._nan)
         if inf is not None:
             self._inf = inf if self._inf is None else min(inf, self._inf)
-        metrics = {name for name, value in summary.metrics.items() if value is None}
+        metrics = {
+            name
+            for name, value in summary.metrics.items()
+            if value is None and not _GRADIENT_NORM.search(name)
+        }
         self._never_finite = metrics if self._never_finite is None else metrics & self._never_finite
         return Divergence(
             nan_tensors=nan - self._nan,

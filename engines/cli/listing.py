@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import re
 from typing import Any
 
+from engines.catalog.divergence import Divergence, judge_all, last_finite
 from engines.catalog.entries import Entry
 from engines.catalog.retention import marked_damaged
 from engines.cli.output import FOUND, OK, Output, Styled, moment, size
@@ -19,6 +21,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
     (place,) = locate(args, args.path)
     entries = find_all(place, out)
     records = each(place, lambda entry: describe(entry) | _health(entry), entries)
+    records = [record | marks for record, marks in zip(records, divergence_of(entries), strict=True)]
     if out.as_json:
         out.document({"directory": place.path(), "checkpoints": records})
     elif not entries:
@@ -47,6 +50,32 @@ def describe(entry: Entry) -> dict[str, Any]:
         "created": moment(summary.created).isoformat(timespec="seconds") if summary else None,
         **{key: getattr(summary, key, None) for key in known},
     }
+
+
+def divergence_of(entries: list[Entry]) -> list[dict[str, Any]]:
+    """For entries that are listed oldest first. Folders whose names differ only in numbers are one run's."""
+    marks: list[dict[str, Any]] = [{"diverged": None, "last_finite": False} for _ in entries]
+    runs: dict[str, dict[int, Summary]] = {}
+    for index, entry in enumerate(entries):
+        if entry.summary is not None:
+            run = "" if entry.name.startswith("step-") else re.sub(r"[0-9.]+|nan|inf", "0", entry.name)
+            runs.setdefault(run, {})[index] = entry.summary
+    for summaries in runs.values():
+        verdicts = judge_all([*summaries.values()])
+        protected = last_finite(verdicts) if any(verdicts[-1]) else set()
+        for position, (index, summary) in enumerate(summaries.items()):
+            verdict = verdicts[position] if any(verdicts[position]) else Divergence(summary.nan_tensors)
+            marks[index] = {
+                "diverged": str(verdict) or None,
+                "last_finite": position in protected and not any(verdicts[position]),
+            }
+    return marks
+
+
+def divergence_note(record: dict[str, Any]) -> Styled | None:
+    if record["last_finite"]:
+        return Styled("the last finite one", "green")
+    return Styled(f"diverged: {record['diverged']}", "red") if record["diverged"] else None
 
 
 def metrics_text(metrics: dict[str, float | None], limit: int | None = None) -> str:
@@ -79,6 +108,8 @@ def _columns(summary: Summary | None) -> list[object]:
 def _note(record: dict[str, Any]) -> object:
     if record["problem"]:
         return Styled(record["problem"], "red" if record["status"] == "damaged" else "yellow")
+    if note := divergence_note(record):
+        return note
     if record["ranks"] is not None:
         return f"one node's part: {len(record['ranks'])} of {record['world_size']} ranks"
     return "partial" if record["partial"] else None

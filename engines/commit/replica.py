@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
+from engines.catalog.divergence import judge_all
 from engines.format.manifest import Summary
 from engines.runtime.control import Control
 
@@ -20,6 +21,11 @@ class Replica(ABC):
         self.look_seconds = look_seconds
         """How often to call `begun_elsewhere()`, so that all ranks together do not swamp the storage."""
         self.persisted = self.started = False
+        self._summary = summary
+
+    def diverged_since(self, earlier: Replica) -> bool:
+        """Whether this save is less finite than that one, which the tier then keeps beside it."""
+        return self.step != earlier.step and any(judge_all([earlier._summary, self._summary])[1])
 
     @abstractmethod
     def begun_elsewhere(self) -> bool:

@@ -1,8 +1,8 @@
 """Choosing which saves to persist, so that all ranks copy the same ones.
 
-Only the newest committed save can be started, and only while no later one is under way. Rank 0 starts it when
-it is due, and any rank does when it exits. The others join when they see that in the directory, or when the
-next save's agreement names it, which is also what keeps it from being evicted.
+Only the newest committed save, or the last finite one, can be started, and only while no later one is under
+way. Rank 0 starts it when it is due, and any rank does when it exits. The others join when they see that in
+the directory, or when the next save's agreement names it, which is also what keeps it from being evicted.
 """
 
 from __future__ import annotations
@@ -54,6 +54,8 @@ class Persister:
         with self._changed:
             self._saving = False
             if replica is not None:
+                if self._waiting is not None and not self._closed and replica.diverged_since(self._waiting):
+                    self._start()  # The last finite save must reach the directory. All ranks judge alike.
                 self._skip()
                 self._waiting = replica
                 if self._closed:
