@@ -20,6 +20,7 @@ from engines.format import documents, features, names
 from engines.format.checksums import digest
 from engines.format.documents import MAX_RANKS, Count, Items, Rank, Shape, damaged, dump, members, parse
 from engines.format.dtypes import DTYPES
+from engines.format.tree import Path
 
 VERSION = 2
 """The newest that is read. Only a checkpoint that requires a feature is written with it."""
@@ -77,6 +78,17 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ByRank:
+    """What was found to differ by rank. The manifest has the lowest rank's, and the union of the keys."""
+
+    values: Items[Path] = field(default_factory=list)
+    """The nodes of which a piece table may have the rank's own version."""
+    keys: Items[tuple[Path, Items[str]]] = field(default_factory=list)
+    """Dicts, each with the keys that some rank lacked. A piece table lists all that its rank had."""
+    tensors: Items[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Manifest:
     summary: Summary
     parts: Items[Part]
@@ -89,6 +101,7 @@ class Manifest:
     """Frozen tensors that were left out: name, dtype, shape, and fingerprints, exact and in bfloat16."""
     notes: dict[str, dict[str, Any]]
     tree: Any
+    by_rank: ByRank = field(default_factory=ByRank)
 
 
 @dataclass(frozen=True)
@@ -116,9 +129,17 @@ def encode_index(*, tensors: Sequence[Any], spans: Sequence[Any], aliases: Mappi
     return members(tensors=tensors, spans=spans, aliases=aliases)
 
 
-def encode_body(index: bytes, *, omitted: Sequence[Any], notes: Mapping[str, Any], tree: Any) -> bytes:
+def encode_body(
+    index: bytes,
+    *,
+    omitted: Sequence[Any],
+    notes: Mapping[str, Any],
+    tree: Any,
+    by_rank: ByRank | None = None,
+) -> bytes:
     """All of a manifest but its summary and parts. `index` comes from `encode_index`."""
-    return b"%s,\n%s,\n%s" % (index, members(omitted=omitted, notes=notes), members(tree=tree))
+    more = {"by_rank": vars(by_rank)} if by_rank not in (None, ByRank()) else {}
+    return b"%s,\n%s,\n%s" % (index, members(omitted=omitted, notes=notes, **more), members(tree=tree))
 
 
 def body_of(data: bytes) -> bytes:

@@ -13,9 +13,11 @@ import torch
 from engines.commit.spec import Commit
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointError, CorruptCheckpoint, StateMismatch, printable, warn
+from engines.format.tree import OWN
 from engines.frozen_weights import check_unchanged
 from engines.loading.candidates import Candidate
 from engines.loading.imports import Import
+from engines.loading.own_view import OwnView, is_under
 from engines.node_local.reading import NodeLocalSession
 from engines.ranks.team import Team, distinct
 from engines.reader.session import Session, SharedSession
@@ -64,8 +66,18 @@ class _Differences(NamedTuple):
     """Of an import: "wanted" if the live state has a model, and "read" if any of its weights is loaded."""
 
 
+class _ByRank(NamedTuple):
+    """As in `OwnView`."""
+
+    unexpected: list[str]
+    """In a part of the state that is this rank's alone, so no other rank can want them."""
+    unasked: list[str]
+    displaced: list[str]
+
+
 class _Compared(NamedTuple):
     differences: _Differences
+    by_rank: _ByRank
     offer: Offer | None
     """Rank 0's, which rides along so that shared reads need no exchange of their own."""
 
@@ -76,6 +88,7 @@ class Match(NamedTuple):
     plan: LoadPlan
     replaced: dict[Any, Any]
     excused: list[str]
+    view: OwnView
 
 
 @dataclass
@@ -110,22 +123,26 @@ class StateLoader:
         with team.exchange(LOADING) as exchange:
             session = opened.enter_context(contextlib.closing(self._open(candidate)))
             source, match = session.source, self.match(session)
-            own = _Compared(self._differences(source, match), session.offer(match.plan.reads))
-            differences, offer = exchange.agree(own, _merge, _Compared)
+            plan, view = match.plan, match.view
+            by_rank = _ByRank(view.private(plan.unexpected), view.unasked, view.displaced(plan))
+            own = _Compared(self._differences(source, match), by_rank, session.offer(plan.reads))
+            differences, by_rank, offer = exchange.agree(own, _merge, _Compared)
         if offer is not None:
             session.accept(offer)
-        plan, result = match.plan, self._judge(candidate, source, match.plan, differences)
+        result = self._judge(candidate, source, plan, differences)
+        view.fall_back(plan, by_rank.displaced)
+        plan.warnings += self._losses(source, view.not_restored(by_rank.displaced), by_rank.unasked)
         with team.exchange(LOADING) as exchange:
             if source.omitted:
                 check_unchanged(plan.unchanged, team, LOADING, candidate.path)
             read = session.arrange(session.plan(plan.reads), exchange)
         self.overwritten = True
-        self._touched.update(stored.name for stored in plan.filled.values())
+        self._touched.update(stored.name.removesuffix(OWN) for stored in plan.filled.values())
         with team.exchange(LOADING):
             read()
         with team.exchange(LOADING):
             self._apply(match)
-        self.loaded = [stored.name for stored, _ in plan.reads]
+        self.loaded = [stored.name.removesuffix(OWN) for stored, _ in plan.reads]
         for folder, part in source.copies_of(team.rank)[:1]:
             self.base = Commit(source.summary.id, folder.path().rpartition("/")[2], part, 0)
         for message in dict.fromkeys(plan.warnings):
@@ -146,7 +163,8 @@ class StateLoader:
         )
 
     def match(self, session: Session) -> Match:
-        source, saved, team = session.source, self._decode(session), self.team
+        source, team = session.source, self.team
+        saved, view = self._decode(session)
         self._import = None
         plan, summary = LoadPlan(source.manifest.notes), source.summary
         root = TorchLoadContext(
@@ -154,7 +172,7 @@ class StateLoader:
         )
         if plan_own_load := getattr(self.state, "restore_state", None):  # Its keys only choose the entries.
             plan_own_load({key: entry for key, entry in saved.items() if key in self.state}, root)
-            return Match(plan, {}, [])
+            return Match(plan, {}, [], view)
         plan.classes.add(self.state)
         if _is_import(source):
             self._import = Import(source.manifest.notes["model"], saved, self.state)
@@ -171,16 +189,18 @@ class StateLoader:
                 excused.append(child_name("", key))
             else:
                 root.missing(key)
-        return Match(plan, replaced, excused)
+        return Match(plan, replaced, excused, view)
 
-    def _decode(self, session: Session) -> dict[Any, Any]:
+    def _decode(self, session: Session) -> tuple[dict[Any, Any], OwnView]:
         source, team = session.source, self.team
         same_world = source.summary.world_size == team.size
         if same_world:
             session.fetch_tables([team.rank])
+        view = OwnView(source, source.table(team.rank) if same_world else None, self.state)
+        tree = view.tree()
 
         def build(decode: Callable[[Any], Any]) -> dict[Any, Any]:
-            entries = top_level(source.manifest.tree)
+            entries = top_level(tree)
             if entries is None:
                 raise StateMismatch(f"{source.path} holds no dict of entries. Read it with engines.load.")
             # An enum, say, must be one again to be found among the live keys.
@@ -194,13 +214,32 @@ class StateLoader:
                 if isinstance(key, Hashable) and (key in self.state or _is_import(source))
             }
 
-        return session.decode(build, lambda share: PerRank(share(team.rank) if same_world else ELSEWHERE))
+        def per_rank(share: Callable[[int], Any]) -> PerRank:
+            return PerRank(share(team.rank) if same_world else ELSEWHERE)
+
+        return session.decode(build, per_rank, view.tensors), view
+
+    def _losses(self, source: SavedFiles, not_restored: list[str], unasked: list[str]) -> list[str]:
+        """Of state that differed by rank."""
+        saved, size, told = source.summary.world_size, self.team.size, []
+        now = "shards it in another way" if saved == size else f"has {size}"
+        if not_restored:
+            told.append(
+                f"{_some(not_restored)}: differed among the {saved} ranks that saved it, and this job {now}. "
+                "Every rank gets the lowest rank's values, and the others' are not restored."
+            )
+        if unasked:
+            told.append(
+                f"{_some(list(map(printable, unasked)))}: saved by some of {saved} ranks, and not restored, "
+                f"since none of this job's {size} has that key."
+            )
+        return told
 
     def _differences(self, source: SavedFiles, match: Match) -> _Differences:
         plan = match.plan
         left = {*plan.missing, *match.excused, *source.omitted}
         left.update(line.partition(": ")[0] for line in plan.mismatched)
-        spoiled = sorted(name for name in self._touched if _is_under(name, left))
+        spoiled = sorted(name for name in self._touched if is_under(name, left))
         weights = []
         if self._import:
             weights += ["wanted"] * self._import.wants_weights(self.optional)
@@ -278,18 +317,19 @@ def _merge(reports: list[_Compared]) -> _Compared:
     )
     # With pipeline stages, a key that one rank does not know may be another's.
     unknown = set(union.unexpected).intersection(*(own.unexpected for own in ranks))
-    unexpected = [key for key in union.unexpected if key in unknown]
-    return _Compared(union._replace(unexpected=unexpected), reports[0].offer)
+    by_rank = [report.by_rank for report in distinct(reports)[0]]
+    unknown.update(*(own.unexpected for own in by_rank))
+    unasked = set(by_rank[0].unasked).intersection(*(own.unasked for own in by_rank))
+    return _Compared(
+        union._replace(unexpected=[key for key in union.unexpected if key in unknown]),
+        _ByRank([], sorted(unasked), sorted({entry for own in by_rank for entry in own.displaced})),
+        reports[0].offer,
+    )
 
 
 def _is_import(source: SavedFiles) -> bool:
     """Training may save with `partial=True` too."""
     return source.summary.partial and "imported_from" in source.manifest.notes.get("model", {})
-
-
-def _is_under(name: str, keys: set[str]) -> bool:
-    parts = name.split("/")
-    return any("/".join(parts[:count]) in keys for count in range(1, len(parts) + 1))
 
 
 def _some(keys: list[str], separator: str = ", ") -> str:

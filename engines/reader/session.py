@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -65,13 +65,17 @@ class Session:
         self.read(self.plan(reads))
 
     def decode(
-        self, build: Callable[[Callable[[Any], Any]], T], per_rank: Callable[[Callable[[int], Any]], Any]
+        self,
+        build: Callable[[Callable[[Any], Any]], T],
+        per_rank: Callable[[Callable[[int], Any]], Any],
+        own: Mapping[str, Stored] | None = None,
     ) -> T:
         """Call `build` with a function that decodes nodes of the tree.
 
         `per_rank` makes the value of a `PerRank` node, given a function that decodes a saving rank's share.
+        `own` are one rank's versions of tensors, to take the place of the manifest's.
         """
-        source, shared = self.source, self.source.tensors | self.source.omitted
+        source, shared = self.source, {**self.source.tensors, **self.source.omitted, **(own or {})}
         values: dict[tuple[str, int | None], torch.Tensor] = {}
         wanted: list[Stored] = []
 

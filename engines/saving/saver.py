@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from engines.catalog.retention import Retention
 from engines.commit.spec import Commit
@@ -26,7 +26,7 @@ from engines.saving.choice import EngineChoice
 from engines.saving.destination import Destination, Place
 from engines.saving.domains import domain_of
 from engines.saving.handle import SaveHandle, Unstarted
-from engines.saving.planner import Changes, Planner, SavePlan
+from engines.saving.planner import Findings, Planner, Report, SavePlan
 from engines.saving.queue import SaveQueue
 from engines.saving.request import SaveRequest
 from engines.saving.run import SaveRun, Work
@@ -44,7 +44,9 @@ class Opening(NamedTuple):
     """The one exchange of a steady save. Each rank sends one, and gets back the sum of them all."""
 
     needs_destination: bool
-    changes: Changes
+    report: Report | None
+    findings: Findings | None
+    """The answer to the reports."""
     metrics: dict[str, float | None]
     """Rank 0's are used, or nodes with disks of their own would each keep another best checkpoint."""
     follows: int
@@ -221,7 +223,8 @@ class Saver:
         def add_up(openings: list[Opening]) -> Opening:
             return Opening(
                 needs_destination=any(opening.needs_destination for opening in openings),
-                changes=Changes.on_any_rank([opening.changes for opening in openings]),
+                report=None,
+                findings=planner.judge([opening.report for opening in openings if opening.report]),
                 metrics=openings[0].metrics,
                 follows=openings[0].follows,
                 requires=sorted({feature for opening in openings for feature in opening.requires}),
@@ -237,7 +240,8 @@ class Saver:
             omitted = self.frozen.omit(capture, team, purpose) if self.frozen is not None else []
             own = Opening(
                 needs_destination=not (self._destination and self._destination.held and not request.folder),
-                changes=planner.look(capture),
+                report=planner.look(capture),
+                findings=None,
                 metrics={} if team.rank else dict(request.metrics or {}),
                 follows=request.follows,
                 requires=sorted(capture.requires),
@@ -245,13 +249,15 @@ class Saver:
             )
             agreed = exchange.agree(own, add_up, Opening)
         request.metrics, request.follows = agreed.metrics, agreed.follows
+        found = cast(Findings, agreed.findings)
+        request.nan_tensors, request.inf_tensors = found.nan_tensors, found.inf_tensors
         capture.requires.update(agreed.requires)
         if agreed.needs_destination or self._destination is None:
             self._release()
             self._destination = self._take_destination(request, team, saving=saving)
         self._destination.note_damage(self.damaged)
         self.damaged = set()
-        plan = planner.plan(capture, agreed.changes, notes=request.notes or {}, omitted=omitted)
+        plan = planner.plan(capture, found, notes=request.notes or {}, omitted=omitted)
         return plan, self._destination, agreed.engine
 
     def _take_destination(self, request: SaveRequest, team: Team, *, saving: bool) -> Destination:

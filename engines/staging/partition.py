@@ -39,6 +39,10 @@ class WriterShare(NamedTuple):
     writers: int
     place: int | None
 
+    def of_lowest_alone(self) -> WriterShare:
+        """If the lowest holder is to write all of the region."""
+        return self._replace(writers=1, place=0 if self.place == 0 else None)
+
 
 class Labelled(NamedTuple):
     """A tensor in a pattern. Its label is the index of its regions."""
@@ -91,8 +95,8 @@ class Classes:
                 if known[:2] != (dtype, shape):
                     raise StateMismatch(
                         f"{name} is {known[0]} {known[1]} on rank {self._ranks[labels[name][0][0]][0]} but "
-                        f"{dtype} {shape} on rank {self._ranks[index][0]}. Wrap state that differs by "
-                        "rank in engines.PerRank, and give a sharded tensor as a DTensor.",
+                        f"{dtype} {shape} on rank {self._ranks[index][0]}. The ranks that share a "
+                        "sharded or tied tensor must agree on those. Wrap a rank's own in engines.PerRank.",
                         mismatched=[name],
                     )
                 labels.setdefault(name, []).append((index, label))

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import enum
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from engines.errors import SaveFailed, StateMismatch
 from engines.format import features
 from engines.format.documents import MAX_DEPTH, MAX_DIMENSIONS, dump
+from engines.format.tree import mapping
 from engines.state import modules, optimizers, tokenizers
 from engines.state.codecs import Codec, codec_for, is_stateful
 from engines.state.model_configs import model_configs
@@ -20,7 +23,7 @@ from engines.state.objects import Described, describe
 from engines.state.parameter_index import ParameterIndex
 from engines.state.paths import child_name
 from engines.state.protocol import SaveContext
-from engines.state.sharded import Computed, PerRank, Sharded, Spread, is_distributed
+from engines.state.sharded import Computed, PerRank, Sharded, Spread, is_distributed, is_whole
 from engines.state.subclasses import describe_subclass, wraps_tensors
 from engines.state.tensors import DTYPE_NAMES, NO_MEMORY, UNINITIALISED, lacks_memory
 from engines.state.wrappers import unwrap
@@ -32,6 +35,17 @@ _LISTED = 100
 _AS_IS = (str, bool, type(None))
 
 
+class Holder(enum.Enum):
+    """The kind of object that a value belongs to, which tells whether it ought to be equal on all ranks."""
+
+    MODULE = enum.auto()
+    BROADCASTER = enum.auto()
+    """A module that gives every rank rank 0's buffers at each step, as DDP and ZeRO do."""
+    OPTIMIZER = enum.auto()
+    """Also a scheduler."""
+    OBJECT = enum.auto()
+
+
 class Capture:
     """One rank's view of a state. The tree refers to tensors by name."""
 
@@ -41,10 +55,10 @@ class Capture:
         self.private: dict[str, Leaf] = {}
         """The tensors under a `PerRank`."""
         self.per_rank: dict[str, Any] = {}
-        self.spreads: dict[str, dict[str, tuple[Any, Any]]] = {}
-        """For each `Spread`, the encoded key and value of this rank's entries, by the entry's name."""
-        self.scopes: dict[str, str] = {}
-        """For each tensor and `PerRank` in a `Spread`, the name of the entry that it is in."""
+        self.spreads: set[int] = set()
+        """The `id()` of each `Spread`'s node."""
+        self.plain: set[str] = set()
+        """The tensors that stand for plain values: numpy arrays and generators."""
         self.notes: dict[str, dict[str, Any]] = {}
         self.requires: set[str] = set()
         """The names, from `format.features`, of what this state needs beyond format version 1."""
@@ -55,9 +69,9 @@ class Capture:
 
         self._rank = rank
         self._index = ParameterIndex(state, lazy=snapshot == "lazy")
-        self._spread_nodes: dict[str, dict[str, Any]] = {}
+        self._holders: dict[str, Holder] = {}
         self._ties: dict[Hashable, str] = {}
-        self._leaves, self._scope, self._in_codec = self.tensors, "", False
+        self._leaves, self._in_codec = self.tensors, False
         self._refusals: list[str] = []
         self._owners = 0
         """How many objects' own state dicts the walk is in."""
@@ -66,16 +80,14 @@ class Capture:
             more = len(self._refusals) - _LISTED
             raise SaveFailed("\n".join(self._refusals[:_LISTED] + [f"And {more} more."] * (more > 0)))
 
-    def tree(self, foreign: Iterable[dict[str, dict[str, tuple[Any, Any]]]] = ()) -> Any:
-        """The whole tree, given the `Spread` entries that only other ranks have."""
-        merged = {name: dict(entries) for name, entries in self.spreads.items()}
-        for spreads in foreign:
-            for name, entries in spreads.items():
-                merged[name].update(entries)
-        for name, node in self._spread_nodes.items():
-            node.clear()
-            node.update(_mapping(list(merged[name].values())))
+    def tree(self) -> Any:
         return self._tree
+
+    def holder_of(self, name: str) -> Holder | None:
+        """Of the innermost object whose state has that value."""
+        while name and name not in self._holders:
+            name = name.rpartition("/")[0]
+        return self._holders.get(name)
 
     def _part(self, value: Any, name: str, depth: int) -> Any:
         """`_encode`, which goes on after a refusal, so that one error can list them all."""
@@ -101,14 +113,15 @@ class Capture:
             reason = f"it is nested more than {MAX_DEPTH} deep, or contains itself"
             raise SaveFailed(str(_refusal(name[:200], reason)))  # At once, since a cycle has no end.
         depth += 1
-        if kind is dict or (kind is Spread and (self._scope or self._leaves is self.private)):
-            return _mapping([self._item(key, item, name, depth) for key, item in value.items()])
+        if kind is dict or kind is Spread:
+            node = mapping([self._item(key, item, name, depth) for key, item in value.items()])
+            if kind is Spread:
+                self.spreads.add(id(node))
+            return node
         if kind is list or kind is tuple:
             prefix = f"{name}/" if name else ""
             items = [self._part(item, f"{prefix}{index}", depth) for index, item in enumerate(value)]
             return items if kind is list else {"tuple": items}
-        if kind is Spread:
-            return self._spread(value, name, depth)
         if kind is PerRank:
             return self._own(value, name, depth)
         if codec := codec_for(value):
@@ -127,6 +140,7 @@ class Capture:
 
     def _stateful(self, value: Any, name: str, depth: int) -> Any:
         state = self._state_of(value, name)
+        self._holders[name] = _holder(value)
         if self._owners:  # So that a load can tell it from a dict, if it has no such object to load into.
             self.notes[name.partition("/")[0]].setdefault("inner_objects", {})[name] = type(value).__name__
         owns = is_stateful(value)
@@ -172,24 +186,14 @@ class Capture:
             )
         if isinstance(leaf, Sharded):
             _check_pieces(leaf, name)
-            if self._leaves is self.private and sum(p.data.numel() for p in leaf.pieces) != math.prod(
-                leaf.shape
-            ):
+            if self._leaves is self.private and not is_whole(leaf):
                 raise _refusal(name, "it is under a PerRank, but is only a shard. Give its to_local() tensor")
         while name in self.tensors or name in self.private:  # Keys such as nan are unequal, yet print alike.
             name += "%"
         self._ties[identity], self._leaves[name] = name, leaf
-        if self._scope:
-            self.scopes[name] = self._scope
+        if self._in_codec:
+            self.plain.add(name)
         return name
-
-    def _spread(self, spread: Spread, name: str, depth: int) -> Any:
-        entries = self.spreads[name] = {}
-        for key, value in spread.items():
-            self._scope = child_name(name, key)
-            entries[self._scope] = self._item(key, value, name, depth)
-        self._scope = ""
-        return self._spread_nodes.setdefault(name, {})
 
     def _own(self, marked: PerRank, name: str, depth: int) -> Any:
         if self._leaves is self.private:
@@ -197,8 +201,6 @@ class Capture:
         self._leaves = self.private
         self.per_rank[name] = self._encode(marked.value, name, depth)
         self._leaves = self.tensors
-        if self._scope:
-            self.scopes[name] = self._scope
         return {"per_rank": name}
 
     def _coded(self, codec: Codec, value: Any, name: str, depth: int) -> Any:
@@ -208,14 +210,13 @@ class Capture:
             raise _refusal(name, f"{type(error).__name__}: {error}") from error
         if codec.feature:
             self.requires.add(codec.feature)
-        # Arrays and generators are plain values: rank 0's count, and the others' may have any size.
         plain = codec.name in ("numpy.array", "torch.Generator")
-        if plain and self._rank and not self._scope and self._leaves is self.tensors:
-            return None
         outer, self._in_codec = self._in_codec, self._in_codec or plain
-        node = {"codec": [codec.name, self._encode(encoded, name, depth)]}
+        payload = self._encode(encoded, name, depth)
         self._in_codec = outer
-        return node
+        if codec.name in ("set", "frozenset"):  # Their order is not the same in two processes.
+            payload.sort(key=repr)
+        return {"codec": [codec.name, payload]}
 
     def _state_of(self, value: Any, name: str) -> Any:
         notes = self.notes.setdefault(name.partition("/")[0], {})
@@ -260,8 +261,11 @@ class Capture:
         return state
 
 
-def _mapping(items: list[tuple[Any, Any]]) -> dict[str, Any]:
-    return {"dict": dict(items)} if all(type(key) is str for key, _ in items) else {"pairs": items}
+def _holder(value: Any) -> Holder:
+    if isinstance(value, nn.Module):
+        shards = hasattr(type(unwrap(value)), "checkpoint_state")
+        return Holder.BROADCASTER if shards or getattr(value, "broadcast_buffers", False) else Holder.MODULE
+    return Holder.OPTIMIZER if isinstance(value, Optimizer | LRScheduler) else Holder.OBJECT
 
 
 def _check_pieces(leaf: Sharded, name: str) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Sequence
 
 # "[" starts a key that is no string, and the rest would be ambiguous or unfit for a safetensors header.
 _SPECIAL = re.compile(r"[/%\[\ud800-\udfff]|^__metadata__$")
@@ -16,6 +18,14 @@ def child_name(parent: str, key: object) -> str:
     else:
         text = key or "%"
     return f"{parent}/{text}" if parent else text
+
+
+def name_of(path: Sequence[str]) -> str:
+    """Of the value at a path in an encoded tree."""
+    name = ""
+    for step in path:
+        name = child_name(name, json.loads(step)[0] if step[:1] == "[" else step)
+    return name
 
 
 def _escape(match: re.Match[str]) -> str:

@@ -43,7 +43,7 @@ class Sharded:
     frozen: bool = False
     """A weight that has never been trained, which `trainable_only` leaves out."""
     first_holder: bool = False
-    """Replicas may differ, as buffers do, and the lowest rank's value is the one to store."""
+    """Replicas may differ, as buffers do, with no warning. The lowest rank's value is the checkpoint's."""
     identity: Hashable | None = None
     """Equal for two objects that describe the same memory, and so are a tie."""
 
@@ -76,7 +76,7 @@ class Computed:
 class Spread(dict[Any, Any]):
     """A dict of which each rank holds some entries. The checkpoint has their union, as a plain dict.
 
-    Where several ranks have a key, its plain values are the lowest rank's.
+    A load sees all of the entries, where of any other dict it sees those that its own rank saved.
     """
 
 
@@ -92,6 +92,11 @@ class PerRank:
 
 ELSEWHERE: Any = object()
 """The value of a saved `PerRank` that this rank has no share in, as at another world size."""
+
+
+def is_whole(leaf: Sharded | Computed) -> bool:
+    """Whether this rank holds all of it."""
+    return isinstance(leaf, Computed) or sum(p.data.numel() for p in leaf.pieces) == math.prod(leaf.shape)
 
 
 def memory_identity(tensor: torch.Tensor) -> Hashable | None:

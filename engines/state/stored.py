@@ -12,12 +12,12 @@ from torch import nn
 
 from engines.errors import CheckpointError, printable
 from engines.format.documents import MAX_DEPTH, damaged
+from engines.format.tree import TENSOR_TAGS
 from engines.state.codecs import codec_named, is_built_in
 from engines.state.objects import CODEC, KINDS, OTHER_KINDS, Described
 from engines.trees import map_leaves
 
 _AS_IS = (str, int, float, bool, type(None))
-_TENSOR_TAGS = ("tensor", "parameter", "frozen_parameter", "variable")
 
 
 @dataclass(slots=True, eq=False)
@@ -88,7 +88,7 @@ class Decoder:
         if type(node) is list:
             return [self._decode(item, depth) for item in node]
         ((tag, content),) = node.items()
-        if tag in _TENSOR_TAGS:
+        if tag in TENSOR_TAGS:
             stored = self.tensors[content]
             if tag in ("parameter", "variable") and not (
                 stored.dtype.is_floating_point or stored.dtype.is_complex

@@ -29,7 +29,7 @@ from engines.reader.session import Session
 from engines.reader.source import SavedFiles
 from engines.reader.transfer import ReadOptions
 from engines.runtime.gc_pause import gc_paused
-from engines.saving.planner import Changes
+from engines.saving.planner import Findings
 from engines.state.capture import Capture
 from engines.storage.local import LocalLocation
 
@@ -78,16 +78,16 @@ class Job:
         site = FolderGroup(
             self._directory, 0, world, dict.fromkeys(range(1, world), who), True, _JOB, Retention(1)
         )
-        others = [dump(Changes(form=False, entries=False))] * (world - 1)
+        others = [dump(self._planner.look(Capture(self._state)))] * (world - 1)
         team = Team(TIMEOUT, Coordinator(world, [others]))
 
         def run() -> None:
             with gc_paused():
                 capture = Capture(self._state)
-                changes = team.agree("save", self._planner.look(capture), Changes.on_any_rank, Changes)
-                if any(changes):
+                found = team.agree("save", self._planner.look(capture), self._planner.judge, Findings)
+                if found.replan:
                     raise BenchError("The planner did not keep its plan for an unchanged state.")
-                planned = self._planner.plan(capture, changes, notes={}, omitted=[])
+                planned = self._planner.plan(capture, found, notes={}, omitted=[])
                 body = planned.manifest_body()
             ticket = Ticket(
                 id=save,

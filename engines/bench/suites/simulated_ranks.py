@@ -65,7 +65,7 @@ def plan(transport: Transport, state: Any) -> tuple[Planner, SavePlan]:
     """What a first save does to plan."""
     planner = Planner(Team(TIMEOUT, transport), domain=str(transport.rank), incremental=False, defers=False)
     capture = Capture(state, rank=transport.rank)
-    return planner, planner.plan(capture, planner.look(capture), notes={}, omitted=[])
+    return planner, planner.plan(capture, planner.judge([planner.look(capture)]), notes={}, omitted=[])
 
 
 class Crowd:
@@ -78,7 +78,10 @@ class Crowd:
             self._answers = coordinator.answers
             with contextlib.suppress(_Unanswered):
                 plan(coordinator, layout.state(0))
-                return
+                break
+        for rank, (kind, regions) in list(enumerate(self._samples))[1:]:
+            if not set(regions) <= {exchange[rank - 1] for exchange in self.exchanges} and kind != rank:
+                raise BenchError(f"The simulation's shortcut does not match the planner on rank {rank}.")
 
     def piece_table(self, rank: int, save: str) -> tuple[bytes, int]:
         """A rank's real table, with zeros for checksums, and the size of its data."""
@@ -109,8 +112,6 @@ class Crowd:
                 with contextlib.suppress(ValidationError):
                     plan(follower, self._layout.state(rank))
                 examples[kind] = follower.sent, regions
-                if kind != rank and not set(regions if self._answers else regions[:1]) <= set(follower.sent):
-                    raise BenchError(f"The simulation's shortcut does not match the planner on rank {rank}.")
             sent, theirs = examples[kind]
             own = dict(zip(theirs, regions, strict=True))
             messages.append([own.get(message, message) for message in sent])

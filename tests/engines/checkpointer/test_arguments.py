@@ -38,10 +38,9 @@ def per_rank_keys(directory):
     rank = dist.get_rank()
     with engines.Checkpointer(directory) as ckpt:
         ckpt.save(1, {"a": 1})
-        with pytest.raises(engines.StateMismatch, match="Rank 1 saves cursor as PerRank"):
-            ckpt.save(2, {"a": 1} | ({"cursor": engines.PerRank(5)} if rank else {}))
+        alone = ckpt.save(2, {"a": 1} | ({"cursor": engines.PerRank(5)} if rank else {})).path
         path = ckpt.save(3, {"stages": engines.Spread({rank: engines.PerRank(rank + 5)})}).path
-        assert ckpt.steps() == [1, 3]
+    assert engines.load(alone) == {"a": 1, "cursor": [None, 5]}
     assert engines.load(path) == {"stages": {0: [5, None], 1: [None, 6]}}
 
 

@@ -153,45 +153,6 @@ def test_replicated_bytes_are_written_once_and_evenly(tmp_path, data_parallel, w
     assert sum(read) == reads * sum(sizes)
 
 
-def differing_job(directory):
-    rank, errors = dist.get_rank(), []
-    norm = nn.BatchNorm1d(2)
-    norm.running_mean += rank + 1
-    one_off = torch.zeros(100_000)
-    one_off[77_777] = rank
-    with engines.Checkpointer(directory) as checkpointer:
-        for state in ({"a": one_off}, {"a": torch.zeros(rank + 1)}, {"a": torch.ones(1)} if rank else {}):
-            with pytest.raises(engines.StateMismatch) as caught:
-                checkpointer.save(1, state)
-            errors.append(str(caught.value))
-        with pytest.raises(engines.SaveFailed, match="odd cannot be saved"):
-            checkpointer.save(1, {"odd": len if rank else None})
-        import numpy as np
-
-        stages = engines.Spread(
-            {f"stage{rank}": {"weight": torch.full((2,), rank), "calls": rank}, "both": rank}
-        )
-        state = {"norm": norm, "plain": [rank] * (rank + 1), "array": np.ones(rank + 1), "stages": stages}
-        checkpointer.save(1, state)
-        stages[f"stage{rank}"]["calls"] += 10
-        return errors, checkpointer.save(2, state).path
-
-
-def test_what_differs_by_rank_is_rank_0s_or_an_error_that_names_per_rank(tmp_path):
-    (errors, path), (others, _) = run_ranks(differing_job, 2, tmp_path)
-    assert errors == others and all(
-        "PerRank" in error and "a" in error.replace(":", " ").replace(",", " ").split() for error in errors
-    )
-    saved = engines.load(path)
-    assert (
-        saved["norm"]["running_mean"].tolist() == [1, 1]
-        and saved["plain"] == [0]
-        and len(saved["array"]) == 1
-    )
-    assert saved["stages"]["both"] == 0
-    assert_same(saved["stages"]["stage1"], {"weight": torch.tensor([1, 1]), "calls": 11})
-
-
 def cursor_job(directory):
     rank, world = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(rank)

@@ -1,0 +1,206 @@
+"""Finding the tensors that several ranks hold, and that are not the same on all of them.
+
+A new plan compares all their bytes. Each later save compares samples, and a difference there calls for a new
+plan. The lowest holder of a tensor that differs writes it as the checkpoint's, and each other holder writes
+its own beside it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from engines.format.checksums import digest
+from engines.format.documents import dump
+from engines.format.regions import Region
+from engines.ranks.team import Team, distinct
+from engines.saving.differences import Concern, Digests, concern_about_tensor, disagree
+from engines.staging.partition import Holding, WriterShare
+from engines.staging.samples import Sampled, Sampler, runs_for_each
+from engines.state.capture import Capture, Holder, Leaf
+from engines.state.fingerprints import quick_fingerprints
+from engines.state.sharded import Sharded
+
+_ALONE = -1
+_SMALL_COUNTERS = 1 << 16
+
+
+class TensorReport(NamedTuple):
+    replicated: Digests
+    apart: Digests
+    """Of the tensors that are known to differ, in case they have become equal again."""
+    nan: list[str]
+    infinite: list[str]
+
+
+class _Piece(NamedTuple):
+    """In an order that all of its holders agree on."""
+
+    group: int
+    dtype: str
+    name: str
+    region: str
+    position: int
+    """Among all pieces of the state, in the state's order."""
+
+
+class _Whole(NamedTuple):
+    digests: Digests
+    pieces: int
+
+
+class _Verdict(NamedTuple):
+    equal: bool
+    pieces: int
+
+
+class _Fingerprints(NamedTuple):
+    pieces: list[tuple[str, str, int, Concern]]
+    """The tensor's name, which piece of it and on which kind of device, and its fingerprint."""
+
+
+class _Differing(NamedTuple):
+    tensors: dict[str, Concern]
+
+
+class TensorCheck:
+    def __init__(self, team: Team, purpose: str) -> None:
+        self._team, self._purpose = team, purpose
+        self.differing: dict[str, Concern] = {}
+        self.turn = 0
+        self._once_equal: set[str] = set()
+        self._replicas: list[_Piece] = []
+        self._runs = 0
+        self._sampler = Sampler()
+        self._aimed_for: object = None
+        self._order: list[int] = []
+        self._sections: list[tuple[int, bool, int, int]] = []
+        self._were_apart = False
+
+    def forget(self) -> None:
+        """The state's form has changed, so nothing can be compared until `compare` has run."""
+        self._replicas, self._runs, self._aimed_for = [], 0, None
+
+    def compare(
+        self, capture: Capture, holdings: Sequence[Holding], shares: Sequence[Sequence[WriterShare]]
+    ) -> None:
+        """Collective. Reads all of what several ranks hold."""
+        shared = {holding.name: capture.tensors[holding.name] for holding in holdings}
+        team, tensors = self._team, [data for _, data in _pieces(shared)]
+        held: Iterable[tuple[Holding, Region, WriterShare]] = (
+            (holding, region, share)
+            for holding, own in zip(holdings, shares, strict=True)
+            if isinstance(shared[holding.name], Sharded)
+            for region, share in zip(holding.regions, own, strict=True)
+        )
+        replicas = sorted(
+            _Piece(share.group, holding.dtype, holding.name, repr(region), position)
+            for position, (holding, region, share) in enumerate(held)
+            if share.holders > 1
+        )
+        with team.exchange(self._purpose) as exchange:
+            prints = quick_fingerprints(tensors[piece.position] for piece in replicas)
+            by_group = itertools.groupby(zip(replicas, prints, strict=True), lambda pair: pair[0].group)
+            digests = {group: digest(dump([value for _, value in pairs])) for group, pairs in by_group}
+            verdict = exchange.agree(_Whole(digests, len(tensors)), _judge_whole, _Verdict)
+        self.differing = {}
+        if not verdict.equal:
+            own = [
+                (
+                    piece.name,
+                    f"{piece.region} on {tensors[piece.position].device.type}",
+                    value,
+                    concern_about_tensor(capture, piece.name, once_equal=piece.name in self._once_equal),
+                )
+                for piece, value in zip(replicas, prints, strict=True)
+            ]
+            self.differing = team.agree(self._purpose, _Fingerprints(own), _differing, _Differing).tensors
+        self._once_equal = {piece.name for piece in replicas} - self.differing.keys()
+        self._replicas, self._runs = replicas, runs_for_each(verdict.pieces)
+        self.turn, self._aimed_for, self._were_apart = 0, None, False
+
+    def look(self, capture: Capture, leaves: Mapping[str, Leaf], private: Sequence[Holding]) -> TensorReport:
+        """`leaves` end with the `private` ones, which may change their form with no new plan."""
+        sharded = [leaf for leaf in leaves.values() if isinstance(leaf, Sharded)]
+        tensors = [data for leaf in sharded for data, _, _ in leaf.pieces if data.numel()]
+        if private != self._aimed_for:
+            self._aim(capture, _pieces(leaves))
+            self._aimed_for = private
+        samples = self._sampler.take([tensors[position] for position in self._order], self.turn)
+        digests: tuple[Digests, Digests] = {}, {}
+        for group, apart, start, end in self._sections:
+            digests[apart][group] = digest(memoryview(samples)[start:end])
+        return TensorReport(*digests, *self._sampler.not_finite(samples))
+
+    def has_changed(self, reports: Sequence[TensorReport]) -> bool:
+        """On rank 0: whether tensors have drifted apart, or all that had may be equal again."""
+        were_apart, self._were_apart = self._were_apart, disagree(report.apart for report in reports)
+        return disagree(report.replicated for report in reports) or (were_apart and not self._were_apart)
+
+    def _aim(self, capture: Capture, pieces: Sequence[tuple[str, torch.Tensor]]) -> None:
+        sections: dict[tuple[int, bool], list[int]] = {}
+        for piece in self._replicas:
+            # Buffers part ways again at the next step, so it does not matter if they are equal now.
+            if (apart := piece.name in self.differing) and _is_buffer(capture.tensors[piece.name]):
+                continue
+            sections.setdefault((piece.group, apart), []).append(piece.position)
+        rest = set(range(len(pieces))).difference(*sections.values())
+        floats = [n for n in sorted(rest) if pieces[n][1].is_floating_point() or pieces[n][1].is_complex()]
+        sections[_ALONE, False] = sorted(floats, key=lambda position: str(pieces[position][1].dtype))
+        runs, sampled = self._runs or runs_for_each(len(pieces)), []
+        for (group, apart), positions in sections.items():
+            for name, data in (pieces[position] for position in positions):
+                whole = group != _ALONE and _is_plain(capture, name, data)
+                sampled.append(
+                    Sampled(name, data.dtype, data.nbytes, data.nbytes if whole else runs, not apart)
+                )
+        self._sampler.aim(sampled)
+        self._order = [position for positions in sections.values() for position in positions]
+        edges = map(self._sampler.start, itertools.accumulate(map(len, sections.values()), initial=0))
+        self._sections = [
+            (*key, *span)
+            for key, span in zip(sections, itertools.pairwise(edges), strict=True)
+            if key[0] != _ALONE
+        ]
+
+
+def _pieces(leaves: Mapping[str, Leaf]) -> list[tuple[str, torch.Tensor]]:
+    return [
+        (name, piece.data)
+        for name, leaf in leaves.items()
+        if isinstance(leaf, Sharded)
+        for piece in leaf.pieces
+        if piece.data.numel()
+    ]
+
+
+def _is_buffer(leaf: Leaf) -> bool:
+    return isinstance(leaf, Sharded) and leaf.first_holder
+
+
+def _is_plain(capture: Capture, name: str, data: torch.Tensor) -> bool:
+    """Arrays, generators and an object's counters may differ in one element, so all of them is compared."""
+    if name in capture.plain:
+        return True
+    counts = not data.is_floating_point() and data.nbytes <= _SMALL_COUNTERS
+    return counts and capture.holder_of(name) is Holder.OBJECT
+
+
+def _judge_whole(ranks: list[_Whole]) -> _Verdict:
+    reports = distinct(ranks)[0]
+    return _Verdict(not disagree(own.digests for own in reports), max(own.pieces for own in reports))
+
+
+def _differing(ranks: list[_Fingerprints]) -> _Differing:
+    first: dict[tuple[str, str], int] = {}
+    return _Differing(
+        {
+            name: concern
+            for report in distinct(ranks)[0]
+            for name, where, value, concern in report.pieces
+            if first.setdefault((name, where), value) != value
+        }
+    )

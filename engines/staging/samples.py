@@ -1,0 +1,143 @@
+"""A few bytes of each of many tensors, taken at little cost, and the same on every kind of device.
+
+A tensor's sample is some *runs* of bytes, evenly spaced. They move on at each turn, so that in time they
+pass over all of it. A small tensor is its own sample.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from engines.staging.devices import Copies, HostBuffer
+from engines.state.tensors import byte_view, host_bytes, is_packed, packed_range
+
+RUN = 256
+_RUNS_IN_ALL = 1024
+# A prime, so that the runs come to every place before they come to one again.
+_LEAP = 2_147_483_647
+# One slice of this for each run costs a tenth of any call into torch. It starts at address 1.
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
+
+
+class Sampled(NamedTuple):
+    """How to sample one tensor."""
+
+    name: str
+    dtype: torch.dtype
+    size: int
+    runs: int
+    moves: bool = True
+
+
+def runs_for_each(tensors: int) -> int:
+    return max(1, _RUNS_IN_ALL // max(tensors, 1))
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self._host = HostBuffer(0)
+        self.aim([])
+
+    def aim(self, sampled: Sequence[Sampled]) -> None:
+        self._sampled = sampled
+        runs: list[tuple[int, int, int, int, int]] = []
+        self.ends: list[int] = []
+        """Where each tensor's sample ends, in what `take` gives."""
+        for index, (_, _, size, count, moves) in enumerate(sampled):
+            whole, space = size <= count * RUN, -(-size // (count * RUN)) * RUN
+            if whole:
+                runs.append((index, 0, 1, 0, size))
+            else:
+                places = space // RUN if moves else 1
+                runs += [(index, run * space, places, size - RUN, RUN) for run in range(count)]
+            self.ends.append((self.ends[-1] if index else 0) + (size if whole else count * RUN))
+        columns = np.array(runs, np.int64).reshape(-1, 5).T.copy()
+        self._tensor, self._first, self._places, self._last, self._width = columns
+        self._floats = []
+        for dtype, group in itertools.groupby(enumerate(sampled), lambda item: item[1].dtype):
+            indices = [index for index, _ in group]
+            if (dtype.is_floating_point or dtype.is_complex) and dtype != torch.float4_e2m1fn_x2:
+                self._floats.append((dtype, self.start(indices[0]), self.ends[indices[-1]]))
+
+    def start(self, index: int) -> int:
+        return self.ends[index - 1] if index else 0
+
+    def take(self, tensors: Sequence[torch.Tensor], turn: int) -> bytearray:
+        """The samples, end to end. The host waits once for each device that has any."""
+        offsets = np.minimum(self._first + turn * _LEAP % self._places * RUN, self._last)
+        addresses = np.array(
+            [tensor.data_ptr() if tensor.is_cpu and tensor.is_contiguous() else 0 for tensor in tensors],
+            np.int64,
+        )[self._tensor]
+        starts = addresses + offsets - 1
+        runs = [_MEMORY[a:b] for a, b in zip(starts.tolist(), (starts + self._width).tolist(), strict=True)]
+        awkward = np.flatnonzero(addresses == 0)
+        parts = {}
+        for run, index, offset, width in zip(
+            *(column.tolist() for column in (awkward, self._tensor[awkward], offsets[awkward])),
+            self._width[awkward].tolist(),
+            strict=True,
+        ):
+            tensor = _in_memory_order(tensors[index])
+            parts[run] = packed_range(tensor, offset // tensor.itemsize, (offset + width) // tensor.itemsize)
+        for run, view in self._to_host(parts).items():
+            runs[run] = view
+        return bytearray().join(runs)
+
+    def _to_host(self, parts: dict[int, torch.Tensor]) -> dict[int, memoryview]:
+        views, batches = {}, dict[tuple[torch.device, torch.dtype], list[int]]()
+        for run, part in parts.items():
+            if part.is_cpu:
+                views[run] = host_bytes(part)
+            else:
+                batches.setdefault((part.device, part.dtype), []).append(run)
+        size = sum(parts[run].nbytes for batch in batches.values() for run in batch)
+        if size > len(self._host):
+            self._host = HostBuffer(2 * size)
+        at = 0
+        for (device, dtype), batch in batches.items():
+            # Not every dtype has a kernel for `cat`.
+            alike = [byte_view(parts[run]) if dtype.itemsize == 1 else parts[run] for run in batch]
+            joined = byte_view(torch.cat(alike).detach())
+            if joined.is_cuda:
+                self._host.pin(device)
+            target = torch.frombuffer(self._host.view, dtype=torch.uint8, offset=at, count=len(joined))
+            target.copy_(joined, non_blocking=joined.is_cuda)
+            for run in batch:
+                views[run] = self._host.view[at : (at := at + parts[run].nbytes)]
+        copies = Copies()
+        for device in {device for device, _ in batches if device.type == "cuda"}:
+            copies.mark(torch.cuda.current_stream(device))
+        copies.wait()
+        return views
+
+    def not_finite(self, samples: bytearray) -> tuple[list[str], list[str]]:
+        """The tensors whose samples have a NaN, and those with several elements that have an infinity."""
+        nan, infinite = set[int](), set[int]()
+        for dtype, start, end in self._floats:
+            values = torch.frombuffer(samples[start:end], dtype=dtype)
+            wide = torch.complex128 if dtype.is_complex else torch.float64
+            numbers = (values.to(wide) if dtype.itemsize > 4 or dtype.is_complex else values.float()).numpy()
+            if not np.isfinite(numbers).all():
+                for found, test in ((nan, np.isnan), (infinite, np.isinf)):
+                    offsets = start + np.flatnonzero(test(numbers)) * dtype.itemsize
+                    found.update(np.unique(np.searchsorted(self.ends, offsets, side="right")).tolist())
+        sampled = self._sampled
+        return (
+            [sampled[index].name for index in sorted(nan)],
+            [sampled[i].name for i in sorted(infinite) if sampled[i].size > sampled[i].dtype.itemsize],
+        )
+
+
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """A transposed or channels-last tensor is packed in this order, and so needs no copy."""
+    if is_packed(tensor):
+        return tensor
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
