@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from engines.convert.formats.interface import (
     Importer,
     Source,
     is_optimizer,
+    is_state_dict,
 )
 from engines.convert.formats.saved_dicts import renamed_optimizer
 from engines.convert.registry import detects, importers
@@ -258,33 +260,42 @@ def _detect(source: Source) -> tuple[str, Importer]:
 
 
 def _name_plainly(state: dict[Any, Any]) -> None:
-    """Use the keys of the unwrapped model, and parameters' names wherever the optimizer has them."""
+    """Use the keys of the unwrapped models, and parameters' names wherever an optimizer has them."""
+    outer = {}
+    for key, model in state.items():
+        if key == "model" or (re.fullmatch(r"model_[0-9]+", str(key)) and is_state_dict(model)):
+            outer[key] = "module." if all(_unwrapped(name).startswith("module.") for name in model) else ""
+            state[key] = {_unwrapped(name).removeprefix(outer[key]): value for name, value in model.items()}
+            if len(state[key]) != len(model):
+                raise ConversionError(
+                    f"Two of the {key}'s keys are the same once the names of wrappers are removed."
+                )
+    for key, optimizer in state.items():
+        if (match := re.fullmatch(r"optimizer(_[0-9]+|)", str(key))) and is_optimizer(optimizer):
+            owner = f"model{match[1]}" if f"model{match[1]}" in outer else "model"
+            state[key] = _by_plain_names(optimizer, state[owner], outer[owner])
 
-    def unwrapped(key: str) -> str:
-        return ".".join(part for part in key.split(".") if part not in WRAPPER_KEY_PARTS)
 
-    model = state["model"]
-    outer = "module." if all(unwrapped(key).startswith("module.") for key in model) else ""
-    state["model"] = {unwrapped(key).removeprefix(outer): value for key, value in model.items()}
-    if len(state["model"]) != len(model):
-        raise ConversionError("Two of the model's keys are the same once the names of wrappers are removed.")
-    if not is_optimizer(state.get("optimizer")):
-        return
-    groups = state["optimizer"]["param_groups"]
-    names = {}
+def _unwrapped(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in WRAPPER_KEY_PARTS)
+
+
+def _by_plain_names(optimizer: dict[str, Any], model: dict[str, Any], outer: str) -> dict[str, Any]:
+    groups, names = optimizer["param_groups"], {}
     if all("param_names" in group for group in groups):
         names = {
             n: name for group in groups for n, name in zip(group["params"], group["param_names"], strict=True)
         }
+        plain = {_unwrapped(name).removeprefix(outer) for name in names.values()}
         # Groups made from submodules' named_parameters() have names that are not the model's.
-        if len(set(names.values()) & model.keys()) != len(names):
+        if len(plain & model.keys()) != len(names):
             names = {}
 
     def rename(key: Any) -> Any:
         key = names.get(key, key)
-        return unwrapped(key).removeprefix(outer) if isinstance(key, str) else key
+        return _unwrapped(key).removeprefix(outer) if isinstance(key, str) else key
 
-    state["optimizer"] = renamed_optimizer(state["optimizer"], rename)
+    return renamed_optimizer(optimizer, rename)
 
 
 def _optimizer_step(optimizer: Any) -> int | None:

@@ -46,20 +46,22 @@ class Record:
 
     origin = ""
     args: tuple[Any, ...]
+    entries: dict[Any, Any]
     state: Any = None
 
     def __new__(cls, *args: Any, **keywords: Any) -> Record:
         record = super().__new__(cls)
-        record.args = args
+        record.args, record.entries = args, {}
         return record
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Subclasses of dict and list are filled item by item. Their items are not kept."""
+        self.entries[key] = value
 
-    def extend(self, items: Any) -> None: ...
+    def extend(self, items: Any) -> None:
+        """A subclass of list is filled item by item. Its items are not kept."""
 
     @property
     def fields(self) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def read(source: Source) -> Imported:
-    model_path = _find(source, "model")
+    model_path = find_part(source, "model")
     if model_path is None:
         raise CheckpointNotFound(
             f"{source.path} holds no model. Name its file or folder with model= (--model)."
@@ -71,7 +71,7 @@ def read(source: Source) -> Imported:
     imported = Imported({"model": model}, notes=read_configs(model_path.parent))
     if source.weights_only:
         return imported
-    if (optimizer_path := _find(source, "optimizer")) is not None:
+    if (optimizer_path := find_part(source, "optimizer")) is not None:
         imported.state["optimizer"] = _read_optimizer(optimizer_path, source.ignore_classes)
         if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in leaves(model)):
             imported.lacks.append("fp32 master weights")
@@ -83,7 +83,7 @@ def read(source: Source) -> Imported:
     return imported
 
 
-def _find(source: Source, role: str) -> Path | None:
+def find_part(source: Source, role: str) -> Path | None:
     """The index or the one file of the model or the optimizer."""
     chosen = getattr(source, role)
     root = source.path

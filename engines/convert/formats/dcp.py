@@ -21,11 +21,11 @@ from engines.convert.containers.dcp_folder import (
     check_tiling,
     saved_offsets,
 )
+from engines.convert.containers.everyday import read_with_values
 from engines.convert.containers.files import parsing
 from engines.convert.containers.lazy import Lazy, fresh, replaced
 from engines.convert.containers.safetensors_file import read_safetensors
 from engines.convert.containers.shards import pack, size_of
-from engines.convert.containers.torch_archive import read_archive
 from engines.convert.containers.values import plain_data
 from engines.convert.errors import ConversionError
 from engines.convert.formats.interface import (
@@ -59,7 +59,7 @@ def detect(source: Source) -> bool:
 def read(source: Source) -> Imported:
     tree, remarks = read_tree(source)
     if (source.path / _LIGHTNING).is_file():
-        tree = read_archive(source.path / _LIGHTNING, source.ignore_classes) | tree
+        tree = read_with_values(source.path / _LIGHTNING, source.ignore_classes) | tree
     imported = from_saved_dict(tree if source.model else _with_model_apart(tree), source)
     if imported.state.get("optimizer", {}).pop("regrouped", False):
         remarks.append("Its optimizer is flattened, so parameters with equal settings form one group.")

@@ -46,8 +46,10 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
     if isinstance(inner, dict) and not is_state_dict(inner) and any(map(is_state_dict, inner.values())):
         # One stateful object around everything, as in DCP's tutorials.
         saved = inner
-    rest, state = dict(saved), {}
+    rest, state = _with_several_apart(saved, source), {}
     chosen = {"model": source.model, "optimizer": source.optimizer}
+    if source.optimizer in saved and source.optimizer not in rest:
+        chosen["optimizer"] = "optimizer"
     tests = {"model": is_state_dict, "optimizer": is_optimizer, "scheduler": _is_dict}
     for role, fits in tests.items():
         candidates = {key: _only(value) for key, value in rest.items() if fits(_only(value))}
@@ -67,6 +69,28 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
         state["loss_scale"] = from_grad_scaler(scalers[0])
     state |= {key: value for key, value in rest.items() if key not in state}
     return Imported(state, int(step.compute()) if isinstance(step, Lazy) else step)
+
+
+def _with_several_apart(saved: dict[Any, Any], source: Source) -> dict[Any, Any]:
+    """Lightning has a list of optimizers and one of schedulers, or in a sharded checkpoint counts from 0."""
+    rest = dict(saved)
+    if "optimizer" not in rest and is_optimizer(rest.get("optimizer_0")) and source.optimizer is None:
+        rest["optimizer"] = rest.pop("optimizer_0")
+    for role, fits in (("optimizer", is_optimizer), ("scheduler", _is_dict)):
+        for key in (*_USUAL_KEYS[role], f"{role}s"):
+            several = rest.get(key)
+            if not (isinstance(several, list) and len(several) > 1 and all(map(fits, several))):
+                continue
+            apart = {numbered_key(role, index): each for index, each in enumerate(several)}
+            if not apart.keys() & (rest.keys() - {key}):
+                del rest[key]
+                rest |= apart
+    return rest
+
+
+def numbered_key(kind: str, index: int) -> str:
+    """The key for one of several models, optimizers or schedulers, as `ZeroPlugin` has them."""
+    return f"{kind}_{index}" if index else kind
 
 
 def from_grad_scaler(saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from engines.convert.containers.everyday import read_with_values
 from engines.convert.containers.lazy import leaves
-from engines.convert.containers.shards import read_weights, size_of
+from engines.convert.containers.shards import size_of
 from engines.convert.containers.torch_archive import write_archive
 from engines.convert.containers.values import plain_data
 from engines.convert.formats.interface import (
@@ -19,7 +20,7 @@ from engines.convert.formats.saved_dicts import from_saved_dict
 
 
 def read(source: Source) -> Imported:
-    return from_saved_dict(read_weights(source.path, source.ignore_classes), source)
+    return from_saved_dict(read_with_values(source.path, source.ignore_classes), source)
 
 
 def write(export: Export) -> None:
