@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import sys
 from typing import Any
 
 from engines.state.codecs import register_codec
@@ -13,6 +14,7 @@ from engines.torch_private import module_versions, set_module_versions
 _VERSIONS = "state_dict._metadata"
 # Beside hyperparameters that are an OmegaConf container, Lightning stores its class.
 _CLASS_OF = {"hparams_type": "hyper_parameters", "datamodule_hparams_type": "datamodule_hyper_parameters"}
+_BASES = ("LightningModule", "LightningDataModule", "Callback")
 
 
 def register_codecs(attribute_dict: type[Any]) -> None:
@@ -32,6 +34,15 @@ def register_codecs(attribute_dict: type[Any]) -> None:
         register_codec(cls, encode, cls, name=f"omegaconf.{cls.__name__}")
 
 
+def user_classes() -> list[type]:
+    """Those that are handed a checkpoint's values. A saved dataclass is looked for in their modules."""
+    packages = filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning")))
+    found = [getattr(package, base) for package in packages for base in _BASES]
+    for cls in found:  # It grows meanwhile.
+        found.extend(cls.__subclasses__())
+    return found
+
+
 def storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
     stored = dict(checkpoint)
     for key, described in _CLASS_OF.items():
@@ -46,6 +57,6 @@ def restored(stored: dict[str, Any]) -> dict[str, Any]:
     for key, described in _CLASS_OF.items():
         if key in stored and stored[key] is None:
             stored[key] = type(stored[described])
-    if _VERSIONS in stored:
-        set_module_versions(stored["state_dict"], stored.pop(_VERSIONS))
+    if (versions := stored.pop(_VERSIONS, None)) is not None and "state_dict" in stored:
+        set_module_versions(stored["state_dict"], versions)
     return stored

@@ -5,13 +5,20 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
 
 from engines.catalog.entries import list_entries, look_at
-from engines.errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, printable, warn
+from engines.errors import (
+    CheckpointError,
+    CheckpointNotFound,
+    CorruptCheckpoint,
+    StateMismatch,
+    printable,
+    warn,
+)
 from engines.format import names
 from engines.format.documents import damaged
 from engines.format.regions import tiles
@@ -112,6 +119,20 @@ class Checkpoint:
                 blocks = session.plan(context.plan.reads)
             session.read(blocks)
         return values
+
+    def read_objects(self, owners: Iterable[type]) -> Any:
+        """The whole state, with each dataclass or the like whose class the modules of `owners` show."""
+        tree, context = self.tree(described=True), LoadContext(LoadPlan())
+        for owner in owners:
+            context.classes.add_owner(owner)
+        with self._turn() as session:
+            state = context.adopt(None, tree)
+            if context.plan.mismatched:
+                raise StateMismatch(f"{self.path} cannot be read: {'; '.join(context.plan.mismatched)}.")
+            session.read(session.plan(context.plan.reads))
+        for message in dict.fromkeys(context.plan.warnings):
+            warn(message)
+        return state
 
     def read_range(self, stored: Stored, start: int, stop: int) -> Any:
         """Elements `start` to `stop` of a tensor, in row-major order, as a vector."""

@@ -1,8 +1,10 @@
 import argparse
+import dataclasses
 import os
 import pickle
 import signal
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -40,6 +42,11 @@ class Net(lightning.LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=0.05)
         return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4])]
+
+
+@dataclasses.dataclass
+class Settings:
+    depth: int
 
 
 class Configured(Net):
@@ -199,6 +206,7 @@ def test_load_from_checkpoint(tmp_path):
     extra = {
         "args": argparse.Namespace(path=Path("x")),
         "dtype": torch.bfloat16,
+        "settings": Settings(depth=2),
         "conf": OmegaConf.create([1]),
     }
     trainer = fit(tmp_path, EngineCheckpointIO(writer="pinned"), epochs=1, model=Net(3, extra))
@@ -282,3 +290,42 @@ def test_ddp_spawn_hands_the_weights_back(tmp_path, monkeypatch):
     last = load_from_checkpoint(Net, tmp_path / "ckpt" / "last.ckpt")
     assert_close(trainer.lightning_module.state_dict(), last.state_dict(), rtol=0, atol=0)
     assert os.listdir(tmp_path) == ["ckpt"]
+
+
+def test_a_slurm_requeue_waits_for_the_commit(tmp_path, faults, monkeypatch):
+    from lightning.pytorch.trainer.connectors import signal_connector
+
+    def requeue(command):
+        requeued.append((command, engines.load(tmp_path / "hpc_ckpt_1.ckpt")["epoch"]))
+        return 0
+
+    def on_signal(trainer, module):
+        if trainer.current_epoch == 1:
+            faults.hold("hpc_ckpt")
+            threading.Thread(target=lambda: (faults.await_held(), time.sleep(0.2), faults.mend())).start()
+            trainer._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
+
+    requeued = []
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(signal_connector, "call", requeue)
+    watch = LambdaCallback(on_train_epoch_start=on_signal)
+    fit(tmp_path, EngineCheckpointIO(writer="pinned"), epochs=2, callbacks=[watch])
+    assert requeued == [(["scontrol", "requeue", "7"], 1)]
+
+
+def test_an_unfinished_requeue_save_gives_the_one_before(tmp_path):
+    io, unfinished = EngineCheckpointIO(), tmp_path / "hpc_ckpt_3.ckpt"
+    unfinished.mkdir()
+    (unfinished / "000001-0123abcd.pending").touch()  # As a kill leaves it.
+    with pytest.raises(engines.CheckpointNotFound, match="did not finish"):
+        io.load_checkpoint(unfinished)
+    for step, (save, name) in enumerate(
+        [
+            (engines.save, "checkpoints/epoch=0.ckpt"),
+            (torch.save, "hpc_ckpt_1.ckpt"),
+            (engines.save, "hpc_ckpt_2.ckpt"),
+        ]
+    ):
+        save({"global_step": step}, tmp_path / name)
+        with pytest.warns(engines.CheckpointWarning, match=name):
+            assert io.load_checkpoint(unfinished) == {"global_step": step}
