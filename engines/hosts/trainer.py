@@ -5,6 +5,7 @@ The Trainer has no interface for this, so the mixin replaces the private methods
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -15,16 +16,19 @@ from typing import TYPE_CHECKING, Any
 from engines.catalog.entries import look_at
 from engines.checkpointer.folders import FolderWriter
 from engines.config import CheckpointConfig
-from engines.errors import CheckpointNotFound, ConfigError, CorruptCheckpoint, warn
-from engines.hosts import trainer_folders
-from engines.hosts.extras import needs
+from engines.errors import ConfigError, CorruptCheckpoint, warn
+from engines.hosts.extras import NothingToResume, needs
+from engines.hosts.numbered_folders import NumberedFolders
+from engines.hosts.trainer_callbacks import SaveEvents, SignalWatch
 from engines.hosts.writer_pool import checked_config
 from engines.loading.recovery import settled
-from engines.loading.trainer_runs import whole_folders
+from engines.loading.trainer_runs import FOLDER_NAME, STATE_FILE
 from engines.ranks.team import team_of
 from engines.saving.handle import SaveHandle
+from engines.state import tokenizers
 from engines.state.rng import RngState
 from engines.state.wrappers import unwrap
+from engines.storage.location import Location
 from engines.storage.resolve import resolve
 
 with needs("transformers", "hf"):
@@ -46,8 +50,10 @@ _REPLACED = (
     "_load_scaler",
     "_load_rng_state",
     "_load_best_model",
+    "_maybe_log_save_evaluate",
     "_finalize_training",
 )
+_FOLDERS = NumberedFolders(pattern=FOLDER_NAME, last_file=STATE_FILE, by_number=False)
 
 
 class EngineTrainerMixin(_Base):  # type: ignore[misc]
@@ -77,6 +83,8 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         if refusal := _unsupported(self, self._engine_config):
             raise ConfigError(f"{type(self).__name__} {refusal}")
+        self._engine_events = SaveEvents(self.callback_handler, self._engine_config.timeout)
+        self._engine_signal = SignalWatch(self.callback_handler, self._engine_config.timeout)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`resume_from_checkpoint=True` takes the newest sound checkpoint. On return all have committed."""
@@ -98,6 +106,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         finally:
             writer, self._engine_writer = self._engine_writer, None
             self._engine_started.clear()
+            self._engine_events.forget()
             if writer is not None:
                 writer.__exit__(None, error, None)
 
@@ -131,11 +140,11 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         directory, timeout = self.args.output_dir, self._engine_config.timeout
         paths = team_of(timeout).on_rank_zero(
             "train()",
-            lambda: [folder.path for folder in whole_folders(resolve(directory), timeout)],
+            lambda: [folder.path for folder in _FOLDERS.whole(directory, timeout)],
             list[str],
         )
         if not paths:
-            raise _NothingToResume(f"No valid checkpoint found in output directory ({directory}).")
+            raise NothingToResume(f"No valid checkpoint found in output directory ({directory}).")
         return list(reversed(paths))
 
     def _train_from(self, path: str | None, args: Any, kwargs: Any) -> Any:
@@ -146,7 +155,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
             # A writer that finished after its job was killed has left no such file.
             team_of(self._engine_config.timeout).on_rank_zero(
                 "train()",
-                lambda: trainer_folders.write_state(resolve(path), state["trainer_state"]),
+                lambda: _write_state(resolve(path), state["trainer_state"]),
                 NoneType,
             )
         return super().train(path, *args, **kwargs)
@@ -166,6 +175,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         return {key: value for key, value in state.items() if value is not None}
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._engine_events.deliver(wait=True)  # This save may rotate the last one away.
         self._engine_source, progress = None, self.state
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
@@ -178,16 +188,32 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         self._note_callbacks()
         text = json.dumps(dataclasses.asdict(progress), indent=2, sort_keys=True) + "\n"
         state = {"model": self.model, "trainer_state": text}
+        # As the Trainer chooses it.
+        tokenizer = self.processing_class
+        tokenizer = getattr(self.data_collator, "tokenizer", None) if tokenizer is None else tokenizer
+        if tokenizers.is_tokenizer(tokenizer):
+            state[tokenizers.KEY] = tokenizer
+        elif tokenizer is not None:
+            warn(f"The checkpoint leaves out {type(tokenizer).__name__}, which is no tokenizer or processor.")
         if not self.args.save_only_model:
             state |= self._training_state() | {"rng": RngState()}
         limit, protected = self.args.save_total_limit, [path, progress.best_model_checkpoint or path]
 
         def committed(handle: SaveHandle) -> None:
-            trainer_folders.write_state(resolve(handle.path), text)
-            trainer_folders.rotate(os.path.dirname(handle.path), limit, protected, self._engine_damaged)
+            _write_state(resolve(handle.path), text)
+            _FOLDERS.rotate(os.path.dirname(handle.path), limit, protected, self._engine_damaged)
 
-        self._engine_folders().save(state, path, metrics=_metrics(progress), on_commit=committed)
+        handle = self._engine_folders().save(state, path, metrics=_metrics(progress), on_commit=committed)
         self._engine_started.add(path)
+        self._engine_events.started(handle)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer calls this on every rank after each step, and after each epoch."""
+        self._engine_events.deliver(wait=False)
+        if self._engine_signal.asks_for_save():
+            self.control.should_save, self.control.should_training_stop = False, True
+            self._save_checkpoint(self.model, None)
+        return super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _note_callbacks(self) -> None:
         states: dict[str, list[Any]] = {}
@@ -225,6 +251,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         """What follows loads the best checkpoint, and may delete the last."""
         self._engine_source = None
         self.wait_for_checkpoints()
+        self._engine_events.deliver(wait=True)
         return super()._finalize_training(*args, **kwargs)
 
     def _load_best_model(self) -> None:
@@ -238,8 +265,13 @@ class EngineTrainer(EngineTrainerMixin, transformers.Trainer):
     """`transformers.Trainer`, with the further argument `checkpoint={"writer": ...}`."""
 
 
-class _NothingToResume(CheckpointNotFound, ValueError):
-    """Scripts catch the Trainer's `ValueError` to start afresh."""
+def _write_state(folder: Location, text: str) -> None:
+    """The checkpoint holds the Trainer's state. The file is a copy, for the Trainer and other tools."""
+    data = text.encode()
+    with contextlib.suppress(FileNotFoundError):
+        if folder.read(STATE_FILE, len(data) + 1) == data:
+            return
+    folder.write(STATE_FILE, data)
 
 
 def _metrics(progress: Any) -> dict[str, float]:

@@ -25,6 +25,7 @@ MODULES = [
     "engines",
     "engines.config",
     "engines.convert",
+    "engines.hosts.accelerate",
     "engines.hosts.lightning",
     "engines.hosts.trainer",
     "engines.sdk",

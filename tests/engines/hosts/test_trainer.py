@@ -1,17 +1,22 @@
 import json
 import os
+import pickle
 import shutil
 import signal
 import threading
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from torch.testing import assert_close
+from transformers.integrations import MLflowCallback
 
 import engines
 from engines.convert import export_checkpoint
 from engines.hosts.trainer import EngineTrainer, EngineTrainerMixin
+from engines.runtime.waiting import polls
 from engines.testing import Faults
 from engines.testing.ranks import run_ranks
 from tests.engines.cli.samples import flip
@@ -199,27 +204,119 @@ def test_what_cannot_work_is_refused(tmp_path):
         type("Backwards", (transformers.Trainer, EngineTrainerMixin), {})
 
 
+def whole_step(folder):
+    """As an upload would find the folder."""
+    assert not [name for name in os.listdir(folder) if "pending" in name or "beat" in name]
+    with engines.open_checkpoint(folder) as checkpoint:
+        checkpoint.verify()
+    return json.loads(Path(folder, "trainer_state.json").read_text())["global_step"]
+
+
+def uploading_to_mlflow(uploads):
+    """transformers' own callback, with a stand-in for the library."""
+
+    def log_model(name, artifacts, python_model):
+        uploads.append((name, whole_step(artifacts["model_path"])))
+
+    callback, library = object.__new__(MLflowCallback), mock.Mock()
+    library.pyfunc.log_model = log_model
+    vars(callback).update(_initialized=True, _log_artifacts=True, _auto_end_run=False, _ml_flow=library)
+    callback.on_log = callback.on_train_end = lambda *args, **kwargs: None
+    return callback
+
+
+def test_integrations_upload_whole_checkpoints_while_training_goes_on(tmp_path, faults):
+    class Counter(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            saves.append((state.global_step, args.max_steps))
+
+    def release():
+        assert (uploads, saves) == ([], [(2, 6)])
+        faults.mend()
+
+    uploads, saves = [], []
+    faults.hold("checkpoint-2")
+    callbacks = [uploading_to_mlflow(uploads), Counter(), At({3: release})]
+    make(tmp_path, max_steps=6, save_total_limit=1, callbacks=callbacks).train()
+    assert uploads == [(f"checkpoint-{step}", step) for step in (2, 4, 6)]
+
+
+def test_a_callback_that_looks_for_the_folder_finds_it_whole(tmp_path, faults):
+    class Reader(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            threading.Timer(0.2, faults.mend).start()
+            found.append(whole_step(os.path.join(args.output_dir, f"checkpoint-{state.global_step}")))
+            assert type(pickle.loads(pickle.dumps(args))) is transformers.TrainingArguments
+            control.should_training_stop = True
+
+    found = []
+    faults.hold()
+    trainer = make(tmp_path, callbacks=[Reader()])
+    trainer.train()
+    assert found == [trainer.state.global_step] == [2]
+
+
+def test_the_tokenizer_travels_to_the_export(tmp_path):
+    from tokenizers import Tokenizer, models
+
+    words = models.WordLevel({"<s>": 0, "a": 1, "b": 2}, unk_token="<s>")
+    trainer = make(tmp_path, max_steps=2)
+    trainer.processing_class = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
+    trainer.processing_class.chat_template = "{{ messages }}"
+    trainer.train()
+    export_checkpoint(tmp_path / "checkpoint-2", tmp_path / "hf", to="hf")
+    exported = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "hf")
+    assert exported.get_vocab()["b"] == 2 and exported.chat_template == "{{ messages }}"
+
+
+def signalled_on_one_rank(root):
+    def terminate():
+        manager = next(c for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager")).jit_manager
+        if os.environ["RANK"] == "1":
+            manager.kill_wait = 0
+            signal.raise_signal(signal.SIGTERM)
+            next(waited for waited in polls() if manager.is_checkpoint_requested)
+
+    trainer = make(root, callbacks=[At({2: terminate})], enable_jit_checkpoint=True, save_strategy="no")
+    trainer.train()
+    assert trainer.state.global_step == 3 and steps(root) == [3]
+
+
 def resumed_on_two_ranks(root):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", LOCAL_WORLD_SIZE="2")
-    watch = At()
-    resumed = make(root, "decoupled", model=gpt(1), callbacks=[watch], save_total_limit=2)
-    assert_equal(trained(resumed, True), trained(make(root / "plain", None, save_strategy="no")))
+    watch, uploads = At(), []
+    uninterrupted = trained(make(root / "plain", None, save_steps=4))
+    callbacks = [watch, uploading_to_mlflow(uploads)]
+    resumed = make(root, "decoupled", model=gpt(1), callbacks=callbacks, save_total_limit=2)
+    assert_equal(trained(resumed, True), uninterrupted)
+    assert [step for _, step in uploads] == ([6, 8, 10] if resumed.is_world_process_zero() else [])
+    signalled_on_one_rank(root / "signalled")
+    for older in ("plain/checkpoint-4", "signalled/checkpoint-3"):
+        again = make(root / "again", model=gpt(1), save_strategy="no")
+        assert_equal(trained(again, root / older)[:2], uninterrupted[:2])
     return watch.steps[0], type(resumed.model_wrapped).__name__
 
 
+def resumed_on_three_ranks(root):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", LOCAL_WORLD_SIZE="3")
+    trainer, saved = make(root, model=gpt(1), max_steps=11), engines.load(root / "checkpoint-10")
+
+    def compare():
+        assert_equal(trainer.model.state_dict(), saved["model"])
+        live = {name: trainer.optimizer.state[each] for name, each in trainer.model.named_parameters()}
+        assert_equal(live, saved["optimizer"]["state"])
+
+    trainer.add_callback(watch := At({10: compare}))
+    trainer.train(True)
+    return watch.steps
+
+
 @pytest.mark.slow
-def test_ddp_is_killed_and_resumes_on_two_ranks_and_on_one(tmp_path):
+def test_ddp_is_killed_and_resumes_on_two_ranks_and_on_three(tmp_path):
     try:
         assert run_ranks(killed_while_saving, 2, tmp_path, "decoupled", killed=True) == [None, None]
     finally:
         Faults(tmp_path / "faults").mend()
     assert run_ranks(resumed_on_two_ranks, 2, tmp_path) == [(4, "DistributedDataParallel")] * 2
     assert steps(tmp_path) == [8, 10] and len(list(tmp_path.glob("checkpoint-10/*.safetensors"))) == 2
-    alone, saved, seen = (
-        make(tmp_path, model=gpt(1), max_steps=11),
-        engines.load(tmp_path / "checkpoint-10"),
-        [],
-    )
-    alone.add_callback(At({10: lambda: seen.append(assert_equal(alone.model.state_dict(), saved["model"]))}))
-    alone.train(True)
-    assert seen
+    assert run_ranks(resumed_on_three_ranks, 3, tmp_path) == [[10]] * 3

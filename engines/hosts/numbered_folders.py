@@ -1,0 +1,57 @@
+"""A directory in which a host numbers its checkpoints: ours, and those that it wrote by itself."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from engines.catalog.leftovers import remove_checkpoint, sweep_folder, unfinished_saves
+from engines.loading.trainer_runs import Folder, whole_folders
+from engines.storage.resolve import resolve
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberedFolders:
+    pattern: re.Pattern[str]
+    """Of a folder's name, with a group for its number."""
+    last_file: str
+    """The host writes it last, so a folder in the host's own format is whole if it has it."""
+    by_number: bool
+    """Whether the host takes the highest number for the newest, and not the latest save."""
+
+    def number(self, path: str) -> int | None:
+        match = self.pattern.fullmatch(os.path.basename(os.path.normpath(path)))
+        return int(match[1]) if match else None
+
+    def whole(self, directory: str, timeout: float | None = None) -> list[Folder]:
+        """Oldest first. With a `timeout`, saves in flight are waited for."""
+        found = whole_folders(resolve(directory), timeout, pattern=self.pattern, last_file=self.last_file)
+        return sorted(found, key=lambda folder: folder.step) if self.by_number else found
+
+    def rotate(
+        self, directory: str, limit: int | None, protected: Collection[str], damaged: Collection[str]
+    ) -> None:
+        """Keep `limit` checkpoints, among them the `protected`. A damaged one takes no valid one's place."""
+        root = resolve(directory)
+        for name in root.names():
+            if self.number(name) is not None and unfinished_saves(root.child(name)):
+                sweep_folder(root.child(name), owned=False)
+        if limit is None or limit <= 0:
+            return
+        valid = [
+            folder.path
+            for folder in self.whole(directory)
+            if folder.entry is None or (folder.entry.summary and folder.entry.id not in damaged)
+        ]
+        # By number, since a resumed state may spell the best checkpoint's path another way.
+        kept = set(map(self.number, protected))
+        spare = [path for path in valid if self.number(path) not in kept]
+        for path in spare[: max(0, len(valid) - limit)]:
+            if not os.path.islink(path):
+                # First, so that what a kill leaves is never taken for a checkpoint in the host's format.
+                resolve(path).delete(self.last_file)
+                remove_checkpoint(resolve(path))
+                shutil.rmtree(path, ignore_errors=True)
