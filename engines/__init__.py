@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from engines.errors import CorruptCheckpoint as CorruptCheckpoint
     from engines.errors import DirectoryInUse as DirectoryInUse
     from engines.errors import EngineNotFound as EngineNotFound
+    from engines.errors import LinkRefused as LinkRefused
     from engines.errors import RankMismatch as RankMismatch
     from engines.errors import SaveFailed as SaveFailed
     from engines.errors import StateMismatch as StateMismatch

@@ -41,6 +41,10 @@ class StorageError(CheckpointError):
     """Storage refused or failed an operation. That says nothing about the checkpoint's health."""
 
 
+class LinkRefused(StorageError):
+    """A file of a checkpoint is a symbolic link that `follow_links` does not allow, or that leads nowhere."""
+
+
 class RankMismatch(CheckpointError):
     """Some ranks did not join a collective call in time, or joined a different one."""
 

@@ -54,7 +54,9 @@ class Checkpointer:
         if on_commit is not None and not callable(on_commit):
             raise ConfigError(f"on_commit must be a function of a handle, not a {type(on_commit).__name__}.")
         self._tokenizer = None if tokenizer is None else GivenTokenizer(tokenizer)
-        location = resolve(self.config.directory, self.config.storage_options).within(self.config.timeout)
+        location = resolve(
+            self.config.directory, self.config.storage_options, follow_links=self.config.follow_links
+        ).within(self.config.timeout)
         self.directory = location.path()
         if not location.remote and os.path.isfile(self.directory):
             raise ConfigError(

@@ -60,6 +60,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         )
         sub.set_defaults(run=run)
         sub.add_argument("--json", action="store_true", help="print one JSON document")
+        if storage and name not in ("import", "doctor"):
+            sub.add_argument("--follow-links", action="store_true", help="read files that are symbolic links")
         if storage:
             _storage(sub)
         return sub

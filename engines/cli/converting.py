@@ -48,6 +48,7 @@ def run_export(args: argparse.Namespace, out: Output) -> int:
             tokenizer=args.tokenizer,
             merge_lora=args.merge_lora,
             base=args.base,
+            follow_links=args.follow_links,
             storage_options=storage_options(args),
             progress=progress,
         )

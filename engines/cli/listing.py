@@ -11,7 +11,7 @@ from engines.catalog.entries import Entry
 from engines.catalog.retention import marked_damaged
 from engines.cli.output import FOUND, OK, Output, Styled, moment, size
 from engines.cli.places import each, find_all, locate
-from engines.errors import UnsupportedVersion
+from engines.errors import LinkRefused, UnsupportedVersion
 from engines.format.manifest import Summary
 
 _METRICS_SHOWN = 4
@@ -86,6 +86,8 @@ def metrics_text(metrics: dict[str, float | None], limit: int | None = None) -> 
 def _health(entry: Entry) -> dict[str, Any]:
     if isinstance(entry.problem, UnsupportedVersion):
         return {"status": "unsupported", "problem": str(entry.problem)}
+    if isinstance(entry.problem, LinkRefused):
+        return {"status": "links", "problem": str(entry.problem)}
     if entry.problem is not None:
         return {"status": "damaged", "problem": str(entry.problem)}
     if marked_damaged([entry]):

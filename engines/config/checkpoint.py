@@ -141,6 +141,8 @@ class CheckpointConfig(Section):
     """Who shares the writing of replicated data: every rank, one for each CPU socket, or one a machine."""
     share_reads: Literal["auto", "always", "never"] = "auto"
     """Whether one rank reads replicated data and sends it to the others."""
+    follow_links: bool = False
+    """Load checkpoints whose files are symbolic links, as DVC and the Hugging Face cache make them."""
     read_threads: int | None = Field(default=None, ge=1, le=256)
     """How many blocks a load reads and verifies at once. By default it follows the cores and the storage."""
     read_block_size: Size | None = Field(default=None, ge=1, le=1 << 30)

@@ -65,6 +65,7 @@ def export_checkpoint(
     tokenizer: Any = None,
     merge_lora: bool = False,
     base: str | os.PathLike[str] | None = None,
+    follow_links: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> ExportResult:
@@ -88,6 +89,7 @@ def export_checkpoint(
         merge_lora: Merge a PEFT model's active adapters into its weights.
         base: The base model's folder, for a merge of a checkpoint that lacks it. By default the one that the
             adapter's config names.
+        follow_links: Read a checkpoint whose files are symbolic links.
         storage_options: For whichever of `checkpoint` and `out` is a URL.
         progress: Called with the bytes done and the bytes in all.
     """
@@ -105,7 +107,11 @@ def export_checkpoint(
         base=base,
     )
     # With no URL at all, `resolve` refuses the options.
-    source = resolve(checkpoint, storage_options if is_url(checkpoint) or not is_url(out) else None)
+    source = resolve(
+        checkpoint,
+        storage_options if is_url(checkpoint) or not is_url(out) else None,
+        follow_links=follow_links,
+    )
     target = os.fspath(out) if is_url(out) else Path(os.fspath(out).removeprefix("file://")).expanduser()
     return export(source, target, options, model=model, storage_options=storage_options, progress=progress)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import json
 from typing import Annotated, Any, TypeVar
 
@@ -17,6 +18,8 @@ MAX_DEPTH = 100
 MAX_DIMENSIONS = 64
 MAX_RANKS = 1 << 20
 MAX_ELEMENTS = 1 << 48
+MAX_COLLISIONS = 1000
+MAX_FRACTION_BITS = 1 << 16
 
 Count = Annotated[int, Strict(), Field(ge=0, lt=1 << 63)]
 Rank = Annotated[int, Strict(), Field(ge=0, lt=MAX_RANKS)]
@@ -57,6 +60,13 @@ def too_deep(value: Any) -> bool:
             return False
         level = [item for node in nested for item in (node.values() if isinstance(node, dict) else node)]
     return True
+
+
+def checked_keys(keys: list[T]) -> list[T]:
+    """For a dict or a set, which takes quadratic time to build from keys with equal hashes."""
+    if len(keys) > MAX_COLLISIONS and max(collections.Counter(map(hash, keys)).values()) > MAX_COLLISIONS:
+        raise ValueError(f"more than the limit of {MAX_COLLISIONS:,} keys have one and the same hash")
+    return keys
 
 
 def parse(data: bytes, schema: TypeAdapter[T], path: str) -> T:

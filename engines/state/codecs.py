@@ -22,6 +22,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from engines.errors import CheckpointError, ConfigError, printable
+from engines.format.documents import MAX_FRACTION_BITS, checked_keys
 from engines.format.features import OBJECTS
 from engines.torch_private import uncoalesced_parts
 from engines.trees import map_leaves
@@ -245,6 +246,18 @@ def _items(value: object) -> list[Any]:
     return value
 
 
+def _members(value: Any) -> list[Any]:
+    return checked_keys(list(value))
+
+
+def _terms(parts: Any) -> list[int]:
+    """Reducing a fraction takes quadratic time."""
+    numerator, denominator = parts
+    if max(int.bit_length(numerator), int.bit_length(denominator)) > MAX_FRACTION_BITS:
+        raise ValueError(f"a fraction's terms exceed the limit of {MAX_FRACTION_BITS:,} bits")
+    return [numerator, denominator]
+
+
 _SPARSE_LAYOUTS = {
     str(layout): layout
     for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -272,8 +285,8 @@ _add(
     lambda parts: collections.deque(_items(parts[0]), parts[1]),
     container=True,
 )
-_add(set, "set", list, lambda items: set(_items(items)), update=_update_set)
-_add(frozenset, "frozenset", list, lambda items: frozenset(_items(items)))
+_add(set, "set", _members, lambda items: set(_members(_items(items))), update=_update_set)
+_add(frozenset, "frozenset", _members, lambda items: frozenset(_members(_items(items))))
 _add(
     bytes, "bytes", lambda value: base64.b64encode(value).decode(), lambda text: base64.b64decode(_text(text))
 )
@@ -303,8 +316,8 @@ _add(decimal.Decimal, "Decimal", str, lambda text: decimal.Decimal(_text(text)))
 _add(
     fractions.Fraction,
     "Fraction",
-    lambda value: [value.numerator, value.denominator],
-    lambda parts: fractions.Fraction(parts[0] + 0, parts[1] + 0),
+    lambda value: _terms([value.numerator, value.denominator]),
+    lambda parts: fractions.Fraction(*_terms(parts)),
 )
 _add(torch.dtype, "torch.dtype", str, _ALL_DTYPES.__getitem__)
 _add(torch.device, "torch.device", str, lambda text: torch.device(_text(text)))

@@ -23,6 +23,7 @@ from engines.torch_private import tensor_rebuilder
 _LOCAL_HEADER = 30
 _ZIP64_FIELD = 20
 _ALIGNMENT = 64
+_MOST_INFLATION = 20
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}
 
 
@@ -51,6 +52,9 @@ def read_archive(
 def _read_zip(file: Any, whole: Extent, records: Collection[str]) -> Any:
     with zipfile.ZipFile(file) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+        for entry in filter(None, map(entries.get, ("byteorder", "data.pkl"))):
+            if entry.file_size > _MOST_INFLATION * entry.compress_size + (1 << 20):
+                raise ValueError(f"it inflates by more than the limit of {_MOST_INFLATION} times")
         if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
             raise ValueError("its tensors are big-endian")
         pickled = archive.read(entries["data.pkl"])
