@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from engines.bench.contenders import dcp, limits, peers
+from engines.bench.contenders import dcp, limits, peers, stand_in
 from engines.bench.contenders.contender import Choices, Contender, Setup
 from engines.bench.contenders.ours import Ours
 from engines.bench.harness.disk import remove
@@ -16,6 +16,7 @@ from engines.bench.harness.rounds import Entrant
 from engines.bench.harness.settings import Settings
 
 PEERS: dict[str, type[Contender]] = {
+    "stand-in": stand_in.StandIn,
     "torch.save": peers.TorchSave,
     "safetensors": peers.Safetensors,
     "dcp": dcp.Dcp,

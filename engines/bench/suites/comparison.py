@@ -13,7 +13,7 @@ from engines.bench.harness.states import (
 from engines.bench.harness.suite import COMPETING, Suite
 from engines.bench.suites.save_load import SaveLoad, compete
 
-_PEERS = ("torch.save", "safetensors", "dcp", "dcp-process", "dcp-thread", "memcpy", "direct-io")
+_PEERS = ("stand-in", "torch.save", "safetensors", "dcp", "dcp-process", "dcp-thread", "memcpy", "direct-io")
 _TIMES = ("stall", "durable", "load")
 _SPARE_MEMORY = 64e6
 # Threads' stacks and the allocator's slack move a reading by this much.
@@ -58,6 +58,10 @@ def _model_state(settings: Settings) -> Report:
         report.at_least(f"{name}: durable, DCP async_save / ours", sooner, 2.5)
         allowed = work.nbytes / settings.ranks + _SPARE_MEMORY
         report.at_most(f"{name}: extra memory", get(name, "save_memory"), allowed, "MB")
+    stall, durable = get("stand-in", "stall"), get("stand-in", "durable")
+    report.at_most("stand-in: stall / DCP async_save's", ratio(stall, least(asynchronous, "stall")), 1)
+    sooner = ratio(least(asynchronous, "durable"), durable)
+    report.at_least("stand-in: durable, DCP async_save / ours", sooner, 1.4)
     return report
 
 

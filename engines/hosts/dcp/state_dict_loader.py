@@ -1,0 +1,184 @@
+"""`load`, with DCP's signature."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint import state_dict_loader as torch_loader
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadPlanner
+from torch.distributed.checkpoint.storage import StorageReader
+
+from engines import torch_private
+from engines.errors import StateMismatch
+from engines.hosts.dcp import folders, keys
+from engines.hosts.dcp.failures import as_dcp_does
+from engines.hosts.dcp.folders import CheckpointId, Folder
+from engines.hosts.dcp.readers import DcpItems, ItemReader, OurItems
+from engines.hosts.dcp.writers import writers
+from engines.ranks.team import team_finder
+from engines.state.codecs import is_stateful
+from engines.state.restore import LoadContext
+from engines.state.sharded import PerRank, Sharded
+from engines.state.stored import Stored
+from engines.trees import walk
+
+_LISTED = 20
+
+
+def load(
+    state_dict: MutableMapping[str, Any],
+    storage_reader: StorageReader | None = None,
+    *,
+    checkpoint_id: CheckpointId = None,
+    planner: LoadPlanner | None = None,
+    process_group: ProcessGroup | None = None,
+    no_dist: bool = False,
+) -> None:
+    """Load in place, from a checkpoint of zero-ckpt's or of DCP's. No code from either is run."""
+    own, group = writers(), None if no_dist else process_group
+    with as_dcp_does(), own.turn:
+        own.wait()
+        reader = folders.pointed(storage_reader, checkpoint_id, own.config.storage_options, reader=True)
+        how: dict[str, Any] = {"planner": planner, "process_group": process_group, "no_dist": no_dist}
+        if type(reader) is not FileSystemReader and type(reader) is not torch_private.dcp_fsspec_reader():
+            # It is for another format or storage, which it knows best.
+            torch_loader.load(state_dict, storage_reader=reader, **how)
+            return
+        folder, timeout = Folder.of(reader, own.config.storage_options), own.config.timeout
+        team = team_finder(timeout, collective=not no_dist, group=group)()
+        theirs = team.on_rank_zero("load()", lambda: folders.written_by_dcp(folder.location, timeout), bool)
+        by_planner = theirs or (planner is not None and type(planner) is not DefaultLoadPlanner)
+        gives_state = is_stateful if by_planner else keys.gives_state_dict
+        # In one order on every rank, since the objects' methods may run collectives.
+        order = sorted(state_dict, key=str)
+        objects = {key: state_dict[key] for key in order if gives_state(state_dict[key])}
+        live = dict(state_dict) | {key: value.state_dict() for key, value in objects.items()}
+        if by_planner:
+            # Taken now, since a planner first puts `None` in the place of objects that it does not know.
+            values = [leaf for _, leaf in walk(live) if not isinstance(leaf, torch.Tensor)]
+            with team.exchange("load()"):
+                items = DcpItems(folder, team, reader, values) if theirs else OurItems(folder, team, values)
+            torch_loader.load(live, storage_reader=ItemReader(items, reader), **how)
+        else:
+            writer = own.writer(group, no_dist=no_dist, engine="fast", options=folder.options)
+            writer.load(_Wanted(live, planner or DefaultLoadPlanner()), folder.path)
+    for key in order:
+        if key in objects:
+            objects[key].load_state_dict(live[key])
+        else:
+            state_dict[key] = live[key]
+
+
+def load_state_dict(
+    state_dict: MutableMapping[str, Any],
+    storage_reader: StorageReader,
+    process_group: ProcessGroup | None = None,
+    coordinator_rank: int = 0,
+    no_dist: bool = False,
+    planner: LoadPlanner | None = None,
+) -> None:
+    """The older spelling of `load`. What is loaded is the same whichever rank coordinates, so rank 0 does."""
+    storage_reader.reset()
+    load(state_dict, storage_reader, planner=planner, process_group=process_group, no_dist=no_dist)
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(torch_loader, name)
+
+
+class _Wanted(dict[Any, Any]):
+    """Matches a live state by dotted keys. Its own keys are the top-level entries that could hold those."""
+
+    def __init__(self, live: dict[Any, Any], planner: DefaultLoadPlanner) -> None:
+        self._planner = planner
+        self._entries = [_with_memory(entry) for entry in self._leaves(live)]
+        for entry in self._entries:
+            self.update(dict.fromkeys(itertools.accumulate(entry.name.split("."), "{}.{}".format)))
+        self.update(live)  # The loader looks there for the modules that name an optimizer's parameters.
+
+    def _leaves(self, branch: Any, above: keys.Entry | None = None) -> Iterator[keys.Entry]:
+        for entry in keys.children(branch, above):
+            if self._planner.flatten_state_dict and keys.is_branch(entry.value) and entry.value:
+                yield from self._leaves(entry.value, entry)
+            else:
+                yield entry
+
+    def restore_state(self, saved: Any, context: LoadContext) -> None:
+        found = {entry.name: entry.value for entry in keys.saved_entries(saved)}
+        context.classes.add(dict(self))
+        missing = []
+        for entry in self._entries:
+            if self._planner.flatten_state_dict and keys.is_branch(entry.value):
+                if keys.is_branch(found.get(entry.name)) and found[entry.name]:
+                    context.warn(
+                        f"{entry.name} is empty here, so what the checkpoint has under it is not loaded, as "
+                        "in DCP. For an optimizer, get_state_dict gives the keys before the first step."
+                    )
+            elif entry.name not in found:
+                missing.append(entry.name)
+            elif isinstance(entry.value, torch.Tensor) and isinstance(found[entry.name], Stored):
+                _fill_tensor(entry, found[entry.name], context)
+            else:
+                _replace(entry, found[entry.name], context)
+        if missing and not self._planner.allow_partial_load:
+            more = f" and {len(missing) - _LISTED} more" if missing[_LISTED:] else ""
+            raise StateMismatch(
+                f"Missing key in checkpoint state_dict: {', '.join(missing[:_LISTED])}{more}. Nothing was "
+                "changed. Pass DefaultLoadPlanner(allow_partial_load=True) to load the rest.",
+                missing,
+            )
+
+
+def _with_memory(entry: keys.Entry) -> keys.Entry:
+    """DCP's planner puts an empty tensor in the place of one on the meta device."""
+    if not (isinstance(entry.value, torch.Tensor) and entry.value.is_meta):
+        return entry
+    DefaultLoadPlanner().set_up_planner(holder := {"tensor": entry.value}, Metadata({}))
+    entry.parent[entry.key] = holder["tensor"]
+    return entry._replace(value=holder["tensor"])
+
+
+def _fill_tensor(entry: keys.Entry, saved: Stored, context: LoadContext) -> None:
+    live: Any = entry.value
+    if live.size() != saved.shape:
+        raise StateMismatch(
+            f"Size mismatch between saved {torch.Size(saved.shape)} and current: {live.size()} for "
+            f"{entry.name}. Nothing was changed.",
+            mismatched=[entry.name],
+        )
+    if type(live) is not torch.Tensor:
+        live = keys.own_chunks(entry.name, live) or live
+    if live.dtype == saved.dtype or (live.dtype.is_floating_point and saved.dtype.is_floating_point):
+        context.fill_at(entry.name, live, saved)
+        return
+    # DCP converts between all dtypes, as `copy_` does.
+    targets = (live if isinstance(live, Sharded) else Sharded.of(live)).pieces
+    read = [piece._replace(data=torch.empty_like(piece.data, dtype=saved.dtype)) for piece in targets]
+    context.fill_at(entry.name, Sharded(saved.shape, saved.dtype, read), saved)
+    for target, source in zip(targets, read, strict=True):
+        context.after(functools.partial(target.data.copy_, source.data))
+
+
+def _replace(entry: keys.Entry, saved: Any, context: LoadContext) -> None:
+    live = entry.value
+    if isinstance(live, PerRank | Sharded | torch.Tensor) or hasattr(type(live), "restore_state"):
+        value = context.fill_at(entry.name, live, saved)
+    elif isinstance(saved, Stored):
+        raise StateMismatch(
+            f"{entry.name} is a tensor in the checkpoint, but a {type(live).__name__} here. Give a tensor "
+            f"of shape {saved.shape} to load it into.",
+            mismatched=[entry.name],
+        )
+    else:
+        value = context.at(*entry.path).adopt(live, saved)
+    if value is not live:
+        context.after(functools.partial(operator.setitem, entry.parent, entry.key, value))
