@@ -14,6 +14,8 @@ from engines.config.fields import Section
 from engines.config.problems import nearest, shown, suggestion, validate
 from engines.errors import ConfigError, printable
 
+_MOST_KEYS = 500
+
 
 @dataclass
 class Findings:
@@ -86,6 +88,11 @@ class Block:
         """Account for the keys that were not taken. Unless `strict`, only a near miss is an error."""
         harmless, changing = NO_EFFECT.get(self._path, ()), CHANGE_RESULTS.get(self._path, {})
         known = sorted({*self._handled, *harmless, *changing})
+        if len(self.values) > _MOST_KEYS:
+            self._findings.errors.append(
+                f"{self._path or 'The file'} has more than the limit of {_MOST_KEYS} keys."
+            )
+            return
         for key in [key for key in self.values if key not in self._handled]:
             if key in changing:
                 if _switched_on(self.values[key]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 import shutil
@@ -73,6 +74,7 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     def __init__(self, *args: Any, checkpoint: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._engine_keys = dict(checkpoint or {})
         self._engine_config = checked_config(self._engine_keys)
+        self._engine_numbered = dataclasses.replace(_FOLDERS, follow_links=self._engine_config.follow_links)
         self._engine_writer: FolderWriter | None = None
         self._engine_saves: dict[str, SaveHandle] = {}
         """Those in flight, by path. Their folders may be empty still."""
@@ -110,13 +112,14 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
                     "project_configuration.iteration to a number that is free."
                 )
             stale.update((file, file.stat().st_mtime_ns) for file in own_files(Path(path)))
-            os.makedirs(path, exist_ok=True)
+            with contextlib.suppress(OSError):  # The save will fail too, and say why.
+                os.makedirs(path, exist_ok=True)
 
         def committed(handle: SaveHandle) -> None:
             _remove_unchanged(stale)
             if automatic:
                 kept = None if limit is None else max(limit, 1)
-                _FOLDERS.rotate(os.path.dirname(path), kept, [path], self._engine_damaged)
+                self._engine_numbered.rotate(os.path.dirname(path), kept, [path], self._engine_damaged)
 
         team.on_rank_zero("save_state()", make_room, NoneType)
         state = _numbered("model", self._engine_models_to_save(os.fspath(output_dir)))
@@ -195,7 +198,7 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _engine_whole_folders(self) -> list[str]:
         directory = self._engine_directory()
-        if not (folders := _FOLDERS.whole(directory, self._engine_config.timeout)):
+        if not (folders := self._engine_numbered.whole(directory, self._engine_config.timeout)):
             raise NothingToResume(f"There is no checkpoint in {directory}.")
         return [folder.path for folder in folders]
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 import secrets
 import threading
@@ -35,6 +36,7 @@ with needs("deepspeed", "deepspeed"):
     from deepspeed.utils.tensor_fragment import fragment_address
 
 __all__ = ["EngineCheckpointer", "attach"]
+log = logging.getLogger("engines")
 
 
 def _with_fields(cls: type[Any], fields: dict[str, Any]) -> Any:
@@ -92,6 +94,8 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
         self._save: _Save | None = None
         self._publisher: threading.Thread | None = None
         self._failure: str | None = None
+        self._last_failure: str | None = None
+        """Under `on_failure: warn`, that of the last save. It is raised at the end."""
         engine.checkpoint_engine = self
         # With their signatures, which callers such as accelerate inspect.
         for own, method in zip((self._save_checkpoint, self._load_checkpoint), self._methods, strict=True):
@@ -121,7 +125,9 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
         try:
             yield
         except OSError as error:
-            raise SaveFailed(f"{purpose} failed: {error}.", self._team.rank, error.filename) from error
+            raise SaveFailed(
+                f"{purpose} failed: {error}.", self._team.rank, error.filename, error.errno
+            ) from error
 
     def _after_saves(self, purpose: str, then: Callable[[], str | None]) -> str:
         """Run `then` on rank 0. A failed rank's own error goes before rank 0's, which knows no cause."""
@@ -136,6 +142,21 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
             return exchange.agree(self._await_own() or "", decide, str)
 
     def _save_checkpoint(self, save_dir: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._start_save(save_dir, *args, **kwargs)
+        except SaveFailed as error:
+            if error.errno is None or not self._goes_on_after(str(error)):
+                raise
+            return False
+
+    def _goes_on_after(self, failure: str) -> bool:
+        if self._writers.config.on_failure == "raise":
+            return False
+        log.error("%s", failure)
+        self._last_failure = failure
+        return True
+
+    def _start_save(self, save_dir: Any, *args: Any, **kwargs: Any) -> Any:
         if not save_dir or "://" in os.fspath(save_dir):
             raise ConfigError("DeepSpeed saves only to a local path. Give one as save_dir.")
 
@@ -144,6 +165,7 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
             return secrets.token_hex(4)
 
         name = self._after_saves("save_checkpoint()", begin)
+        self._last_failure = None
         save = self._save = _Save(tags.new_staging(save_dir, name))
         try:
             result = self._methods[0](save_dir, *args, **kwargs)
@@ -195,11 +217,12 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
             self._publisher.join()
         failure, self._failure, self._publisher = self._failure, None, None
         self._writers.wait()
-        return failure
+        return None if failure and self._goes_on_after(failure) else failure
 
     def _finish(self, final: bool = True) -> None:
         """Without the other ranks, which may have gone."""
-        if failure := self._await_own():
+        if failure := self._await_own() or self._last_failure:
+            self._last_failure = None
             raise SaveFailed(failure)
 
     # What follows is DeepSpeed's interface.

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import itertools
 import os
 import re
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from engines.catalog.entries import look_at
+from engines.catalog.entries import Entry, look_at
 from engines.catalog.leftovers import remove_checkpoint, sweep_folder
-from engines.errors import CheckpointNotFound, ConfigError, SaveFailed, StorageError, warn
-from engines.hosts.writer_pool import WriterPool
+from engines.errors import CheckpointNotFound, ConfigError, SaveFailed, warn
+from engines.hosts.rotation import is_last_finite, removing
+from engines.hosts.writer_pool import WriterPool, wait_for
 from engines.loading.recovery import settled
+from engines.saving.handle import SaveHandle
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
 
@@ -44,7 +47,9 @@ class LightningFolders:
         self._writer = 0
         self._saving = False
         self._swept: set[str] = set()
-        self._uncommitted: set[object] = set()
+        self._uncommitted: dict[object, SaveHandle | None] = {}
+        self._spared: set[str] = set()
+        """Checkpoints that Lightning has let go of, and that stay for as long as the run is diverged."""
         self._doomed: dict[str, tuple[str, set[object]]] = {}
         """Checkpoints to remove, each with the saves that must commit first."""
 
@@ -71,7 +76,7 @@ class LightningFolders:
             self._saving = interrupting
 
     def _save(self, checkpoint: dict[str, Any], path: str, writer: int) -> None:
-        team, save = self.writers.team(), object()
+        team, save, config = self.writers.team(), object(), self.writers.config
         target = team.on_rank_zero("save_checkpoint()", lambda: self._begin(path, save), _Target)
         folder = self.writers.locate(target.path)
 
@@ -81,12 +86,15 @@ class LightningFolders:
 
         if not target.is_file:
             handle = self.writers.save(checkpoint, target.path, writer, committed)
+            self._started(save, handle)
             if _REQUEUE.fullmatch(os.path.basename(target.path)):
-                handle.wait()  # Lightning's next act is to have Slurm kill the job.
+                wait_for(handle, config)  # Lightning's next act is to have Slurm kill the job.
             return
         # No one rename can put a folder in a file's place, so the file stays until the folder is whole.
         beside = f"{folder.path()}.new"
-        self.writers.save(checkpoint, beside, writer).wait()
+        self._started(save, handle := self.writers.save(checkpoint, beside, writer))
+        if not wait_for(handle, config):
+            return
         with team.exchange("save_checkpoint()"):
             if team.rank == 0:
                 os.remove(folder.path())
@@ -99,8 +107,14 @@ class LightningFolders:
         self._sweep_beside(folder, path)
         with self._lock:
             self._doomed.pop(folder.path(), None)
-            self._uncommitted.add(save)
+            self._spared.discard(path)
+            self._uncommitted[save] = None
         return _Target(path, _is_file_or_link(folder))
+
+    def _started(self, save: object, handle: SaveHandle) -> None:
+        with self._lock:
+            if save in self._uncommitted:
+                self._uncommitted[save] = handle
 
     def remove(self, path: str) -> None:
         """Lightning asks as soon as it has started the successor's save, so this waits for its commit."""
@@ -124,7 +138,7 @@ class LightningFolders:
 
     def _sweep_beside(self, folder: Location, path: str) -> None:
         """Lightning avoids a name that exists, so no later save would clear what a killed one left there."""
-        parent = (path if folder.remote else folder.path()).rpartition("/")[0]
+        parent = _parent(folder, path)
         if parent and parent not in self._swept:
             self._swept.add(parent)
             directory = self.writers.locate(parent)
@@ -135,9 +149,15 @@ class LightningFolders:
 
     def _committed(self, save: object) -> None:
         with self._lock:
-            self._uncommitted.discard(save)
+            # Under `on_failure: warn`, this save also stands in for those that failed before it began.
+            earlier = itertools.takewhile(lambda other: other is not save, self._uncommitted)
+            failed = {other for other in earlier if (handle := self._uncommitted[other]) and handle.error}
+            ended = {save, *failed}
+            self._uncommitted = {key: handle for key, handle in self._uncommitted.items() if key not in ended}
+            for path in tuple(self._spared):
+                self._remove(path)
             for key, (path, awaited) in tuple(self._doomed.items()):
-                awaited.discard(save)
+                awaited -= ended
                 if not awaited:
                     del self._doomed[key]
                     self._remove(path)
@@ -150,17 +170,26 @@ class LightningFolders:
 
     def _remove(self, path: str) -> None:
         folder = self.writers.locate(path)
-        try:
+        self._spared.discard(path)
+        with removing(folder.path()):
             if _is_file_or_link(folder):
                 os.remove(folder.path())
             elif (entry := look_at(folder)) is not None and entry.id is not None:
-                remove_checkpoint(folder)
+                if is_last_finite(folder.path(), self._run_of(folder, path)):
+                    self._spared.add(path)
+                else:
+                    remove_checkpoint(folder)
             elif _SHARDED_LAST_FILE in (names := folder.names()):
                 folder.delete(_SHARDED_LAST_FILE)  # First, so that the rest is never taken for a checkpoint.
                 folder.delete(*filter(_SHARDED_FILE.fullmatch, names))
                 folder.remove_if_empty()
-        except OSError as error:
-            raise StorageError(f"{folder.path()} cannot be removed: {error}.") from error
+
+    def _run_of(self, folder: Location, path: str) -> list[Entry]:
+        """Those beside it, oldest first. Not `last.ckpt`, which the next save replaces whatever it holds."""
+        directory = self.writers.locate(_parent(folder, path) or "/")
+        names = [name for name in directory.names() if name.endswith(".ckpt") and not _LAST.fullmatch(name)]
+        entries = filter(None, (look_at(directory.child(name)) for name in names))
+        return sorted(entries, key=lambda entry: entry.summary.created if entry.summary else 0)
 
 
 class Source(NamedTuple):
@@ -214,6 +243,11 @@ def _dated(path: str, timeout: float) -> tuple[float, Source] | None:
         if os.path.isfile(file):
             return os.path.getmtime(file), Source(path, is_ours=False)
     return None
+
+
+def _parent(folder: Location, path: str) -> str:
+    """A URL as it was given, since the one for display has lost its credentials."""
+    return (path if folder.remote else folder.path()).rpartition("/")[0]
 
 
 def _is_file_or_link(folder: Location) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from engines.catalog.leftovers import remove_checkpoint, sweep_folder, unfinished_saves
+from engines.hosts.rotation import is_last_finite, removing
 from engines.loading.trainer_runs import Folder, whole_folders
 from engines.storage.resolve import resolve
 
@@ -21,6 +22,7 @@ class NumberedFolders:
     """The host writes it last, so a folder in the host's own format is whole if it has it."""
     by_number: bool
     """Whether the host takes the highest number for the newest, and not the latest save."""
+    follow_links: bool = False
 
     def number(self, path: str) -> int | None:
         match = self.pattern.fullmatch(os.path.basename(os.path.normpath(path)))
@@ -28,7 +30,8 @@ class NumberedFolders:
 
     def whole(self, directory: str, timeout: float | None = None) -> list[Folder]:
         """Oldest first. With a `timeout`, saves in flight are waited for."""
-        found = whole_folders(resolve(directory), timeout, pattern=self.pattern, last_file=self.last_file)
+        root = resolve(directory, follow_links=self.follow_links)
+        found = whole_folders(root, timeout, pattern=self.pattern, last_file=self.last_file)
         return sorted(found, key=lambda folder: folder.step) if self.by_number else found
 
     def rotate(
@@ -41,16 +44,18 @@ class NumberedFolders:
                 sweep_folder(root.child(name), owned=False)
         if limit is None or limit <= 0:
             return
-        valid = [
-            folder.path
+        valid = {
+            folder.path: folder.entry
             for folder in self.whole(directory)
             if folder.entry is None or (folder.entry.summary and folder.entry.id not in damaged)
-        ]
+        }
         # By number, since a resumed state may spell the best checkpoint's path another way.
         kept = set(map(self.number, protected))
         spare = [path for path in valid if self.number(path) not in kept]
         for path in spare[: max(0, len(valid) - limit)]:
-            if not os.path.islink(path):
+            if os.path.islink(path) or is_last_finite(path, list(filter(None, valid.values()))):
+                continue
+            with removing(path):
                 # First, so that what a kill leaves is never taken for a checkpoint in the host's format.
                 resolve(path).delete(self.last_file)
                 remove_checkpoint(resolve(path))

@@ -67,6 +67,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
     def __init__(self, *args: Any, checkpoint: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._engine_keys = dict(checkpoint or {})
         self._engine_config = checked_config(self._engine_keys)
+        self._engine_numbered = dataclasses.replace(_FOLDERS, follow_links=self._engine_config.follow_links)
         self._engine_writer: FolderWriter | None = None
         self._engine_started: set[str] = set()
         """The paths saved to so far, which need not exist yet."""
@@ -83,7 +84,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         if refusal := _unsupported(self, self._engine_config):
             raise ConfigError(f"{type(self).__name__} {refusal}")
-        self._engine_events = SaveEvents(self.callback_handler, self._engine_config.timeout)
+        self._engine_events = SaveEvents(self.callback_handler, self._engine_config)
         self._engine_signal = SignalWatch(self.callback_handler, self._engine_config.timeout)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +141,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         directory, timeout = self.args.output_dir, self._engine_config.timeout
         paths = team_of(timeout).on_rank_zero(
             "train()",
-            lambda: [folder.path for folder in _FOLDERS.whole(directory, timeout)],
+            lambda: [folder.path for folder in self._engine_numbered.whole(directory, timeout)],
             list[str],
         )
         if not paths:
@@ -155,7 +156,9 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
             # A writer that finished after its job was killed has left no such file.
             team_of(self._engine_config.timeout).on_rank_zero(
                 "train()",
-                lambda: _write_state(resolve(path), state["trainer_state"]),
+                lambda: _write_state(
+                    resolve(path, follow_links=self._engine_config.follow_links), state["trainer_state"]
+                ),
                 NoneType,
             )
         return super().train(path, *args, **kwargs)
@@ -201,7 +204,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
 
         def committed(handle: SaveHandle) -> None:
             _write_state(resolve(handle.path), text)
-            _FOLDERS.rotate(os.path.dirname(handle.path), limit, protected, self._engine_damaged)
+            self._engine_numbered.rotate(os.path.dirname(handle.path), limit, protected, self._engine_damaged)
 
         handle = self._engine_folders().save(state, path, metrics=_metrics(progress), on_commit=committed)
         self._engine_started.add(path)

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from engines.catalog.leftovers import await_writers
+from engines.config import CheckpointConfig
+from engines.hosts.writer_pool import wait_for
 from engines.ranks.team import team_of
 from engines.runtime.waiting import polls
 from engines.saving.handle import SaveHandle
@@ -24,8 +26,8 @@ class SaveEvents:
     waits for the commit only if it looks for the folder, by reading `args.output_dir`.
     """
 
-    def __init__(self, handler: Any, timeout: float) -> None:
-        self._handler, self._timeout = handler, timeout
+    def __init__(self, handler: Any, config: CheckpointConfig) -> None:
+        self._handler, self._config = handler, config
         self._handle: SaveHandle | None = None
         self._put_off: Callable[[], object] | None = None
         handler.on_save = self._on_save
@@ -67,9 +69,9 @@ class SaveEvents:
         return type(handler).on_save(handler, args, state, control, **kwargs)
 
     def _await_whole(self, handle: SaveHandle) -> None:
-        handle.wait()
+        wait_for(handle, self._config)
         # The other ranks' writers take their markers away last, and an upload must not stumble over those.
-        await_writers([resolve(handle.path)], self._timeout)
+        await_writers([resolve(handle.path)], self._config.timeout)
 
 
 def _is_integration(callback: object) -> bool:

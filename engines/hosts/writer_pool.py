@@ -32,6 +32,17 @@ def checked_config(keys: Mapping[str, Any]) -> CheckpointConfig:
         return writer.config
 
 
+def wait_for(handle: SaveHandle, config: CheckpointConfig) -> bool:
+    """Whether the save committed. Its failure is raised unless `on_failure` says otherwise."""
+    try:
+        handle.wait()
+    except SaveFailed:
+        if config.on_failure == "raise":
+            raise
+        return False
+    return True
+
+
 class WriterPool:
     """Engines start at their first save and last until `close`, after which they may start again.
 
@@ -56,7 +67,7 @@ class WriterPool:
         return self.config.storage_options if "://" in path.removeprefix("file://") else {}
 
     def locate(self, path: str) -> Location:
-        return resolve(path, self.options_for(path))
+        return resolve(path, self.options_for(path), follow_links=self.config.follow_links)
 
     def save(
         self, state: Any, path: str, which: int, on_commit: Callable[[SaveHandle], object] | None = None
@@ -68,7 +79,7 @@ class WriterPool:
             for earlier, handle in tuple(self._saving.items()):
                 # Two writers must not write one folder at once, and an idle writer's failure must be raised.
                 if earlier == folder.path() or handle.done():
-                    self._saving.pop(earlier).wait()
+                    wait_for(self._saving.pop(earlier), self.config)
         handle = self._saving[folder.path()] = self._writer(which, path).save(
             state, path, on_commit=on_commit
         )

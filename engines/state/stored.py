@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from engines.errors import CheckpointError, printable
-from engines.format.documents import MAX_DEPTH, damaged
+from engines.format.documents import MAX_DEPTH, checked_keys, damaged
 from engines.format.tree import TENSOR_TAGS
 from engines.state.codecs import codec_named, is_built_in
 from engines.state.objects import CODEC, KINDS, OTHER_KINDS, Described
@@ -98,7 +98,8 @@ class Decoder:
         if tag == "dict":
             return {key: self._decode(item, depth) for key, item in content.items()}
         if tag == "pairs":
-            return {self._decode(key, depth): self._decode(item, depth) for key, item in content}
+            keys = checked_keys([self._decode(key, depth) for key, _ in content])
+            return {key: self._decode(item, depth) for key, (_, item) in zip(keys, content, strict=True)}
         if tag == "tuple":
             return tuple(self._decode(item, depth) for item in content)
         if tag == "int":

@@ -39,6 +39,7 @@ CASES = {
     "url.json": (ours(directory="://a:" * LONG), "limit of 8,192 characters"),
     "unknown.json": (ours(**MANY), "19,950 more mistakes"),
     "no_section.json": (json.dumps(MANY), "no `zero` or `checkpoint` section"),
+    "deepspeed.json": (json.dumps({"zero_optimization": {"stage": 1}} | MANY), "limit of 500 keys"),
     "long_key.json": (ours(storage_options={"k" * 4 * LONG: MANY}), None),
 }
 

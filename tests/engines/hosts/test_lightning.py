@@ -329,3 +329,22 @@ def test_an_unfinished_requeue_save_gives_the_one_before(tmp_path):
         save({"global_step": step}, tmp_path / name)
         with pytest.warns(engines.CheckpointWarning, match=name):
             assert io.load_checkpoint(unfinished) == {"global_step": step}
+
+
+def test_the_last_finite_checkpoint_outlasts_a_divergence(tmp_path):
+    def spoil(trainer, module):
+        if trainer.current_epoch == 2:
+            module.layers[0].weight.data.fill_(float("nan"))
+
+    spoiling = LambdaCallback(on_train_epoch_start=spoil)
+    with pytest.warns(engines.CheckpointWarning, match="epoch=1.ckpt stays"):
+        fit(tmp_path, EngineCheckpointIO(writer="pinned"), epochs=5, callbacks=[spoiling])
+    assert sorted(os.listdir(tmp_path / "ckpt")) == ["epoch=1.ckpt", "epoch=4.ckpt", "last.ckpt"]
+
+
+@pytest.mark.parametrize("writer", ["fast", "pinned"])
+def test_training_and_rotation_go_on_after_a_failed_save(tmp_path, writer):
+    with Faults(tmp_path / "faults").installed() as faults:
+        faults.fail("epoch=1")
+        fit(tmp_path, EngineCheckpointIO(writer=writer, on_failure="warn"), epochs=4)
+    assert sorted(os.listdir(tmp_path / "ckpt")) == ["epoch=3.ckpt", "last.ckpt"]
