@@ -19,6 +19,7 @@ from zero_core.gradients import Gradients
 from zero_core.layout import join_stages
 from zero_core.sharding.base import Sharding
 from zero_core.torch_private import is_compiled
+from zero_core.widening import Widening
 
 if TYPE_CHECKING:
     from engines.sharding_api import ExportHandle, LoadContext, SaveContext
@@ -43,7 +44,11 @@ class ZeroModel(nn.Module):
         half = None if config.precision == "fp32" else precision.DTYPES[config.precision]
         self._input_dtype = half if config.cast_inputs else None
         self._input_device = None if device.type == "cpu" else device
-        self._autocast = half if half and precision.admit_wide_buffers(self.module, half) else None
+        self._autocast = self._widening = None
+        if half:
+            owners = precision.wide_buffer_owners(self.module, half)
+            precision.cast_layer_inputs(self.module, half, everywhere=bool(owners))
+            self._autocast, self._widening = half if owners else None, Widening(self.module, owners)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         sharding = self._sharding
@@ -52,7 +57,8 @@ class ZeroModel(nn.Module):
         if self._input_dtype or self._input_device:
             args, kwargs = precision.cast((args, kwargs), self._input_dtype, self._input_device)
         autocast = torch.autocast(sharding.topology.device.type, self._autocast) if self._autocast else None
-        with autocast or nullcontext():
+        trial = self._widening.trial() if self._widening and self._widening.is_due else None
+        with autocast or nullcontext(), trial or nullcontext():
             return self.module(*args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -36,19 +36,26 @@ def working_dtypes(module: nn.Module, precision: str) -> dict[nn.Parameter, torc
     }
 
 
-def admit_wide_buffers(module: nn.Module, dtype: torch.dtype) -> bool:
-    """Let a model cast to `dtype` keep its buffers as they are, and say whether it needs autocast for that.
+def wide_buffer_owners(module: nn.Module, dtype: torch.dtype) -> list[nn.Module]:
+    """Buffers are not cast to `dtype`, since rounding ruins a rotary table or a moving average."""
+    return [
+        part
+        for part in module.modules()
+        if not is_batch_or_instance_norm(part)
+        and any(b.is_floating_point() and b.dtype != dtype for b in part.buffers(False))
+    ]
 
-    A rotary table or a moving average is ruined by rounding. But adding an fp32 buffer to an activation
-    makes that fp32, so each layer with half-precision weights has to cast what it is given.
+
+def cast_layer_inputs(module: nn.Module, dtype: torch.dtype, *, everywhere: bool) -> None:
+    """Adding an fp32 buffer to an activation makes that fp32, so layers with half weights cast what they get.
+
+    Recurrent layers always do, since they refuse another dtype before they run any operation.
     """
-    owners = [m for m in module.modules() if not is_batch_or_instance_norm(m)]
-    if not any(b.is_floating_point() and b.dtype != dtype for m in owners for b in m.buffers(False)):
-        return False
-    for layer in owners:
-        if next(layer.children(), None) is None and any(p.dtype == dtype for p in layer.parameters(False)):
+    for layer in module.modules():
+        is_leaf = next(layer.children(), None) is None and not is_batch_or_instance_norm(layer)
+        wanted = (everywhere and is_leaf) or isinstance(layer, nn.RNNBase)
+        if wanted and any(p.dtype == dtype for p in layer.parameters(False)):
             layer.register_forward_pre_hook(_CastArguments(dtype))
-    return True
 
 
 @dataclasses.dataclass(eq=False)
