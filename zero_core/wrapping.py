@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -204,37 +204,64 @@ def _check_same(
 
 def _place_buffers(module: nn.Module, device: torch.device) -> None:
     """Move buffers to the device. A meta one gets memory, and values if no load will bring any."""
-    moved: dict[torch.Tensor, torch.Tensor] = {}
-    for owner in module.modules():
-        unsaved = []
-        for name, buffer in torch_private.buffer_table(owner).items():
-            if buffer is None:
-                continue
-            if buffer not in moved:
-                empty = torch.nan if buffer.is_floating_point() else 0
-                moved[buffer] = (
-                    torch.full_like(buffer, empty, device=device) if buffer.is_meta else buffer.to(device)
-                )
-            torch_private.buffer_table(owner)[name] = moved[buffer]
-            if buffer.is_meta and not torch_private.is_persistent(owner, name):
-                unsaved.append(name)
-        if unsaved:
-            _initialise(module, owner, unsaved)
-
-
-def _initialise(model: nn.Module, owner: nn.Module, names: list[str]) -> None:
-    """Hugging Face models know how to compute a rotary table anew."""
-    initialisers: list[Any] = [
-        part._init_weights  # noqa: SLF001
-        for part in model.modules()
-        if hasattr(type(part), "_init_weights") and owner in part.modules()
+    places = [
+        _Place(owner, name, buffer)
+        for owner in module.modules()
+        for name, buffer in torch_private.buffer_table(owner).items()
+        if buffer is not None
     ]
-    if initialisers:
-        with torch.no_grad():
-            initialisers[-1](owner)
-    for name in names:
-        if not initialisers or owner.get_buffer(name).isnan().any():
-            raise ZeroError(
-                f"the buffer {name} of {type(owner).__name__} is on the meta device and is not persistent, "
-                "so no checkpoint can fill it. Give it its value before configure()."
-            )
+    moved = {
+        buffer: _mark(torch.empty_like(buffer, device=device), 0) if buffer.is_meta else buffer.to(device)
+        for buffer in dict.fromkeys(place.buffer for place in places)
+    }
+    for owner, name, buffer in places:
+        torch_private.buffer_table(owner)[name] = moved[buffer]
+    saved = {buffer for owner, name, buffer in places if torch_private.is_persistent(owner, name)}
+    unsaved = [place for place in places if place.buffer.is_meta and place.buffer not in saved]
+    if unknown := _initialise(module, unsaved, device):
+        # Or a second `configure` would take the marks for values.
+        for owner, name, buffer in places:
+            torch_private.buffer_table(owner)[name] = buffer
+        raise ZeroError(
+            f"the buffer {unknown[0].name} of {type(unknown[0].owner).__name__} is on the meta device and is "
+            "not persistent, so no checkpoint can fill it. Give it its value before configure()."
+        )
+
+
+class _Place(NamedTuple):
+    owner: nn.Module
+    name: str
+    buffer: torch.Tensor
+
+
+def _mark(buffer: torch.Tensor, integer: int) -> torch.Tensor:
+    return buffer.fill_(torch.nan if buffer.is_floating_point() or buffer.is_complex() else integer)
+
+
+@torch.no_grad()
+def _initialise(model: nn.Module, places: list[_Place], device: torch.device) -> list[_Place]:
+    """Hugging Face models know how to compute a rotary table anew. Returns the buffers that they do not set.
+
+    No integer can mark what is unset, so it is done twice: only what was set comes out the same.
+    """
+    initialisers: dict[nn.Module, Any] = {
+        owner: part._init_weights  # noqa: SLF001
+        for part in (model.modules() if places else ())
+        if hasattr(type(part), "_init_weights")
+        for owner in part.modules()
+    }
+
+    def attempt(integer: int) -> list[torch.Tensor]:
+        marked = {p.buffer: _mark(torch.empty_like(p.buffer, device=device), integer) for p in places}
+        for owner, name, buffer in places:
+            torch_private.buffer_table(owner)[name] = marked[buffer]
+        for owner in dict.fromkeys(place.owner for place in places if place.owner in initialisers):
+            initialisers[owner](owner)
+        for owner, name, _ in places:
+            # An initialiser may have assigned a tensor of its own making.
+            if not (made := owner.get_buffer(name)).is_meta:
+                torch_private.buffer_table(owner)[name] = made.to(device)
+        return [owner.get_buffer(name).clone() for owner, name, _ in places]
+
+    pairs = zip(places, attempt(0), attempt(1), strict=True)
+    return [place for place, first, second in pairs if first.is_meta or not torch.equal(first, second)]
