@@ -104,6 +104,11 @@ def is_sharded_tensor(value: object) -> bool:
     return module is not None and isinstance(value, module.ShardedTensor)
 
 
+def is_flattened(parameter: torch.Tensor) -> bool:
+    """Whether FSDP1 manages it, as a flat parameter or as a view into one."""
+    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
+
+
 def split_factor(placement: object) -> int:
     """Above 1 for the placement that FSDP2 gives a dimension which tensor parallelism has cut already."""
     strided = _find("torch.distributed.tensor.placement_types:_StridedShard")

@@ -50,10 +50,12 @@ class Import:
     def _as_in_source(self) -> dict[Any, Any]:
         tree: dict[Any, Any] = {}
         for key, (*parents, last) in self._places.items():
-            # A position at the end is that of the only item in a list.
             value = self._saved[key]
-            if type(last) is int and parents:
-                value, last = [value], parents.pop()
+            if type(last) is int and parents:  # A position in a list, which is made at its first item.
+                if last:
+                    continue
+                items = {path[-1]: item for item, path in self._places.items() if path[:-1] == parents}
+                value, last = [self._saved.get(items.get(at)) for at in range(len(items))], parents.pop()
             node = tree
             for parent in parents:
                 if not isinstance(node := node.setdefault(parent, {}), dict):

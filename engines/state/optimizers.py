@@ -13,8 +13,9 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from engines.errors import StateMismatch, printable
 from engines.state.fence import Fence
-from engines.state.objects import SHARDS, Described
+from engines.state.objects import SHARDS, SUBCLASS, Described
 from engines.state.optimizer_matching import GroupMember, group_settings, is_optimizer_state, match_parameters
 from engines.state.protocol import SaveContext
 from engines.state.restore import LoadContext
@@ -30,6 +31,8 @@ class ParameterPieces:
 
     is_held = True
     """Whether this rank has any of the state."""
+    is_cut = False
+    """Whether the optimizer sees a slice of the parameter, as a tensor of its own."""
 
     def __init__(self, member: GroupMember, parameter: torch.Tensor) -> None:
         self.member, self.parameter = member, parameter
@@ -43,22 +46,40 @@ class ParameterPieces:
         """What to save for the state in `entry`, if anything."""
 
         def guarded(value: Any) -> Any:
-            if wraps_tensors(value):
-                return describe_subclass(value, guarded, needs_no_live=True)
             dense = (type(value) is torch.Tensor and value.layout == torch.strided) or is_dtensor(value)
-            return Sharded.of(value, fence=fence, watch=value) if dense and fence else value
+            return Sharded.of(value, fence=fence, watch=value) if dense else value
 
-        return {
-            key: value if fence is None and type(value) is torch.Tensor else guarded(value)
-            for key, value in entry.items()
-        }
+        return entry if fence is None else {key: guarded(value) for key, value in entry.items()}
+
+    def flattened(self, entry: dict[Any, Any], fence: Fence | None) -> dict[Any, Any]:
+        """`entry` with each tensor subclass, such as a quantized moment, taken apart."""
+        wrapping = [key for key, value in entry.items() if wraps_tensors(value)]
+        if not wrapping:
+            return entry
+        if self.is_cut:
+            raise StateMismatch(
+                f"{wrapping[0]} of {self.member.name} is a slice in a {type(entry[wrapping[0]]).__name__}, which cannot be "
+                'joined with the other ranks\'. Set optimizer.zero_sharding = "per_parameter"'
+            )
+
+        def leaf(inner: torch.Tensor) -> Sharded:
+            whole = Sharded.of(inner, fence=fence, watch=inner if fence else None)
+            whole.identity = None  # A table that parameters share here may be on several ranks later.
+            return whole
+
+        return entry | {key: describe_subclass(entry[key], leaf, needs_no_live=True) for key in wrapping}
+
+    def object_for(self, live: Any, saved: Described, context: LoadContext) -> Any:
+        if saved.kind == SHARDS and not wraps_tensors(live) and is_dtensor(self.parameter):
+            live = plain_like(self.parameter, self.parameter.dtype)  # For its layout.
+        if saved.kind == SUBCLASS and self.is_cut:
+            context.mismatch(
+                f"a whole {printable(saved.class_name)} in the checkpoint, which cannot be sliced"
+            )
+        return context.adopt(live, saved)
 
     def target(self, key: Any, live: Any, saved: Any, group: Mapping[str, Any], context: LoadContext) -> Any:
         """The value under `key` to give `load_state_dict`, in tensors that the load will fill."""
-        if isinstance(saved, Described):
-            if saved.kind == SHARDS and not wraps_tensors(live) and is_dtensor(self.parameter):
-                live = plain_like(self.parameter, self.parameter.dtype)  # For its layout.
-            return context.at(key).adopt(live, saved)
         if not isinstance(saved, Stored):
             return context.fetch(saved)
         if (
@@ -106,7 +127,7 @@ class OptimizerState:
         for number, entry in self.packed["state"].items():
             if (pieces := self.pieces.get(number)) is None:
                 state[number] = entry
-            elif (described := pieces.describe(entry, fence)) is not None:
+            elif (described := pieces.describe(pieces.flattened(entry, fence), fence)) is not None:
                 state[pieces.member.name] = described
         groups = [
             {**group, "params": [member.name for member in members]}
@@ -141,7 +162,9 @@ class OptimizerState:
                 whole[number], where = entry, context.at("state", name)
                 if pieces.is_held:
                     state[number] = {
-                        key: pieces.target(key, (live or {}).get(key), value, group_of[number], where)
+                        key: pieces.object_for((live or {}).get(key), value, where.at(key))
+                        if isinstance(value, Described)
+                        else pieces.target(key, (live or {}).get(key), value, group_of[number], where)
                         for key, value in entry.items()
                     }
         others = saved.keys() - {"state", "param_groups"}
