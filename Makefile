@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 ADD_ONS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-gpu test-slow test-storage test-deepspeed test-oldest test-package soak fuzz lint dist
+.PHONY: demo test test-gpu test-slow test-storage test-deepspeed test-oldest test-package test-resume soak fuzz lint dist
 
 demo: $(VENV)/.core
 	$(BIN)/python docs/examples/demo.py
@@ -42,6 +42,9 @@ test-oldest: $(OLDEST)/.ready
 
 test-package: $(VENV)/.dev
 	TORCH="$(TORCH)" $(BIN)/python -m pytest -q -m package
+
+test-resume: $(VENV)/.dev
+	$(BIN)/python -m tests.resume
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak

@@ -58,8 +58,8 @@ class ParameterPieces:
             return entry
         if self.is_cut:
             raise StateMismatch(
-                f"{wrapping[0]} of {self.member.name} is a slice in a {type(entry[wrapping[0]]).__name__}, which cannot be "
-                'joined with the other ranks\'. Set optimizer.zero_sharding = "per_parameter"'
+                f"{wrapping[0]} of {self.member.name} is a slice in a {type(entry[wrapping[0]]).__name__}, "
+                'which cannot be joined with the others. Set optimizer.zero_sharding = "per_parameter"'
             )
 
         def leaf(inner: torch.Tensor) -> Sharded:

@@ -77,6 +77,7 @@ SCENES = {
         1,
     ),
     "ckpt.should_stop": (TOY + PREEMPTED, "assert engines.Checkpointer('checkpoints').steps() == [step]", 1),
+    "class Progress": ("", "", 1),
     'with engines.Checkpointer("checkpoints"': (TOY, SAVED, 1),
     "FolderWriter(collective": (TOY, "assert list(engines.load('best')) == ['model', 'optimizer']", 1),
     "register_codec": ("", "", 1),

@@ -24,7 +24,8 @@ try:
 except engines.SaveFailed as error:
     kept.append(error)
 for stage in (2, 3):
-    kept.append(zero := ZeroPlugin(stage=stage, cpu_offload=True, checkpoint={"directory": f"{folder}/{stage}"}))
+    checkpoint = {"directory": f"{folder}/{stage}"}
+    kept.append(zero := ZeroPlugin(stage=stage, cpu_offload=True, checkpoint=checkpoint))
     model, optimizer = zero.configure(net := torch.nn.Linear(4, 4), torch.optim.AdamW(net.parameters()))
     kept.append(batches := iter(zero.prepare_dataloader(torch.ones(8, 4), batch_size=2)))
     model(next(batches)).sum().backward()
