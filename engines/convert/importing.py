@@ -124,7 +124,10 @@ def _import(
     nbytes = sum(sizes)
     # Several threads have two or three tensors in memory at a time.
     writer = {"type": "fast", "io_threads": 1} if max(sizes, default=0) > _LARGE_TENSOR else "fast"
-    notes = imported.all_notes() | {"model": {**imported.notes, "imported_from": kind}}
+    # Whether a resume may leave weights as they are. An importer that knows which ones lists them itself.
+    lacks_weights = any("weights" in part.replace("master weights", "") for part in imported.lacks)
+    of_model = {"lacks_weights": lacks_weights, **imported.notes, "imported_from": kind}
+    notes = imported.all_notes() | {"model": of_model}
     location = resolve(directory, storage_options)
     if not location.remote and os.path.isfile(location.path()):
         raise ConfigError(f"{location.path()} is a file, and an import writes into a directory.")

@@ -1,4 +1,4 @@
-"""Compare many random jobs' resumes with plain PyTorch's: each seed under `Checkpointer` and at every stage."""
+"""Compare many random jobs with plain PyTorch: each seed under `Checkpointer` and at every stage."""
 
 import argparse
 import sys

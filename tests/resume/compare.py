@@ -46,7 +46,9 @@ def seen(value):
 
 def by_torch(state):
     stream = io.BytesIO()
-    torch.save({key: v.state_dict() if hasattr(type(v), "state_dict") else v for key, v in state.items()}, stream)
+    torch.save(
+        {key: v.state_dict() if hasattr(type(v), "state_dict") else v for key, v in state.items()}, stream
+    )
     return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
 
 
@@ -59,7 +61,7 @@ def load_by_torch(state, saved):
 
 
 def train(state, steps, *, sharded=False):
-    """Under ZeRO each rank has data of its own. Otherwise nothing joins their gradients, so all have the same."""
+    """Only under ZeRO does each rank have data of its own, since nothing else joins the gradients."""
     trace = []
     for step in steps:
         generator = torch.Generator().manual_seed(100 * step + sharded * dist.get_rank())
@@ -72,7 +74,10 @@ def train(state, steps, *, sharded=False):
 
 def check_plain(job, folder):
     rank, later = dist.get_rank(), range(job.steps, job.steps + 3)
-    first, ours, theirs = job.start(0) | job.extra(5, rank), *(job.start(1) | job.extra(0, rank) for _ in "ab")
+    first, ours, theirs = (
+        job.start(0) | job.extra(5, rank),
+        *(job.start(1) | job.extra(0, rank) for _ in "ab"),
+    )
     train(first, range(job.steps))
     saved = by_torch(first)
     for state in (ours, theirs):

@@ -43,6 +43,7 @@ def live_weights(weights: dict[str, Any], imported: Imported) -> dict[str, Any]:
     lacking = [key for key in live if id(live[key]) not in present]
     if lacking:
         imported.lacks.append(f"the weights {printable(', '.join(lacking))}")
+        imported.notes["lacks_weights"] = lacking
     return {key: weights.get(key, present[id(live[key])]) for key in live if key not in lacking} | weights
 
 

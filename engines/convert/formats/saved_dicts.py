@@ -15,6 +15,7 @@ from engines.convert.formats.interface import (
     is_optimizer,
     is_state_dict,
 )
+from engines.convert.formats.source_keys import source_keys
 from engines.errors import ConfigError, printable
 from engines.torch_private import GROWTH_TRACKER_KEY
 
@@ -42,6 +43,7 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
         raise ConversionError(
             f"{source.path} holds a {kind}, not a state dict or a dict of them. Save a model's state_dict()."
         )
+    outer = saved
     inner = next(iter(saved.values())) if len(saved) == 1 else None
     if isinstance(inner, dict) and not is_state_dict(inner) and any(map(is_state_dict, inner.values())):
         # One stateful object around everything, as in DCP's tutorials.
@@ -68,7 +70,8 @@ def from_saved_dict(saved: Any, source: Source) -> Imported:
     if len(scalers) == 1:
         state["loss_scale"] = from_grad_scaler(scalers[0])
     state |= {key: value for key, value in rest.items() if key not in state}
-    return Imported(state, int(step.compute()) if isinstance(step, Lazy) else step)
+    notes = {"source_keys": places} if (places := source_keys(outer, saved, state)) else {}
+    return Imported(state, int(step.compute()) if isinstance(step, Lazy) else step, notes)
 
 
 def _with_several_apart(saved: dict[Any, Any], source: Source) -> dict[Any, Any]:

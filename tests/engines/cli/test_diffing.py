@@ -119,7 +119,7 @@ def test_frozen_weights_that_were_left_out_go_by_fingerprint(cli, tmp_path):
     assert "left out" in cli("inspect", tmp_path / "a", "--tensors").row("model/weight")
 
 
-def test_a_codec_that_is_not_registered_leaves_the_tensors_to_compare(cli, tmp_path, monkeypatch):
+def test_a_codec_that_is_not_registered_gives_plain_data_to_compare(cli, tmp_path, monkeypatch):
     class Point:
         pass
 
@@ -128,12 +128,11 @@ def test_a_codec_that_is_not_registered_leaves_the_tensors_to_compare(cli, tmp_p
     with monkeypatch.context() as patch:
         for table in ("_by_type", "_by_name"):
             patch.setattr(codecs, table, dict(getattr(codecs, table)))
-        engines.register_codec(Point, lambda point: 1, lambda _: Point())
         for number in (1, 2):
+            engines.register_codec(Point, lambda point, number=number: number, lambda _: Point())
             engines.save({"p": Point(), "w": torch.tensor(number)}, tmp_path / str(number))
     result = cli("diff", tmp_path / "1", tmp_path / "2", "--json")
-    assert [d["name"] for d in result.json["differences"]] == ["w"] and not result.json["complete"]
-    assert "Leaving out plain values" in result.err
+    assert [d["name"] for d in result.json["differences"]] == ["p", "w"] and result.json["complete"]
     assert cli("inspect", tmp_path / "1").status == 0
 
 
