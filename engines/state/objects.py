@@ -80,7 +80,8 @@ class Kind:
     def is_mutable(self, value: Any) -> bool:
         # Whatever is hashed by value may be a key somewhere.
         frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
-        return not frozen and type(value).__hash__ in (None, object.__hash__)
+        hashing: object = type(value).__hash__
+        return not frozen and hashing in (None, object.__hash__)
 
     def make(self, cls: Any, like: Any, data: Any, details: Any) -> Any:
         """A new object. `like` is the live one, if there is one of that class."""

@@ -153,7 +153,7 @@ def _adopt_shards(context: Planning, like: Any, saved: Described) -> Any:
     return _laid_out(local, like)
 
 
-def plain_like(tensor: Any, dtype: torch.dtype) -> torch.Tensor:
+def plain_like(tensor: Any, dtype: torch.dtype) -> Any:
     """An empty tensor that wraps nothing, with the shape and place of `tensor`."""
     if is_dtensor(tensor):
         return _laid_out(plain_like(local_tensor(tensor), dtype), tensor)
@@ -200,7 +200,7 @@ def _defined_class(saved: Described) -> Any:
     return found[0] if len(set(found)) == 1 else None
 
 
-def _below(cls: type) -> Iterator[type]:
+def _below(cls: type[Any]) -> Iterator[type]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _below(subclass)

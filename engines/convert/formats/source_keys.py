@@ -19,7 +19,7 @@ def source_keys(source: Any, inner: dict[Any, Any], state: dict[Any, Any]) -> di
         own = next(
             (name for name in (key, key.removeprefix("source_")) if inner.get(name, state) is value), None
         )
-        path = paths.get(id(value)) if own is None else [*outer, own]
+        path = paths.get(id(value), []) if own is None else [*outer, own]
         if path and path != [key] and all(type(part) in (str, int) for part in path):
             places[key] = path
     return places
