@@ -165,3 +165,28 @@ def failures_and_neighbours(root):
 
 def test_failures_reach_every_rank_and_deepspeeds_own_files_come_and_go(tmp_path):
     run_ranks(failures_and_neighbours, 2, tmp_path, timeout=200)
+
+
+def going_on(root):
+    faults, run = Faults(root / "faults"), root / "run"
+    with faults.installed():
+        faults.fail("zero_pp_rank_1")
+        engine = start(writer="pinned", on_failure="warn")
+        for step in (1, 2):
+            train(engine, step)
+            engine.save_checkpoint(run)
+        engine.checkpoint_engine.wait()
+        assert not (run / "latest").exists()
+        faults.mend()
+        dist.barrier()
+        engine.save_checkpoint(run)
+        engine.checkpoint_engine.wait()
+        assert (run / "latest").read_text() == "global_step2"
+        faults.fail("zero_pp_rank_1")
+        engine.save_checkpoint(run, tag="last")
+        with pytest.raises(engines.SaveFailed):
+            engine.checkpoint_engine.close()
+
+
+def test_training_goes_on_after_failed_saves_and_the_last_ones_failure_is_raised(tmp_path):
+    run_ranks(going_on, 2, tmp_path, timeout=200)
