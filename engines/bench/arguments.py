@@ -52,6 +52,12 @@ def _worlds(text: str) -> list[int]:
     return sorted(set(map(_positive, text.split(","))))
 
 
+def _milliseconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,4}(\.[0-9]+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of milliseconds below 10000")
+    return float(text) / 1000
+
+
 def _cache(text: str) -> tuple[str, str]:
     if not (found := re.fullmatch(r"([^=]+)\.(\w+)", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form ENGINE.KEY")
@@ -167,6 +173,7 @@ def _parser(prog: str, only: str | None) -> argparse.ArgumentParser:
     )
     add("tensors", "--tiny and --scaling: how many (10000)", type=_positive)
     add("worlds", "--simulate: the numbers of ranks (64,512,4096)", type=_worlds, metavar="A,B")
+    add("latency", "--simulate: of each request to the object store (20)", type=_milliseconds, metavar="MS")
     add("layers", "of the model (ZeRO stages: 6; --simulate: 80, which makes 70B parameters)", type=_positive)
     add("width", "ZeRO stages: of the model (768)", type=_positive)
     add("vocabulary", "ZeRO stages: of the model (8192)", type=_positive)

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from engines.errors import CheckpointError, CorruptCheckpoint, StorageError, UnsupportedVersion
 from engines.format import manifest, names
 from engines.format.documents import damaged
 from engines.format.manifest import Summary
+from engines.runtime.workers import Workers
 from engines.storage.direct import NotPlainFile
 from engines.storage.location import Location
 
+T = TypeVar("T")
+U = TypeVar("U")
+
 _UNKNOWN_SEQUENCE = 1 << 62
+_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -28,11 +34,16 @@ class Entry:
     summary: Summary | None
     problem: CheckpointError | None = None
     """Why there is no summary: a `CorruptCheckpoint` or an `UnsupportedVersion`."""
+    indexed: bool = False
+    """Known from the directory's index, which holds no folder that has a marker."""
 
     @property
     def sequence(self) -> int:
         """One whose age is unknown counts as the newest, so that it is never passed over in silence."""
         return _UNKNOWN_SEQUENCE if self.id is None else names.sequence_of(self.id)
+
+    def order(self) -> tuple[int, int]:
+        return self.sequence, self.step or 0
 
 
 @contextlib.contextmanager
@@ -125,15 +136,35 @@ def is_linked(folder: Location) -> bool:
     return not folder.remote and os.path.islink(folder.path())
 
 
-def step_folders(directory: Location) -> list[tuple[str, int]]:
+def names_in(directory: Location) -> list[str]:
     try:
-        listing = directory.names()
+        return directory.names()
     except OSError as error:
         raise unreadable(directory.path(), error) from error
-    return [(name, step) for name in sorted(listing) if (step := names.folder_step(name)) is not None]
+
+
+def steps_in(listing: list[str]) -> dict[str, int]:
+    """The step folders among a directory's names."""
+    return {name: step for name in sorted(listing) if (step := names.folder_step(name)) is not None}
+
+
+def in_parallel(directory: Location, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """For work on each of a directory's folders. On a filesystem, threads would cost more than they save."""
+    if not directory.remote or len(items) < _THREADS:
+        return list(map(function, items))
+    results: dict[int, U] = {}
+    with Workers(_THREADS, "list") as workers:
+        workers.each(lambda at, _: results.update({at: function(items[at])}), range(len(items)))
+    return [results[at] for at in range(len(items))]
+
+
+def look_at_each(directory: Location, folders: Mapping[str, int]) -> list[Entry]:
+    found = in_parallel(
+        directory, lambda name: look_at(directory.child(name), name, folders[name]), [*folders]
+    )
+    return sorted(filter(None, found), key=Entry.order)
 
 
 def list_entries(directory: Location) -> list[Entry]:
-    """Oldest save first."""
-    entries = (look_at(directory.child(name), name, step) for name, step in step_folders(directory))
-    return sorted(filter(None, entries), key=lambda entry: (entry.sequence, entry.step))
+    """Oldest save first, from every folder's own manifest. `Index.entries` is the quick way."""
+    return look_at_each(directory, steps_in(names_in(directory)))

@@ -2,6 +2,9 @@
 
 The owner is whoever made the lease file with the highest number. Making it is exclusive, so of two jobs
 that find the same dead owner only one takes over.
+
+The file is written once. On the owner's own machine the process table tells whether it lives. A job on
+another *knocks*: it leaves an empty file beside the lease, which a living owner removes within seconds.
 """
 
 from __future__ import annotations
@@ -12,7 +15,9 @@ import re
 import time
 from typing import ClassVar
 
-from engines.catalog.leftovers import settle, sweep_directory
+from engines.catalog import index, liveness
+from engines.catalog.index import Index
+from engines.catalog.leftovers import await_writers, sweep_directory
 from engines.catalog.liveness import Heartbeat, HeartbeatReader, Identity, read_beat
 from engines.errors import DirectoryInUse, printable
 from engines.runtime.waiting import Ticker, polls
@@ -20,8 +25,11 @@ from engines.storage.location import Location
 
 ELECTION_PREFIX = ".zero-ckpt-site-"
 _PREFIX = ".zero-ckpt-lease-"
+_KNOCK = ".knock"
 _NAME = re.compile(re.escape(_PREFIX) + r"([0-9]{1,18})")
-_BEAT_SECONDS = 2.0
+_ANSWER_SECONDS = 3.0
+# Less than the silence after which another job may take over, so that no such silence goes unchecked.
+_CHECK_SECONDS = 8.0
 _DYING_SECONDS = 1.0
 
 
@@ -44,60 +52,67 @@ class Lease:
 
     def __init__(self, directory: Location, job: str, timeout: float) -> None:
         """Take the directory, once the saves of the job before have ended, and clear what they left."""
-        self._directory, self._job, self._who = directory, job, Identity.own()
+        # Neither the answering thread nor the end of the job may sit out a long outage.
+        self._directory, self._job, self._who = directory.within(1), job, Identity.own()
         directory.make()
         earlier = _generations(directory)
         if earlier:
             owner = _live_owner(directory, _name(earlier[-1]))
             if owner is not None and owner.who != self._who:
                 raise LeaseHeld(directory, owner)
-            settle(directory, timeout)
+            await_writers(Index(directory).unsettled(), timeout)
         # A notebook cell that is run again: this process still holds the lease, through an older object.
         self._key = directory.path() if directory.remote else os.path.realpath(directory.path())
         if older := self._taken.get(self._key):
             older.release()
         self._name = _name(earlier[-1] + 1 if earlier else 0)
         try:
-            directory.write(self._name, self._beat(), exclusive=True)
+            beat = Heartbeat(self._who, job, time.time(), _inode(directory))
+            directory.write(self._name, beat.encode(), exclusive=True)
         except FileExistsError:
             raise LeaseHeld(directory, read_beat(directory, self._name)) from None
         self._lost = self._released = False
-        self._renewed = time.time()
+        self._checked = self._polled = time.time()
         self._taken[self._key] = self
-        self._ticker = Ticker(self._renew, _BEAT_SECONDS)
+        self._ticker = Ticker(self._answer, _ANSWER_SECONDS)
         try:
             check_lease(directory, job)
+            folders = Index(directory).unsettled()
             if earlier:  # A writer that started only just now may have seen the old lease still in force.
-                settle(directory, timeout)
-            sweep_directory(directory)
-            elections = [name for name in directory.names() if name.startswith(ELECTION_PREFIX)]
-            directory.delete(*map(_name, earlier), *elections)
-            directory.drop_unfinished(ELECTION_PREFIX)
+                await_writers(folders, timeout)
+            sweep_directory(directory, folders)
+            stale = [name for name in directory.names() if name.startswith((ELECTION_PREFIX, _PREFIX))]
+            stale = [name for name in stale if not _NAME.fullmatch(name)]
+            stale += [n for n in directory.temporaries() if n.startswith((ELECTION_PREFIX, index.PREFIX))]
+            directory.delete(*map(_name, earlier), *stale)
         except BaseException:
             self.release()
             raise
 
     @property
     def held(self) -> bool:
-        """False once it is released, or another job may have had the directory since it was taken."""
-        if time.time() - self._renewed > 2 * _BEAT_SECONDS:  # As after Ctrl-Z, before the next renewal.
-            with contextlib.suppress(OSError):
-                self._look()
+        """False once it is released, or is known to have been taken over. This asks nothing of storage."""
         return not (self._lost or self._released)
 
-    def _beat(self) -> bytes:
-        return Heartbeat(self._who, self._job, time.time(), _inode(self._directory)).encode()
+    def catch_up(self) -> None:
+        """After a pause such as Ctrl-Z, another job may have had the directory. Find out now."""
+        if time.time() - self._polled > _CHECK_SECONDS:
+            with contextlib.suppress(OSError):
+                self._check()
 
-    def _look(self) -> bool:
+    def _check(self) -> bool:
         """Whether the file is still ours. It may have been taken over, or removed with the directory."""
         beat = read_beat(self._directory, self._name)
         self._lost |= beat is None or beat.job != self._job
+        self._checked = time.time()
         return not self._lost
 
-    def _renew(self) -> None:
-        if self._look():
-            self._directory.write(self._name, self._beat())
-            self._renewed = time.time()
+    def _answer(self) -> None:
+        if self._lost or (time.time() - self._checked > _CHECK_SECONDS and not self._check()):
+            return
+        if self._directory.exists(self._name + _KNOCK):
+            self._directory.delete(self._name + _KNOCK)
+        self._polled = time.time()
 
     def release(self) -> None:
         if not self._released and os.getpid() == self._who.pid:
@@ -106,9 +121,9 @@ class Lease:
                 del self._taken[self._key]
             self._ticker.stop()
             with contextlib.suppress(OSError):
-                if self._look():
-                    self._directory.drop_unfinished(_PREFIX)
-                    self._directory.delete(self._name)
+                if self._check():
+                    temporaries = [name for name in self._directory.temporaries() if name.startswith(_PREFIX)]
+                    self._directory.delete(*temporaries, self._name)
 
 
 def check_lease(directory: Location, job: str) -> None:
@@ -120,19 +135,20 @@ def check_lease(directory: Location, job: str) -> None:
 
 
 def has_live_owner(directory: Location) -> bool:
-    """Whether a running job holds the lease, be it in this very process."""
+    """Whether a running job holds the lease, be it in this very process. One on another machine is asked."""
     generations = _generations(directory)
-    return bool(generations) and _live_owner(directory, _name(generations[-1])) is not None
+    try:
+        return bool(generations) and _live_owner(directory, _name(generations[-1])) is not None
+    except OSError:  # It cannot be asked.
+        return True
 
 
 def await_orphans(directory: Location, timeout: float) -> None:
     """Before reading: wait for the saves that outlived their job. A running job's are not waited for."""
     if generations := _generations(directory):
         owner = read_beat(directory, _name(generations[-1]))
-        if owner is not None:
-            owner.silent()  # Starts the count, so that the first save need not wait for a dead job's lease.
         if owner is None or not owner.who.alive() or owner.who.dying():
-            settle(directory, timeout)
+            await_writers(Index(directory).unsettled(), timeout)
 
 
 def _name(generation: int) -> str:
@@ -144,25 +160,40 @@ def _generations(directory: Location) -> list[int]:
 
 
 def _live_owner(directory: Location, name: str) -> Heartbeat | None:
-    pulse = HeartbeatReader(directory, name)
-    pulse.look()
-    first = pulse.beat
+    first = read_beat(directory, name)
     if first is None or first.who == Identity.own():
         return first
-    for waited in polls(0.02, 0.5):
+    for waited in polls(0.02):
         alive = first.who.alive()
-        if alive is False or not pulse.present:
+        if alive is False:
+            return None
+        # A copy of a running job's directory names a live process too, which will never answer in the copy.
+        if not alive or first.progress != _inode(directory) or waited > liveness.SILENCE_SECONDS:
             break
-        if pulse.beat != first:
-            return first
-        # A copy of a running job's directory names a live process too, which will never renew the copy.
-        if alive and not first.who.dying() and first.progress == _inode(directory):
-            if waited > _DYING_SECONDS:
-                return first
-        elif first.silent():
+        if waited > _DYING_SECONDS and not first.who.dying():
+            return read_beat(directory, name)
+    return first if _answers(directory, name, first) else None
+
+
+def _answers(directory: Location, name: str, first: Heartbeat) -> bool:
+    """An unanswered knock stays for whoever takes the lease: its going would pass for an answer."""
+    knock, lease = name + _KNOCK, HeartbeatReader(directory, name)
+    if knock not in directory.names():
+        directory.write(knock, b"")
+    pause = liveness.SILENCE_SECONDS / 10
+    for _ in polls(pause, pause):
+        answered = knock not in directory.names()
+        lease.look()
+        if not lease.present:
+            directory.delete(knock)
+            return False
+        # Version 0.1 knows no knock, and rewrites its lease every two seconds.
+        if answered or lease.beat != first:
+            directory.delete(knock)
+            return True
+        if lease.silent > liveness.SILENCE_SECONDS or first.who.alive() is False:
             break
-        pulse.look()
-    return None
+    return False
 
 
 def _inode(directory: Location) -> int:

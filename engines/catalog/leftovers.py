@@ -7,36 +7,45 @@ their folder has committed.
 
 Each temporary starts with the id of the save that writes it, the manifest's too. So removing a save's
 temporaries disturbs no other save, and stops that one from renaming its manifest into place.
+
+A sweep may be wrong about a writer's death, so it *fences* the save off first: it marks the save as failed,
+removes its temporaries, and only then reads the manifest. A coordinator looks for that mark after making its
+manifest's temporary. Either it finds the mark or its own markers gone, or its temporary is removed, or its
+manifest is in place before the sweep reads it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from engines.catalog.entries import committed_id, finished_saves, is_linked, saves_in, step_folders
-from engines.catalog.liveness import HeartbeatReader
+from engines.catalog.entries import committed_id, finished_saves, in_parallel, is_linked, saves_in
+from engines.catalog.liveness import HOPELESS, HeartbeatReader
 from engines.errors import CheckpointError
 from engines.format import names
 from engines.runtime.waiting import polls
 from engines.storage.location import Location
 
 log = logging.getLogger("engines")
+_WRITERS_WATCHED = 32
 
 
 def mark_unfinished(folder: Location, *saves: str, owner: str = "") -> None:
-    """`owner` is the save that replaces these."""
+    """Before committed saves are removed. `owner` is the save that replaces them."""
     for save in saves:
-        folder.write(names.marker(save, "pending"), b"", owner=owner)
+        # Some stores take one write a second to a name, and the save began by writing `pending`.
+        name = names.marker(save, "left", 0) if folder.remote else names.marker(save, "pending")
+        folder.write(name, b"", owner=owner)
     folder.sync()
 
 
-def discard(folder: Location, save: str, *, lost: bool = False) -> None:
+def discard(folder: Location, save: str, *, lost: bool = False, writing: Collection[int] = ()) -> None:
     """End a save that nobody is writing: remove its markers and, unless it committed, its files.
 
     What was last done to its files and to the manifest must be synced. With `lost` it is known not to have
-    committed, so the manifest need not be readable.
+    committed, so the manifest need not be readable. The ranks in `writing` may yet add files, so their
+    markers stay, with the word that it has failed.
     """
     committed = not lost and committed_id(folder) == save
     listing = folder.names()
@@ -51,10 +60,15 @@ def discard(folder: Location, save: str, *, lost: bool = False) -> None:
         folder.sync()
         folder.delete(*files)
         folder.sync()
-    folder.drop_unfinished(save)
-    pending = names.marker(save, "pending")
-    folder.delete(*(name for name, marker in ours.items() if marker and name != pending))
-    folder.delete(pending)
+    stay = {names.marker(save, "beat", rank) for rank in writing} & ours.keys()
+    if stay:
+        stay.add(names.marker(save, "failed"))
+    else:
+        folder.delete(*(name for name in folder.temporaries() if name.startswith(save)))
+    markers = [name for name, marker in ours.items() if marker and name not in stay]
+    if names.marker(save, "failed") in markers:  # It fences the save off for as long as this one is there.
+        folder.delete(names.marker(save, "pending"))
+    folder.delete(*markers)
     if not committed:
         folder.remove_if_empty()
 
@@ -66,58 +80,61 @@ def remove_checkpoint(folder: Location) -> None:
         saves.update(filter(None, [committed_id(folder)]))
     try:
         mark_unfinished(folder, *saves)
-    except (
-        FileNotFoundError
-    ):  # With no heartbeat beside it, a sweep took the mark's temporary for a leftover.
+    except FileNotFoundError:
+        # With no heartbeat beside it, a sweep took the mark's temporary for a leftover.
         mark_unfinished(folder, *saves)
     folder.delete(names.MANIFEST)
     for save in saves:
-        discard(folder, save)
+        discard(folder, save, lost=True)
 
 
 def unfinished_saves(folder: Location) -> dict[str, list[HeartbeatReader]]:
-    """The unfinished saves in a folder, with the heartbeats of their writers."""
+    """The unfinished saves in a folder, with the heartbeats of their first writers."""
     try:
         listing = folder.names()
     except NotADirectoryError:
         return {}
     return {
-        save: [HeartbeatReader(folder, name) for name in _heartbeats(listing, save)]
+        save: [HeartbeatReader(folder, name) for name in _heartbeats(listing, save)[:_WRITERS_WATCHED]]
         for save, unfinished in saves_in(listing).items()
         if unfinished
     }
 
 
 def _heartbeats(listing: list[str], save: str) -> list[str]:
-    return [name for name in listing if name.startswith(names.marker(save, "beat"))]
+    """In the order of their ranks, so that the coordinator's comes first."""
+    prefix = names.marker(save, "beat")
+    return sorted((name for name in listing if name.startswith(prefix)), key=lambda name: (len(name), name))
 
 
 def _beating(pulse: HeartbeatReader) -> bool:
     pulse.look()
-    beat = pulse.beat
-    return pulse.present and beat is not None and beat.who.alive() is not False and not beat.silent()
-
-
-def settle(directory: Location, timeout: float) -> None:
-    """Wait for the saves that writers of an ended job are still finishing."""
-    await_writers((directory.child(name) for name, _ in step_folders(directory)), timeout)
+    if not pulse.present or pulse.beat is None:
+        return False
+    alive = pulse.beat.who.alive()
+    return not pulse.beat.silent() if alive is None else alive
 
 
 def await_writers(folders: Iterable[Location], timeout: float) -> None:
-    """Wait until the saves now in flight in these folders have ended, or stalled for `timeout`."""
-    saves = [writers for folder in folders for writers in unfinished_saves(folder).values()]
-    pulses = [pulse for writers in saves for pulse in writers]
-    for _ in polls(0.005):
-        pulses = [pulse for pulse in pulses if _beating(pulse) and pulse.stalled < timeout]
-        if not pulses:
-            return
+    """Wait until the saves now in flight in these folders have ended, fallen silent or stalled."""
+
+    def at_work(pulse: HeartbeatReader) -> bool:
+        if not _beating(pulse) or pulse.beat is None:
+            return False
+        return not pulse.beat.silent() and pulse.beat.progress != HOPELESS and pulse.stalled < timeout
+
+    writers = [(f, pulse) for f in folders for pulses in unfinished_saves(f).values() for pulse in pulses]
+    # All at once first, so that their silences are counted together.
+    for folder, pulse in [(folder, pulse) for folder, pulse in writers if at_work(pulse)]:
+        for _ in polls(1, 1) if folder.remote else polls(0.005, 1):
+            if not at_work(pulse):
+                break
 
 
-def sweep_directory(directory: Location) -> None:
-    """Clear the leftovers of a directory whose lease we hold."""
-    for name, _ in step_folders(directory):
-        if not is_linked(folder := directory.child(name)):
-            sweep_folder(folder, owned=True)
+def sweep_directory(directory: Location, folders: list[Location]) -> None:
+    """Clear the leftovers in these folders of a directory whose lease we hold."""
+    own = [folder for folder in folders if not is_linked(folder)]
+    in_parallel(directory, lambda folder: sweep_folder(folder, owned=True), own)
 
 
 def sweep_folder(folder: Location, *, owned: bool) -> None:
@@ -130,16 +147,24 @@ def sweep_folder(folder: Location, *, owned: bool) -> None:
         if len(dead) == len(saves):
             # Among them is what a writer left that never got to its first marker.
             folder.delete(*temporaries)
-        # Before the manifest is read: a writer that was taken for dead may be about to rename its own.
         for save in dead:
+            if saves[save]:
+                _fence(folder, save)
             folder.drop_unfinished(save)
         if dead:
             folder.sync()
         for save in dead:
             discard(folder, save)
-        if owned and not saves and not folder.names():
+        if owned and not saves and not folder.remote and not folder.names():
             folder.remove_if_empty()
     except NotADirectoryError:
         pass
     except (OSError, CheckpointError) as error:
         log.warning("Leaving the remains of an unfinished save in %s: %s", folder.path(), error)
+
+
+def _fence(folder: Location, save: str) -> None:
+    try:
+        folder.write(names.marker(save, "failed"), b"")
+    except OSError:  # A full disk must be swept too. A coordinator also gives up if this marker has gone.
+        folder.delete(names.marker(save, "pending"))

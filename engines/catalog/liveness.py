@@ -1,7 +1,8 @@
-"""Heartbeat files, and what their readers may conclude.
+"""Who wrote a lease or a marker, and what another job may conclude from it.
 
 Silence is measured on the reader's own clock, so clocks need not agree. On the writer's own machine the
-process table gives the answer at once.
+process table gives the answer at once. No commit rests on any of this: a writer that is wrongly taken for
+dead finds out before its manifest goes in.
 """
 
 from __future__ import annotations
@@ -16,10 +17,12 @@ from typing import NamedTuple
 
 from engines.storage.location import Location
 
-BEAT_SECONDS = 0.5
+BEAT_SECONDS = 3.0
 SILENCE_SECONDS = 10.0
-# No two machines' clocks differ by this much, so there is no need to watch an older heartbeat.
-_SURELY_STALE_SECONDS = 3600
+HOPELESS = -1
+"""As a coordinator's progress: it waits for a silent writer, so no other job should wait for it."""
+# Clocks that are set to the wrong time zone differ by up to 26 hours. An older heartbeat needs no watching.
+_SURELY_STALE_SECONDS = 48 * 3600
 _EXITING_OR_SIGNALLED = 0x404
 
 

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from engines.catalog.divergence import Divergence, judge_all, last_finite
-from engines.catalog.entries import Entry, is_linked, list_entries
+from engines.catalog.entries import Entry, is_linked
+from engines.catalog.index import Index
 from engines.catalog.leftovers import remove_checkpoint
 from engines.errors import CheckpointError, CorruptCheckpoint
 from engines.format import names
@@ -81,7 +82,8 @@ class Retention:
 
 def marked_damaged(entries: Sequence[Entry]) -> set[str]:
     """The saves that an earlier job found damaged."""
-    return {e.id for e in entries if e.id and e.folder.exists(names.marker(e.id, "damaged"))}
+    unknown = [entry for entry in entries if not entry.indexed]
+    return {e.id for e in unknown if e.id and e.folder.exists(names.marker(e.id, "damaged"))}
 
 
 def prune(
@@ -89,20 +91,20 @@ def prune(
     retention: Retention,
     damaged: Collection[str],
     spare: Collection[str] = (),
-    entries: Sequence[Entry] | None = None,
     job: str | None = None,
+    index: Index | None = None,
 ) -> Iterator[Entry]:
-    """Apply the rules to a directory that `job` owns, and yield each checkpoint once it is removed.
-
-    `entries` are the directory's, if the caller knows them.
-    """
-    entries, last = list_entries(directory) if entries is None else entries, retention.keep_last
+    """Apply the rules to a directory that `job` owns, and yield each checkpoint once it is removed."""
+    index = index or Index(directory)
+    entries, last = index.entries(job), retention.keep_last
     expired = retention.expired(entries, damaged, job)
     # A spared checkpoint takes the place of one that would have been kept.
     while last and last > 1 and last + sum(e.id in spare for e in expired) > (retention.keep_last or 0):
         last -= 1
         expired = replace(retention, keep_last=last).expired(entries, damaged, job)
-    yield from _remove_each([entry for entry in expired if entry.id not in spare])
+    going = {entry.name: entry for entry in expired if entry.id not in spare}
+    index.record([entry for entry in entries if entry.name not in going], job or "0" * 8)
+    yield from _remove_each(list(going.values()))
 
 
 def _remove_each(entries: list[Entry]) -> Iterator[Entry]:

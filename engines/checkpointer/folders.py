@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, MutableMapping
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Self
 
+from engines.catalog import index
 from engines.catalog.entries import list_entries, look_at
 from engines.catalog.leftovers import remove_checkpoint
 from engines.checkpointer.loads import loading
@@ -129,6 +130,7 @@ def _remove(folder: Location) -> None:
 def _last_sequence(directory: Location) -> int:
     """A save that is named as a step must count as its directory's newest, or `resume` would pass it over."""
     with contextlib.suppress(OSError, StorageError):  # The save itself says what is wrong with the storage.
+        index.forget(directory)  # It may hold the very step that is about to be replaced.
         saves = [entry.sequence for entry in list_entries(directory) if entry.id]
         return max([sequence_ranges.reserved(directory), *saves])
     return 0

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from engines.catalog import index
 from engines.catalog.entries import Entry, list_entries
 from engines.catalog.lease import Lease, LeaseHeld, check_lease
 from engines.catalog.leftovers import remove_checkpoint
@@ -46,6 +47,8 @@ def run(args: argparse.Namespace, out: Output) -> int:
         entries = list_entries(place)
         unsound = marked_damaged(entries) if args.no_verify else _verified(entries, rules, out)
         expired = rules.expired(entries, unsound)
+        if expired and not args.dry_run:
+            index.forget(place)
         for entry in () if args.dry_run else expired:
             check_lease(place, job)
             remove_checkpoint(entry.folder)

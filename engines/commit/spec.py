@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from engines.catalog.liveness import Identity
 from engines.catalog.retention import Retention
+from engines.commit.board import Board
+from engines.commit.lifeline import Lifeline
 from engines.format.manifest import Part, Summary
 from engines.format.table import FileSpec
 from engines.runtime.control import Control
@@ -27,6 +29,8 @@ class FolderGroup:
     job: str | None
     """The name on the directory's lease. Without a lease, `directory` is the checkpoint's own folder."""
     retention: Retention = field(default_factory=Retention)
+    lifelines: Mapping[int, Lifeline] = field(default_factory=dict)
+    """Of those peers that are on other machines, as far as this rank can reach them."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class SaveSpec:
     """With several saves in flight, blocks until the one before has ended."""
     spare: Collection[str] = ()
     """Ids of saves that this one's retention must leave, such as one being copied. They count as kept."""
+    board: Board = field(default_factory=Board)
 
     @property
     def folder(self) -> Location:

@@ -1,33 +1,37 @@
 """The commit protocol.
 
-1. Each rank marks the save as unfinished, durably, and starts its heartbeat.
-2. It writes and syncs its data files and its piece table, and then posts a receipt.
-3. With every receipt in, the coordinator puts the manifest in place atomically. That is the commit.
+1. Each rank marks the save as unfinished, durably, with a marker of its own.
+2. It writes and syncs its data files and then its piece table, and posts a receipt on the board.
+3. With every receipt in, the coordinator puts the manifest in place atomically, provided that its job still
+   has the lease and that no sweep has fenced the save off. That is the commit, and the verdict says so.
 4. It removes the checkpoint that this one replaced and those that retention lets go, and then the markers.
-   Their going tells the other ranks that the commit is durable.
 
-Files carry the save's id, so an older checkpoint in the same folder stays whole until step 3. A rank that
-fails says why in a file, and all give up. Once a rank has posted its receipt, only the coordinator may
-delete its files, since only the coordinator knows whether they are committed.
+Safety rests on step 3 alone, and on no conclusion about who is alive. Files carry the save's id, so an older
+checkpoint in the same folder stays whole until then. Once a rank has written its piece table, only the
+coordinator may delete its files, since only the coordinator knows whether they are committed.
+
+Every rank reports the verdict that stands on the board (`board.py`), whatever it has seen itself. A writer
+that has outlived its trainer has no board, and goes by files (`peer_watch.py`).
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 from engines.catalog import leftovers
 from engines.catalog.entries import committed_id, is_linked, saves_in
+from engines.catalog.index import Index
 from engines.catalog.lease import check_lease
 from engines.catalog.retention import prune
+from engines.commit import readable
 from engines.commit.incremental import earlier_files
-from engines.commit.peer_watch import PeerWatch
+from engines.commit.peer_watch import CLEARED, PeerWatch, read_part
 from engines.commit.sink import Sink
 from engines.commit.spec import Commit, SaveSpec
-from engines.errors import CheckpointError, CorruptCheckpoint, SaveFailed
+from engines.errors import CheckpointError, SaveFailed, UnsupportedVersion
 from engines.format import documents, manifest, names, table
 from engines.format.checksums import digest
 from engines.format.manifest import Part
@@ -36,9 +40,10 @@ from engines.runtime.control import Abandoned, Failure
 from engines.runtime.waiting import polls
 
 log = logging.getLogger("engines")
-_LOOK_SECONDS = 0.1
-_UNTIDY_SECONDS = 1.0
-_CLEARED = "the folder was cleared by someone else while the save was being written"
+_CACHE_SECONDS = 90.0
+"""For how long a client's cache may go on hiding a name that another machine has made."""
+_POLLS_A_SECOND = 4000
+"""Of all ranks together, since each is a request to their store."""
 
 
 class Transaction:
@@ -47,7 +52,10 @@ class Transaction:
     def __init__(self, ticket: SaveSpec, on_visible: Callable[[], None] | None = None) -> None:
         """`on_visible` is called once another job would see that this save is in flight."""
         self._on_visible = on_visible
-        self._ticket, self._folder, self._control = ticket, ticket.folder, ticket.control
+        self._ticket, self._control, self._board = ticket, ticket.control, ticket.board
+        control = ticket.control
+        self._directory = ticket.site.directory.within(ticket.timeout, lambda: control.failure is not None)
+        self._folder = self._directory.child(ticket.folder_name) if ticket.folder_name else self._directory
         self._peers = PeerWatch(ticket)
         self._sinks: dict[int, Sink] = {}
         self._committed = False
@@ -55,22 +63,27 @@ class Transaction:
         """Whether a commit may depend on this rank's files. Unless we wrote them ourselves, it may."""
         self._replaced: set[str] = set()
         base = ticket.base
-        directory = ticket.site.directory
-        self._earlier = earlier_files(directory.child(base.folder_name), base.id, base.part) if base else {}
+        self._earlier = (
+            earlier_files(self._directory.child(base.folder_name), base.id, base.part) if base else {}
+        )
 
     def __enter__(self) -> Transaction:
         self._control.begun, self._posted = True, False
+        ticket = self._ticket
         try:
-            if self._ticket.folder_name and is_linked(self._folder):
+            self._board.verdict()  # A writer in another process makes contact, before anything depends on it.
+            self._control.advance()
+            if ticket.folder_name and is_linked(self._folder):
                 raise SaveFailed("it is a link to a folder elsewhere. Remove the link, or save another step")
-            try:
-                self._start()
-            except FileNotFoundError:  # Another save to this folder, clearing up, took it for abandoned.
-                self._start()
+            self._start()
+            if ticket.coordinates:
+                if ticket.site.job is not None:
+                    Index(self._directory).drop(ticket.folder_name)
+                self._folder.write(self._marker("pending"), b"")
+            self._folder.sync()
             if self._on_visible is not None:
                 self._on_visible()
-            leftovers.mark_unfinished(self._folder, self._ticket.id)
-            if self._ticket.coordinates and not self._ticket.site.shared_by_all:
+            if ticket.coordinates and not ticket.site.shared_by_all:
                 # Only now is it known that the other nodes committed the save before.
                 self._prune()
         except BaseException as error:
@@ -79,16 +92,24 @@ class Transaction:
         return self
 
     def _start(self) -> None:
-        self._folder.make()
-        self._peers.start()
+        for waited in polls(0.01, 1):
+            try:
+                self._folder.make()
+                return self._peers.start(self._folder)
+            except FileNotFoundError:
+                # Another writer, clearing up, took the folder for abandoned, or a cache has yet to show it.
+                if waited > min(_CACHE_SECONDS, self._ticket.timeout) or self._control.failure:
+                    raise
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self._committed:
-            return
-        cause = error or SaveFailed("the engine left its transaction without calling commit()")
-        failure = self.abort(Failure.of(cause, self._ticket.rank, self._folder.path()))
+        with contextlib.closing(self._board):
+            if self._committed:
+                self._peers.stop()
+                return
+            cause = error or SaveFailed("the engine left its transaction without calling commit()")
+            failure = self.abort(self._failure(cause))
         if not isinstance(cause, Abandoned) or cause.failure != failure:
             raise Abandoned(failure) from cause
 
@@ -114,15 +135,19 @@ class Transaction:
             records.append(self._sinks[spec.slot].record or b"")
             self._control.advance()
         data = table.encode(records, ticket.per_rank)
-        self._write_document(names.table_file(ticket.id, ticket.rank), data)
         part = Part(ticket.rank, len(data), digest(data), sum(sink.size for sink in self._sinks.values()))
         written = len(data) + sum(sink.bytes_written for sink in self._sinks.values())
+        name = names.table_file(ticket.id, ticket.rank)
+        _check_size(name, data)
+        readable.check_part(ticket, data, part)
         if ticket.await_turn is not None:
             ticket.await_turn()
+        self._control.advance()
         if ticket.coordinates:
+            self._folder.write(name, data, durable=True)
             written += self._publish(self._collect(part))
         else:
-            self._post(part)
+            self._post(name, data, part)
             self._follow()
         return Commit(ticket.id, ticket.folder_name, part, written)
 
@@ -131,105 +156,137 @@ class Transaction:
 
         Carries the save through if that process had done all of this rank's part. Otherwise `None`.
         """
-        ticket, part = self._ticket, None
-        with contextlib.suppress(OSError, CheckpointError):
-            # The receipt first, since it goes only after the manifest has come.
-            with contextlib.suppress(FileNotFoundError):
-                part = self._receipt(ticket.rank)
-            if part is None and self._is_published():
-                data = self._folder.read(names.MANIFEST, documents.MAX_BYTES)
-                parts = manifest.decode(data, self._folder.path(names.MANIFEST)).parts
-                part = next((found for found in parts if found.rank == ticket.rank), None)
-        if part is None:
+        ticket = self._ticket
+        try:
+            if ticket.coordinates and not self._is_published():
+                return None
+            part = read_part(self._folder, ticket.id, ticket.rank)
+            self._folder.sync()
+        except (OSError, CheckpointError):
             return None
-        if ticket.coordinates:
-            self._replaced = self._marked_as_replaced()
-            self._conclude()
-        else:
-            self._follow()
+        try:
+            if ticket.coordinates:
+                self._replaced = self._marked_as_replaced()
+                self._conclude()
+            else:
+                self._board.post_receipt(part)
+                self._peers.start()
+                self._follow()
+        finally:
+            self._peers.stop()
         return Commit(ticket.id, ticket.folder_name, part, part.table_size + part.data_size)
 
     def abort(self, failure: Failure) -> Failure:
         """Give the save up and clear it away. Returns the first failure that any rank reported."""
         ticket = self._ticket
+        standing = self._board.decide(failure).failure
         self._control.abandon(failure)
         self._peers.stop()
         for sink in self._sinks.values():
             sink.close()
+        if standing is None:  # The engine failed after the commit, which stands.
+            return failure
         if not self._posted:
             # First, so that a full disk has room for the report.
             with contextlib.suppress(OSError):
                 own = [sink.name for sink in self._sinks.values()]
                 self._folder.delete(*own, names.table_file(ticket.id, ticket.rank))
-        failure = self._peers.report(failure)
-        if not ticket.coordinates:
-            self._peers.leave()
-            return failure
+        # For writers that have no board. One rank speaks, since some stores limit the writes to a name.
+        speaks = ticket.coordinates if standing.inferred else standing.rank == ticket.rank
+        if speaks and ticket.site.peers:
+            with contextlib.suppress(OSError):
+                self._folder.write(self._marker("failed"), standing.encode(), exclusive=True)
         try:
-            self._peers.await_departures(excused=[failure.rank])
+            if ticket.coordinates:
+                self._undo(standing)
+            else:
+                self._depart()
+        except (OSError, CheckpointError) as error:
+            log.debug("The next job will clear what is left in %s: %s", self._folder.path(), error)
+        self._board.post_departure(ticket.rank)
+        return standing
+
+    def _undo(self, failure: Failure) -> None:
+        ticket = self._ticket
+        try:
+            writing = self._peers.await_departures(failure)
             # Should a temporary resist, the files still go. The markers then stay, for the next sweep.
             with contextlib.suppress(OSError):
                 self._folder.drop_unfinished(ticket.id)
             self._folder.sync()
-            leftovers.discard(self._folder, ticket.id, lost=not (self._posted and self._is_published()))
+            lost = not (self._posted and self._is_published())
+            leftovers.discard(self._folder, ticket.id, lost=lost, writing=writing)
             self._clear(self._marked_as_replaced() if self._posted else self._replaced)
-        except (OSError, CheckpointError) as error:
-            log.debug("The next job will clear what is left in %s: %s", self._folder.path(), error)
         finally:
             with contextlib.suppress(OSError):
-                self._folder.delete(names.marker(ticket.id, "beat", ticket.rank))
-        return failure
+                self._folder.delete(self._marker("beat", ticket.rank))
+
+    def _depart(self) -> None:
+        """Leave no marker that names a living process, and no file without a marker."""
+        ticket, folder = self._ticket, self._folder
+        beat, failed = self._marker("beat", ticket.rank), self._marker("failed")
+        own = names.table_file(ticket.id, ticket.rank).removesuffix(".json")
+        listing = [name for name in folder.names() if name.startswith(ticket.id)]
+        if any(name.startswith((f"{own}.", f"{own}-")) for name in listing):
+            if self._is_published():
+                return
+            folder.write(self._marker("left", ticket.rank), b"")
+            listing.append(own)
+        if listing:
+            folder.sync()
+            # After the coordinator has cleared up, the last to come takes the rest.
+            folder.delete(beat, *([failed] if set(listing) <= {beat, failed} else []))
+        folder.remove_if_empty()
+
+    def _marker(self, kind: str, rank: int | None = None) -> str:
+        return names.marker(self._ticket.id, kind, rank)
+
+    def _failure(self, error: BaseException) -> Failure:
+        return Failure.of(error, self._ticket.rank, self._folder.path())
 
     def _marked_as_replaced(self) -> set[str]:
         """Read from the folder, since the process that set the marks may have died."""
         unfinished = leftovers.unfinished_saves(self._folder)
         return {save for save, writers in unfinished.items() if not writers} - {self._ticket.id}
 
-    def _write_document(self, name: str, data: bytes, owner: str = "") -> None:
-        if reason := documents.excess(len(data), data):
-            raise SaveFailed(
-                f"{name} could never be loaded: {reason}. Keep large values in tensors or numpy arrays"
-            )
-        self._folder.write(name, data, durable=True, owner=owner)
+    def _waits(self) -> Iterator[float]:
+        """The turns of a wait for other ranks."""
+        pause = 0 if self._ticket.coordinates else self._ticket.site.size / _POLLS_A_SECOND
+        self._peers.waiting = True
+        return polls(max(0.0005, pause / 4), max(0.05, pause))
 
-    def _post(self, part: Part) -> None:
-        self._folder.sync()
-        self._peers.stop()
-        self._control.advance()
+    def _post(self, name: str, data: bytes, part: Part) -> None:
         self._posted = True
-        self._folder.write(names.marker(self._ticket.id, "receipt", self._ticket.rank), documents.dump(part))
-
-    def _receipt(self, rank: int) -> Part:
-        return Part(*json.loads(self._folder.read(names.marker(self._ticket.id, "receipt", rank), 4096)))
+        try:
+            self._folder.write(name, data, durable=True)
+            self._folder.sync()
+        except OSError as error:
+            # The coordinator may have found the table all the same, and made its name durable itself.
+            if self._board.decide(self._failure(error)).failure is not None:
+                raise
+        self._board.post_receipt(part)
 
     def _follow(self) -> None:
-        """Wait for the coordinator's verdict."""
-        ticket, folder = self._ticket, self._folder
-        receipt, coordinator = names.marker(ticket.id, "receipt", ticket.rank), ticket.site.coordinator
-        looked = peeked = waiting = 0.0
-        published = False
-        for waited in polls(0.02 if folder.remote else 0.0005, 0.25):
-            failure = self._control.failure
-            if failure is None and waited - looked > _LOOK_SECONDS:
-                looked, failure = waited, self._peers.trouble()
-            if failure and failure.rank == coordinator and not failure.inferred:
-                raise Abandoned(failure)  # Even with a manifest in place: it could not make that durable.
-            if folder.exists(receipt):
-                waiting = waited
-            elif self._is_published():
+        """Wait for the verdict, and after a commit until the coordinator has tidied up."""
+        for _ in self._waits():
+            trouble, verdict = self._control.failure or self._peers.trouble, self._board.verdict()
+            if verdict is None and trouble is not None:
+                verdict = self._board.decide(None if self._committed_despite(trouble) else trouble)
+            if verdict is not None and verdict.failure is not None:
+                raise Abandoned(verdict.failure)
+            if verdict is not None and (trouble or self._board.noted("tidied")):
                 break
-            elif waited - waiting > _UNTIDY_SECONDS:
-                failure = failure or Failure(coordinator, "its writer gave up", folder.path(), inferred=True)
-            if failure or waited - peeked > _UNTIDY_SECONDS:
-                # The coordinator may have died after its commit, or be unable to remove the receipts.
-                peeked, before, published = waited, published, self._is_published()
-                if published and (failure or before):
-                    folder.sync()
-                    break
-            if failure:
-                raise Abandoned(failure)
-            self._control.progress += 1
         self._committed = True
+
+    def _committed_despite(self, trouble: Failure) -> bool:
+        """The coordinator may have died after its commit, or have had no board to tell of it."""
+        if trouble.rank == self._ticket.site.coordinator and not trouble.inferred:
+            return False  # Even with a manifest in place: it could not make that durable.
+        with contextlib.suppress(OSError):
+            if self._is_published():
+                self._folder.sync()
+                return True
+        return False
 
     def _is_published(self) -> bool:
         try:
@@ -238,51 +295,70 @@ class Transaction:
             return False
 
     def _collect(self, own: Part) -> list[Part]:
-        ticket, parts = self._ticket, [own]
-        awaited = {names.marker(ticket.id, "receipt", rank): rank for rank in ticket.site.peers}
-        for _ in polls(0.02 if self._folder.remote else 0.0005, 0.25):
-            listing = self._folder.names() if awaited else []
-            for name in awaited.keys() & listing:
-                parts.append(self._receipt(awaited[name]))
-                self._peers.finished.add(awaited.pop(name))
-                self._control.advance()
-            if names.marker(ticket.id, "failed") in listing and (failure := self._peers.reported()):
+        parts, expected = self._peers.parts, len(self._ticket.site.peers)
+        for _ in self._waits() if expected else ():
+            parts.update({part.rank: part for part in self._board.receipts()})
+            verdict = self._board.verdict()
+            if failure := (verdict and verdict.failure) or self._control.failure:
                 raise Abandoned(failure)
-            self._control.advance()
-            if not awaited:
+            if len(parts) == expected:
                 break
-        return sorted(parts)
+        self._peers.waiting = False
+        return sorted([own, *parts.values()])
 
     def _publish(self, parts: list[Part]) -> int:
         ticket, folder = self._ticket, self._folder
-        listing = folder.names()
-        if names.marker(ticket.id, "pending") not in listing:
-            raise SaveFailed(_CLEARED)
-        if ticket.site.job is not None:
-            check_lease(ticket.site.directory, ticket.site.job)
-        # Files that no manifest names are marked only after the commit, as a mark alone makes them leftovers.
-        with contextlib.suppress(CorruptCheckpoint):
-            self._replaced = saves_in(listing).keys() & {committed_id(folder)}
         data = manifest.encode(ticket.summary, parts, ticket.body)
+        _check_size(names.MANIFEST, data)
+        readable.check_manifest(ticket, data)
+        # Files that no manifest names are marked only after the commit, as a mark alone makes them leftovers.
+        try:
+            if earlier := committed_id(folder):
+                self._replaced = saves_in(folder.names()).keys() & {earlier} - {ticket.id}
+        except UnsupportedVersion:
+            raise
+        except CheckpointError as error:
+            log.debug("Saving over a manifest that cannot be read: %s", error)
+        if self._replaced:
+            self._check_standing()  # The mark is no business of a job that has lost the directory.
         # Also makes the names of the new files durable, before the manifest that needs them.
         leftovers.mark_unfinished(folder, *self._replaced, owner=ticket.id)
-        self._control.advance()
         self._posted = True
-        self._write_document(names.MANIFEST, data, owner=ticket.id)
-        # A sweep that took this save for dead just before may have removed its files. Nothing older may go.
-        if not folder.exists(names.table_file(ticket.id, ticket.rank)):
-            raise SaveFailed(_CLEARED)
+        folder.write(names.MANIFEST, data, durable=True, owner=ticket.id, provided=self._check_standing)
+        # An object store has no temporary to fence off. If a sweep came in between, nothing older may go.
+        if folder.remote and not folder.exists(names.table_file(ticket.id, ticket.rank)):
+            raise SaveFailed(CLEARED)
+        folder.sync()
         self._conclude()
         return len(data)
 
+    def _check_standing(self) -> None:
+        """The last word before the manifest goes in."""
+        ticket, site = self._ticket, self._ticket.site
+        if site.job is not None:
+            check_lease(self._directory, site.job)
+        for waited in polls(1, 1):
+            self._control.advance()
+            listing = set(self._folder.names())
+            if self._marker("failed") in listing or self._marker("pending") not in listing:
+                reported = self._peers.reported()
+                raise Abandoned(reported) if reported else SaveFailed(CLEARED)
+            # A sweep before the coordinator had begun would have taken only the others' files and markers.
+            if all({self._marker("beat", rank), self._marker("left", rank)} & listing for rank in site.peers):
+                return
+            if waited > min(_CACHE_SECONDS, ticket.timeout):
+                raise SaveFailed(CLEARED)
+
     def _conclude(self) -> None:
-        self._folder.sync()
+        if failure := self._board.decide(None).failure:
+            raise Abandoned(failure)
         self._committed = True
         self._clear(self._replaced)
         if self._ticket.site.shared_by_all:
             self._prune()
         self._peers.stop()
         self._clear({self._ticket.id})
+        self._board.note("tidied")
 
     def _clear(self, saves: set[str]) -> None:
         for save in saves:
@@ -290,15 +366,26 @@ class Transaction:
                 leftovers.discard(self._folder, save)
             except (OSError, CheckpointError) as error:
                 log.warning("Could not tidy %s: %s", self._folder.path(), error)
-                with contextlib.suppress(OSError):  # The other ranks wait for as long as this is there.
+                with contextlib.suppress(OSError):  # Other jobs wait for as long as this is there.
                     self._folder.delete(names.marker(save, "beat", self._ticket.rank))
 
     def _prune(self) -> None:
-        ticket, site = self._ticket, self._ticket.site
-        if site.job is None or (site.shared_by_all and site.retention.keeps_all):
+        ticket, site, directory = self._ticket, self._ticket.site, self._directory
+        if site.job is None:
             return
         try:
-            for _ in prune(site.directory, site.retention, ticket.unsound, {ticket.id, *ticket.spare}):
-                self._control.progress += 1
+            index, spare = Index(directory), {ticket.id, *ticket.spare}
+            if not (site.shared_by_all and site.retention.keeps_all):
+                for _ in prune(directory, site.retention, ticket.unsound, spare, site.job, index):
+                    self._control.progress += 1
+            elif index.in_use:
+                index.record(index.entries(site.job), site.job)
         except (OSError, CheckpointError) as error:
-            log.warning("Could not remove old checkpoints from %s: %s", site.directory.path(), error)
+            log.warning("Could not remove old checkpoints from %s: %s", directory.path(), error)
+
+
+def _check_size(name: str, data: bytes) -> None:
+    if reason := documents.excess(len(data), data):
+        raise SaveFailed(
+            f"{name} could never be loaded: {reason}. Keep large values in tensors or numpy arrays"
+        )

@@ -33,6 +33,10 @@ def sequence_of(save: str) -> int:
     return int(save.partition("-")[0])
 
 
+def job_of(save: str) -> str:
+    return save.partition("-")[2]
+
+
 def data_file(save: str, rank: int, slot: int, extension: str) -> str:
     return f"{save}-rank{rank:05d}{f'-{slot}' if slot else ''}.{extension}"
 

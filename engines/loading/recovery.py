@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from engines.catalog.entries import Entry, list_entries, look_at, unreadable
+from engines.catalog.index import Index
 from engines.catalog.lease import await_orphans
 from engines.catalog.leftovers import await_writers
 from engines.errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, warn
@@ -22,15 +23,19 @@ def load_step(
 ) -> LoadResult | None:
     """That step, or the newest. `None` only if nothing was ever saved."""
     team, directory = loader.team, locations[-1]
+    listings = 0
 
     def list_saves(location: Location) -> list[Entry]:
         try:
             await_orphans(location, team.timeout)
         except OSError as error:
             raise unreadable(location.path(), error) from error
-        return list_entries(location)
+        # Looking again means that a folder was not as listed, which may be the index's fault.
+        return list_entries(location) if listings > 1 else Index(location).entries()
 
     def choose() -> list[Candidate]:
+        nonlocal listings
+        listings += 1
         purpose = "resume()" if fall_back else f"load(step={step})"
         candidates = find_candidates(team, purpose, locations, list_saves)
         chosen = [candidate for candidate in candidates if step in (None, candidate.step)]

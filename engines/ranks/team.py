@@ -13,6 +13,7 @@ from __future__ import annotations
 import functools
 import json
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from types import NoneType
 from typing import NamedTuple, Self, TypeVar, cast
@@ -25,10 +26,12 @@ from engines.format.documents import dump
 from engines.ranks.errors import SentError
 from engines.ranks.status import SaveStatus
 from engines.ranks.transport import Decide, Envelope, StoreTransport, Transport
+from engines.runtime.waiting import polls
 
 T = TypeVar("T")
 Report = TypeVar("Report", bound="NamedTuple | str | int | None")
 
+_LINGER_SECONDS = 5.0
 _transports: weakref.WeakKeyDictionary[dist.ProcessGroup, StoreTransport] = weakref.WeakKeyDictionary()
 
 
@@ -40,6 +43,7 @@ class Team:
         self.rank, self.size = (0, 1) if transport is None else (transport.rank, transport.size)
         self.failures = 0
         """Counts the exchanges that have raised."""
+        self._statuses: deque[SaveStatus] = deque(maxlen=16)
 
     def exchange(self, purpose: str, *, slow: bool = False) -> Exchange:
         """Ranks that give different purposes get an error. With `slow` a rank may first wait a timeout."""
@@ -59,12 +63,23 @@ class Team:
         with self.exchange(purpose, slow=True) as exchange:
             return exchange.agree(None, lambda _: work(), answer)
 
-    def status_of(self, name: str) -> SaveStatus:
-        return SaveStatus(self.transport.store if self.transport else None, self.size, name)
+    def status_of(self, name: str, *, coordinator: int = 0, members: int | None = None) -> SaveStatus:
+        """A new board. By default its folder group is the whole team."""
+        store = self.transport.store if self.transport else None
+        status = SaveStatus(store, self.size, name, coordinator=coordinator, members=members)
+        self._statuses.append(status)
+        return status
 
     def linger(self) -> None:
-        if self.transport is not None:
-            self.transport.linger()
+        """Before rank 0 exits, and perhaps takes the store with it: let the others read what it has said."""
+        if self.transport is None:
+            return
+        self.transport.linger()
+        if self.rank == 0:
+            for waited in polls(0.001):
+                if waited > _LINGER_SECONDS or not any(status.in_use() for status in tuple(self._statuses)):
+                    break
+            self._statuses.clear()
 
 
 class Exchange:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch.distributed as dist
-from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from engines.errors import CorruptCheckpoint, RankMismatch
 from engines.format.checksums import digest
@@ -63,6 +63,14 @@ class Transport(ABC):
     @property
     def group(self) -> dist.ProcessGroup | None:
         return None
+
+    @property
+    def store_host(self) -> str | None:
+        """Where the store is served, unless it is a file or lives in this process."""
+        store = self.store
+        while isinstance(store, PrefixStore):
+            store = store.underlying_store
+        return store.host if isinstance(store, TCPStore) else None
 
     def linger(self) -> None:  # noqa: B027
         """Before rank 0 exits, and perhaps takes the store with it: let the others read the last answer."""

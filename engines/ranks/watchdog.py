@@ -62,7 +62,7 @@ class Watchdog:
                     control.abandon(self._stalled())
             elif not posted:
                 posted, quiet = True, 0.0
-                self._status.post(control.failure)
+                self._status.decide(control.failure)
             elif quiet > self._grace:
                 self._on_stuck(control.failure)
                 return

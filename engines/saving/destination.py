@@ -7,11 +7,15 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from engines.catalog import index
 from engines.catalog.entries import Entry, is_linked, list_entries, look_at
+from engines.catalog.index import Index
 from engines.catalog.lease import ELECTION_PREFIX, Lease
 from engines.catalog.leftovers import sweep_folder
 from engines.catalog.liveness import Identity
 from engines.catalog.retention import Retention, marked_damaged
+from engines.commit import lifeline
+from engines.commit.lifeline import Lifeline
 from engines.commit.spec import FolderGroup
 from engines.errors import SaveFailed, StorageError, UnsupportedVersion, warn
 from engines.format import names
@@ -34,8 +38,14 @@ class Place(NamedTuple):
     retention: Retention
 
 
+class _Job(NamedTuple):
+    name: str
+    spans_machines: bool
+
+
 class _Arrival(NamedTuple):
     identity: Identity
+    lifeline: Lifeline | None
     elected: list[int]
     """At each place."""
 
@@ -69,7 +79,7 @@ class Destination:
         if leased:
             for place in places:
                 await_saves_in(place.location.path())
-        self.job = team.agree(_PURPOSE, None, lambda _: secrets.token_hex(4), str)
+        self.job = secrets.token_hex(4)
         try:
             self.groups = self._find_groups()
             """This rank's at each place."""
@@ -79,6 +89,7 @@ class Destination:
             self._give_up()
             raise
         self.last_sequence = history.last_sequence
+        self.earlier_steps = history.steps
         self.damaged = set(history.damaged)
         """Saves that must not count as kept: damaged ones, and those that not every node is known to have."""
         self.node_local = NodeLocalSaves(team, [g for g in self.groups if not g.shared_by_all], history.steps)
@@ -90,6 +101,9 @@ class Destination:
 
     @property
     def held(self) -> bool:
+        """Behind a tier, the directory may be slow, so only what is already known of its lease counts."""
+        if self._leases and self.groups[0].coordinator == self._team.rank:
+            self._leases[0].catch_up()
         return all(lease.held for lease in self._leases)
 
     def next_sequence(self, follows: int) -> int:
@@ -102,6 +116,8 @@ class Destination:
         for group in self.groups:
             if saves and group.coordinator == self._team.rank:
                 with contextlib.suppress(OSError, StorageError):
+                    if self._leased:
+                        index.forget(group.directory)
                     for entry in list_entries(group.directory):
                         if entry.id in saves and not is_linked(entry.folder):
                             entry.folder.write(names.marker(entry.id, "damaged"), b"")
@@ -129,10 +145,20 @@ class Destination:
             raise failure.error("a checkpoint") from error
 
     def _find_groups(self) -> list[FolderGroup]:
-        team, name = self._team, ELECTION_PREFIX + self.job
+        team = self._team
+
+        def elect_all() -> list[int]:
+            name = ELECTION_PREFIX + self.job
+            return [elect(p.location, name, team.rank) if team.size > 1 else 0 for p in self._places]
+
         with team.exchange(_PURPOSE) as exchange, self._storage_errors():
-            elected = [elect(p.location, name, team.rank) if team.size > 1 else 0 for p in self._places]
-            found = exchange.deal(_Arrival(Identity.own(), elected), _group, list[Membership])
+            elected, who = elect_all() if team.rank == 0 else [], Identity.own()
+            self.job, spans_machines = exchange.agree(
+                who.machine, lambda machines: _Job(self.job, len(set(machines)) > 1), _Job
+            )
+        with team.exchange(_PURPOSE) as exchange, self._storage_errors():
+            line = lifeline.own(team.transport.store_host) if spans_machines and team.transport else None
+            found = exchange.deal(_Arrival(who, line, elected or elect_all()), _group, list[Membership])
         return [
             FolderGroup(
                 directory=place.location,
@@ -142,6 +168,9 @@ class Destination:
                 shared_by_all=own.size == team.size,
                 job=self.job if self._leased else None,
                 retention=place.retention,
+                lifelines=lifeline.usable(
+                    {rank: line for rank, line in own.lifelines.items() if own.peers[rank].alive() is None}
+                ),
             )
             for place, own in zip(self._places, found, strict=True)
         ]
@@ -155,7 +184,7 @@ class Destination:
                 self._leases.append(Lease(group.directory, self.job, self._team.timeout))
             elif self._team.size > 1:
                 group.directory.delete(ELECTION_PREFIX + self.job)  # Elsewhere taking the lease does that.
-            entries = list_entries(group.directory) if self._leased else _single(group.directory)
+            entries = Index(group.directory).entries() if self._leased else _single(group.directory)
             marked = marked_damaged(entries)
             saves += [_Earlier(e.id, e.step, e.id in marked, Held.of(e.summary)) for e in entries if e.id]
             last = max([last, *(names.sequence_of(save.id) for save in saves)])
@@ -167,11 +196,10 @@ class Destination:
 
 
 def _group(arrivals: list[_Arrival]) -> list[list[Membership]]:
-    identities = [arrival.identity for arrival in arrivals]
+    identities, lines = [each.identity for each in arrivals], [each.lifeline for each in arrivals]
     by_place = zip(*(arrival.elected for arrival in arrivals), strict=True)
-    return [
-        list(own) for own in zip(*(memberships(elected, identities) for elected in by_place), strict=True)
-    ]
+    groups = [memberships(elected, identities, lines) for elected in by_place]
+    return [list(own) for own in zip(*groups, strict=True)]
 
 
 def _single(folder: Location) -> list[Entry]:

@@ -133,8 +133,9 @@ class SaveRun:
         self._thread, error, commit = threading.current_thread(), None, None
         with contextlib.ExitStack() as watched:
             watched.callback(work.snapshot.guard.close)
+            watched.callback(self._status.leave)
             try:
-                watched.enter_context(self._watchdog())
+                watched.enter_context(self._watchdog(work))
                 commit = self._write(work)
             except BaseException as cause:
                 error = self._fail(work.ticket, cause)
@@ -146,7 +147,8 @@ class SaveRun:
                 work.engine.ended(self.copy if commit else None)
             except Exception as cause:
                 error = error or Failure.of(cause, self._rank, self.path).error(self._what)
-        error = error or self._announce(work)
+        if self.phase is not Phase.STUCK:
+            error = error or self._announce(work)
         self._thread = None
         self._end(Phase.ENDED, error)
         work.snapshot.end()
@@ -162,16 +164,22 @@ class SaveRun:
         work.snapshot.check_read()
         work.snapshot.end()
         self.bytes_written = commit.bytes_written
-        if ticket.coordinates and ticket.folder.remote and not ticket.folder.exists(names.MANIFEST):
+        elsewhere = ticket.coordinates and ticket.folder.remote and not self._control.begun
+        if elsewhere and not ticket.folder.exists(names.MANIFEST):
             raise SaveFailed("it was written to storage that only the engine's own process can see")
+        # A writer that could not reach the board has gone by files, and has not heard of a verdict.
+        if failure := self._status.decide(None).failure:
+            self._control.begun = True
+            raise Abandoned(failure)
         if self._confirmation is None:
             return commit
+        self._status.leave()
         self._enter(Phase.CONFIRMING)
         return commit if self._confirmation.wait(self._control, self.path, work.job_is_ending) else None
 
     def _fail(self, ticket: Ticket, cause: BaseException) -> SaveFailed:
         failure = Failure.of(cause, self._rank, self.path)
-        self._status.post(failure)
+        self._status.decide(failure)
         if not self._control.begun:  # The engine never got as far as its transaction, or its writer died.
             with contextlib.suppress(Exception):  # The save must end, whatever else does.
                 failure = Transaction(ticket).abort(failure)
@@ -203,7 +211,19 @@ class SaveRun:
             return error
         return None
 
-    def _watchdog(self) -> Watchdog:
+    def _watchdog(self, work: Work) -> Watchdog:
+        def on_stuck(failure: Failure) -> None:
+            verdict, error = self._status.verdict(), None
+            plain = self.phase is Phase.WRITING and self.shared_by_all and self.copy is None
+            if plain and verdict is not None and verdict.failure is None:
+                log.warning("%s is committed, but storage has stopped answering since.", self.path)
+                self._thread = threading.current_thread()
+                error = self._announce(work)
+            else:
+                error = failure.error(self._what)
+            self._status.leave()
+            self._end(Phase.STUCK, error)
+
         def stalled() -> Failure:
             who = "another node" if self.phase is Phase.CONFIRMING else "its writer"
             cause = f"{who} made no progress for {self._timeout:g} s (checkpoint.timeout)"
@@ -219,7 +239,7 @@ class SaveRun:
             timeout=self._timeout,
             stalled=stalled,
             grace=_STUCK_SECONDS,
-            on_stuck=lambda failure: self._end(Phase.STUCK, failure.error(self._what)),
+            on_stuck=on_stuck,
             on_progress=on_progress,
         )
 

@@ -181,8 +181,11 @@ class Saver:
             plan.layouts, plan.leaves, spec.control, plan.capture.before_copy, plan.capture.checks
         )
         base = self.base if self._config.incremental else None
+        status = team.status_of(spec.id, coordinator=spec.site.coordinator, members=spec.site.size)
         ticket = Ticket(
-            **vars(replace(spec, base=base, await_turn=self.queue.turn(snapshot, spec.control))),
+            **vars(
+                replace(spec, base=base, await_turn=self.queue.turn(snapshot, spec.control), board=status)
+            ),
             agreed=agreed,
             onward=Ticket(**vars(onward[0])) if onward else None,
             replica=copy,
@@ -194,7 +197,7 @@ class Saver:
         fences = {leaf.fence for leaf in deferred if isinstance(leaf, Sharded) and leaf.fence}
         # First, since a Ctrl-C while threads start must not leave a save that nothing will end.
         self.queue.start_threads()
-        run = SaveRun(ticket, snapshot, copy, team.status_of(ticket.id), request.started)
+        run = SaveRun(ticket, snapshot, copy, status, request.started)
         handle = SaveHandle(run)
         work = Work(
             engine=self.choice.engine,

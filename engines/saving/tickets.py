@@ -37,6 +37,8 @@ def specs_for(
         metrics=dict(request.metrics or {}),
         writer=_writer(),
         partial=request.partial,
+        nan_tensors=request.nan_tensors,
+        inf_tensors=request.inf_tensors,
         requires=tuple(sorted(plan.capture.requires)),
     )
     shared_name = "" if step is None else names.step_folder(step)

@@ -10,14 +10,18 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_ATTEMPTS = 3
+"""For a name that is listed, and that another client may be replacing."""
+
 
 def past_cached_misses(path: str, operation: Callable[[], T]) -> T:
     """Run an operation that needs `path`, and believe that it is missing only if a listing agrees."""
-    try:
-        return operation()
-    except FileNotFoundError:
-        if not listed(*os.path.split(path)):
-            raise
+    for _ in range(_ATTEMPTS):
+        try:
+            return operation()
+        except FileNotFoundError:
+            if not listed(*os.path.split(path)):
+                raise
     return operation()
 
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
+from engines.catalog import index
 from engines.catalog.entries import list_entries, reading
 from engines.catalog.lease import check_lease
 from engines.catalog.leftovers import remove_checkpoint
@@ -20,7 +21,7 @@ from engines.format.manifest import Summary
 from engines.format.table import FileRecord
 from engines.ranks.status import SaveStatus
 from engines.ranks.watchdog import Watchdog
-from engines.runtime.control import Abandoned, Control, Failure
+from engines.runtime.control import Control, Failure
 from engines.runtime.memory import round_up
 from engines.runtime.outcome import Outcome
 from engines.runtime.workers import Workers
@@ -46,7 +47,7 @@ class TierCopy(Replica):
         inherited: bool = False,
     ) -> None:
         self._folder, self._timeout = specs[0].folder, specs[0].timeout
-        look_seconds = max(0.5 if self._folder.remote else 0.05, specs[0].site.size / _LOOKS_A_SECOND)
+        look_seconds = max(0.05, specs[0].site.size / _LOOKS_A_SECOND)
         super().__init__(
             summary, rank=rank, path=self._folder.path(), look_seconds=look_seconds, inherited=inherited
         )
@@ -56,11 +57,11 @@ class TierCopy(Replica):
         self._tier, self._source, self._specs, self._status = tier, source, specs, status
         self._control = Control()
         self._lock = threading.Lock()
-        # Shares take turns at each. One lock for both would hold a share's heartbeat up while another copies.
+        # Shares take turns at each. One lock for both would keep a share from beginning while another copies.
         self._reading, self._copying = threading.Lock(), threading.Lock()
 
     def begun_elsewhere(self) -> bool:
-        return self._status.failure() is not None or self._visible()
+        return not self.done() and self._status.noted("begun") > 0
 
     def start(self, *, threads: int = 4, after: Replica | None = None, incremental: bool = False) -> None:
         with self._lock:
@@ -70,7 +71,13 @@ class TierCopy(Replica):
         bases = after.commits if incremental and isinstance(after, TierCopy) else {}
         await_turn = (lambda: after.join(self._control)) if after else None
         specs = [
-            replace(spec, control=self._control, await_turn=await_turn, base=bases.get(spec.rank))
+            replace(
+                spec,
+                control=self._control,
+                await_turn=await_turn,
+                base=bases.get(spec.rank),
+                board=self._status,
+            )
             for spec in self._specs
         ]
         threading.Thread(
@@ -96,6 +103,7 @@ class TierCopy(Replica):
         tier = self._tier
         if self.persisted and tier.coordinator == self.rank:
             check_lease(tier.directory, tier.job or "")
+            index.forget(tier.directory)
             for entry in list_entries(tier.directory):
                 if entry.sequence <= names.sequence_of(self.id):
                     remove_checkpoint(entry.folder)
@@ -106,12 +114,6 @@ class TierCopy(Replica):
             self.outcome.reported = True
             raise self._explain(failure)
         self.outcome.raise_unreported()
-
-    def _visible(self) -> bool:
-        try:
-            return self._folder.exists(names.marker(self.id, "pending"))
-        except OSError:
-            return False
 
     def _run(self, specs: list[SaveSpec], threads: int) -> None:
         cause = f"the copy made no progress for {self._timeout:g} s (checkpoint.timeout)"
@@ -124,9 +126,9 @@ class TierCopy(Replica):
             on_stuck=self._end,
         )
         try:
-            # With no files to clear away, joining a copy that has failed would only leave some.
-            if (failure := self._status.failure()) and not self._visible():
-                raise Abandoned(failure)
+            self._status.note("begun")
+            if failure := self._status.failure():
+                self._control.abandon(failure)
             with (
                 watchdog,
                 Workers(threads, "persist", background=True) as copiers,
@@ -185,10 +187,12 @@ class TierCopy(Replica):
     def _fail(self, error: Exception) -> None:
         failure = Failure.of(error, self.rank, self.path)
         self._control.abandon(failure)
-        self._status.post(self._control.failure or failure)
+        self._status.decide(self._control.failure or failure)
 
     def _end(self, failure: Failure | None) -> None:
         self._specs = ()
+        if self.started:
+            self._status.leave()
         self.outcome.end(failure and self._explain(self._status.failure() or failure))
 
     def _explain(self, failure: Failure) -> SaveFailed:

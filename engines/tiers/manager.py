@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from engines.catalog.entries import Entry, list_entries
+from engines.catalog.entries import Entry
+from engines.catalog.index import Index
 from engines.catalog.lease import has_live_owner
 from engines.catalog.liveness import Identity
 from engines.commit.spec import FolderGroup, SaveSpec
@@ -93,7 +94,8 @@ class TierManager:
         """Collective."""
 
         def valid(location: Location) -> list[Entry]:
-            return [e for e in list_entries(location) if e.summary and e.step == step and e.id not in damaged]
+            entries = Index(location).entries()
+            return [e for e in entries if e.summary and e.step == step and e.id not in damaged]
 
         def decide(tiers: list[_InTier]) -> _Inheritance:
             save = max((save for own in tiers for save in own.saves), key=names.sequence_of, default=None)
@@ -101,7 +103,7 @@ class TierManager:
                 return _Inheritance()
             if has_live_owner(directory):
                 return _Inheritance()
-            newest = max((entry.sequence for entry in list_entries(directory)), default=0)
+            newest = max((entry.sequence for entry in Index(directory).entries()), default=0)
             return _Inheritance(
                 save,
                 copiers=_deal([own.saves.get(save, []) for own in tiers]),
@@ -144,7 +146,9 @@ class TierManager:
             SaveSpec(
                 id=entry.summary.id,
                 rank=saver,
-                site=replace(directory, size=len(plan.copiers), peers=coordinator if saver else trainers),
+                site=replace(
+                    directory, size=len(plan.copiers), peers=coordinator if saver else trainers, lifelines={}
+                ),
                 folder_name=names.step_folder(entry.step or 0),
                 files=(),
                 per_rank=b"",
@@ -155,7 +159,7 @@ class TierManager:
             )
             for saver in shares
         ]
-        status = team.status_of(f"{plan.save}/persist-{plan.attempt}")
+        status = team.status_of(f"{plan.save}/persist-{plan.attempt}", members=len(set(plan.copiers)))
         copy = TierCopy(
             entry.summary,
             specs,

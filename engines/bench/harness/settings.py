@@ -48,6 +48,8 @@ class Settings:
     width: int = 768
     vocabulary: int = 8192
     worlds: Sequence[int] = (64, 512, 4096)
+    latency: float = 0.02
+    """In seconds."""
     throttle: int = 0
     store: str = ""
     endpoint: str = ""

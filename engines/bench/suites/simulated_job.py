@@ -12,9 +12,11 @@ from engines.bench.harness.disk import fsync, remove
 from engines.bench.harness.settings import BenchError
 from engines.bench.suites.large_model import JobLayout
 from engines.bench.suites.simulated_ranks import TIMEOUT, Coordinator, Crowd, plan
+from engines.bench.suites.simulated_store import Bucket, SimulatedStore
 from engines.catalog.lease import Lease
-from engines.catalog.liveness import Heartbeat, Identity
+from engines.catalog.liveness import Identity
 from engines.catalog.retention import Retention
+from engines.commit.board import Board
 from engines.commit.spec import FolderGroup
 from engines.commit.ticket import Ticket
 from engines.config import CheckpointConfig
@@ -32,6 +34,7 @@ from engines.runtime.gc_pause import gc_paused
 from engines.saving.planner import Findings
 from engines.state.capture import Capture
 from engines.storage.local import LocalLocation
+from engines.storage.location import Location
 
 _JOB = "0" * 8
 
@@ -39,17 +42,22 @@ _JOB = "0" * 8
 class Job:
     """Each step is prepared, untimed, by a method that returns the call to be timed."""
 
-    def __init__(self, layout: JobLayout, folder: str) -> None:
+    def __init__(self, layout: JobLayout, folder: str, latency: float) -> None:
         self._layout, self._crowd, self._state = layout, Crowd(layout), layout.state(0)
         self._other = JobLayout(layout.world * 3 // 4, layout.layers, hybrid=False)
         self._directory, self._saved = LocalLocation(os.path.join(folder, "saves")), LocalLocation(folder)
-        self._lease, self._sequence = Lease(self._directory, _JOB, TIMEOUT), 0
+        self.bucket = Bucket()
+        self._store, self._sequence = SimulatedStore(self.bucket), 0
+        self._leases = [Lease(place, _JOB, TIMEOUT) for place in (self._directory, self._store)]
         self.plan()()
         self._write_for_loads()
         self.commit()()
+        self.store_commit()()
+        self.bucket.latency = latency
 
     def close(self) -> None:
-        self._lease.release()
+        for lease in self._leases:
+            lease.release()
         remove(self._saved.path())
 
     def plan(self) -> Callable[[], None]:
@@ -62,22 +70,35 @@ class Job:
 
     def commit(self) -> Callable[[], None]:
         """From the call of `save`, with every other rank's receipt in, until the save before is removed."""
-        self._sequence += 1
-        world, who, summary = self._layout.world, Identity.own(), self._summary(self._sequence)
-        save, folder_name = summary.id, names.step_folder(self._sequence)
+        folder_name, files = self._next_save()
         folder = Path(self._directory.path(folder_name))
         folder.mkdir()
-        for rank in range(1, world):
-            (folder / names.marker(save, "beat", rank)).write_bytes(
-                Heartbeat(who, save, time.time(), 0).encode()
-            )
-            (folder / names.marker(save, "receipt", rank)).write_bytes(dump(_placeholder(rank)))
-            (folder / names.data_file(save, rank, 0, "safetensors")).touch()
-            (folder / names.table_file(save, rank)).touch()
+        for name in files:
+            (folder / name).touch()
         fsync(str(folder))
-        site = FolderGroup(
-            self._directory, 0, world, dict.fromkeys(range(1, world), who), True, _JOB, Retention(1)
-        )
+        return self._committing(self._directory, folder_name)
+
+    def store_commit(self) -> Callable[[], None]:
+        """The same in an object store."""
+        folder_name, files = self._next_save()
+        self._store.child(folder_name).files.update(dict.fromkeys(files, b""))
+        return self._committing(self._store, folder_name)
+
+    def _next_save(self) -> tuple[str, list[str]]:
+        """Its folder's name, and what the other ranks have put there."""
+        self._sequence += 1
+        save, files = names.save_id(self._sequence, _JOB), []
+        for rank in range(1, self._layout.world):
+            files += [names.marker(save, "beat", rank), names.table_file(save, rank)]
+            files.append(names.data_file(save, rank, 0, "safetensors"))
+        return names.step_folder(self._sequence), files
+
+    def _committing(self, directory: Location, folder_name: str) -> Callable[[], None]:
+        world, summary, board = self._layout.world, self._summary(self._sequence), Board()
+        for rank in range(1, world):
+            board.post_receipt(_placeholder(rank))
+        peers = dict.fromkeys(range(1, world), Identity("another machine", "", 1, ""))
+        site = FolderGroup(directory, 0, world, peers, True, _JOB, Retention(1))
         others = [dump(self._planner.look(Capture(self._state)))] * (world - 1)
         team = Team(TIMEOUT, Coordinator(world, [others]))
 
@@ -90,7 +111,7 @@ class Job:
                 planned = self._planner.plan(capture, found, notes={}, omitted=[])
                 body = planned.manifest_body()
             ticket = Ticket(
-                id=save,
+                id=summary.id,
                 rank=0,
                 site=site,
                 folder_name=folder_name,
@@ -99,6 +120,7 @@ class Job:
                 summary=summary,
                 body=body,
                 timeout=TIMEOUT,
+                board=board,
             )
             with ticket.begin() as transaction:
                 transaction.commit()

@@ -19,6 +19,7 @@ from engines.bench.harness.suite import Suite
 from engines.bench.suites.large_model import JobLayout
 from engines.bench.suites.simulated_job import Job
 
+_USUAL_LATENCY = Settings.latency
 _STEPS = {
     "plan": "First\nplan",
     "commit": "Steady\ncommit",
@@ -27,6 +28,8 @@ _STEPS = {
 }
 _COLUMNS = [
     *(Column(key, heading, "s") for key, heading in _STEPS.items()),
+    Column("store_commit", "Commit,\nobject store", "s"),
+    Column("requests", "Its\nrequests", ""),
     *(Column(f"{key}_memory", heading, "MB") for key, heading in _STEPS.items()),
     Column("manifest", "Manifest", "MB"),
 ]
@@ -38,7 +41,10 @@ class _Steps(Entrant):
         self._job = job
 
     def measure(self) -> dict[str, float]:
-        return {key: _seconds(getattr(self._job, key)()) for key in _STEPS}
+        seconds = {key: _seconds(getattr(self._job, key)()) for key in _STEPS}
+        before = self._job.bucket.requests
+        seconds["store_commit"] = _seconds(self._job.store_commit())
+        return seconds | {"requests": self._job.bucket.requests - before}
 
     def weigh(self, meters: Meters) -> dict[str, float]:
         return {f"{key}_memory": _peak_bytes(getattr(self._job, key)()) for key in _STEPS}
@@ -66,6 +72,8 @@ def _run(settings: Settings) -> Report:
         row = rows[kind, largest]
         report.at_most(f"{row.name}: steady commit", row.get("commit"), 2, "s")
         report.at_most(f"{row.name}: steady commit, memory", row.get("commit_memory"), 1e9, "MB")
+        if settings.latency <= _USUAL_LATENCY:
+            report.at_most(f"{row.name}: commit in the object store", row.get("store_commit"), 5, "s")
         report.at_most(f"{row.name}: load plan, same world", row.get("load"), 2, "s")
         report.at_most(f"{row.name}: load plan, other world", row.get("reshard"), 2, "s")
         for world in smaller[-1:]:
@@ -77,6 +85,8 @@ def _run(settings: Settings) -> Report:
             )
     report.notes += [
         "Plan and commit are the coordinator's, and the commit includes removing the checkpoint before.",
+        f"The object store is a model of S3 in memory: {settings.latency * 1000:g} ms a request, "
+        "and 1,000 names to a listing or a deletion. Its requests are the coordinator's.",
         "Load plans are one rank's. The other world is ZeRO-3 on three quarters of the ranks.",
         "3D is 8 pipeline stages of 8 tensor-parallel ranks, sharded over the rest.",
     ]
@@ -91,7 +101,8 @@ def _simulate(layout: JobLayout, kind: str, settings: Settings) -> Row:
     """One job at a time, so that only one is in memory."""
     name = f"{kind} on {layout.world:,}"
     progress(f"{name}: working out what the ranks would send")
-    with contextlib.closing(Job(layout, os.path.join(settings.disk, "simulated"))) as job:
+    folder = os.path.join(settings.disk, "simulated")
+    with contextlib.closing(Job(layout, folder, settings.latency)) as job:
         return run_rounds([_Steps(Row(name, kind, dict(job.facts)), job)], settings)[0]
 
 
@@ -114,7 +125,7 @@ def _peak_bytes(call: Callable[[], None]) -> int:
 SIMULATE = Suite(
     _run,
     "planning and commit for thousands of simulated ranks",
-    "worlds layers dir memory",
+    "worlds layers latency dir memory",
     defaults={"layers": 80, "rounds": 3},
     check=_check,
 )

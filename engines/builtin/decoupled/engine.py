@@ -154,8 +154,6 @@ class _WriterProcess:
                     progress = count
                     control.progress += 1
                     told = told and time.monotonic()
-                case ("failing", Failure() as failure):
-                    control.abandon(failure)
                 case ("log", level, message):
                     log.log(level, "%s", message)
                 case (kind,) if kind == until and told is None:

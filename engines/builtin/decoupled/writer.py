@@ -74,9 +74,6 @@ class _Writer(logging.Handler):
 
     def _report(self, control: Control) -> None:
         self._tell("progress", control.progress)
-        # Before the clearing up ends: if we can write nothing, only the trainer can tell the other ranks.
-        if control.failure is not None and not control.failure.inferred:
-            self._tell("failing", control.failure)
 
     def _write(self, job: _Job) -> Commit:
         def write(block: tuple[Sink, int, int, int], lane: int) -> None:

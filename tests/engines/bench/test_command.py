@@ -193,7 +193,9 @@ def test_the_simulation_plans_the_whole_model(bench):
     parameters, weights = 8 * layer + 2 * 128256 * 8192 + 8192, 8 * 9 + 3
     for row in report["rows"].values():
         assert row["values"]["tensor_bytes"] == 12 * parameters + 4 * weights
-        assert row["samples"].keys() == {"plan", "commit", "load", "reshard"}
+        assert row["samples"].keys() == {"plan", "commit", "load", "reshard", "store_commit", "requests"}
+        assert 10 < row["values"]["requests"] <= 32
+        assert row["values"]["store_commit"] >= 0.02 * 10
 
 
 @pytest.mark.skipif("nebula" not in {info.name for info in installed_engines()}, reason="needs tiers")

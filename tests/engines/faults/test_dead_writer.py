@@ -41,14 +41,14 @@ def _writer_dies_late(home, culprit, op, name):
     with Disk(home) as disk, engines.Checkpointer(disk.root, writer="decoupled") as ckpt:
         ckpt.save(1, make(1)).wait()
         dist.barrier()
-        rule = rank() == culprit and disk.kill([0], op, name)
+        rule = rank() == culprit and disk.kill([0], op, name, skip=culprit)  # After its piece table.
         ckpt.save(1, make(2)).wait()
         assert not rule or disk.hit(rule)
         dist.barrier()
         assert (contents(disk.root), debris(disk.root)) == ({1: 2}, [])
 
 
-@pytest.mark.parametrize(("culprit", "op", "name"), [(0, "unlink", DATA), (1, "lstat", "receipt")])
+@pytest.mark.parametrize(("culprit", "op", "name"), [(0, "unlink", DATA), (1, "fsync", "step-00000001$")])
 def test_a_writer_that_dies_with_its_work_done_costs_nothing(tmp_path, culprit, op, name):
     run_ranks(_writer_dies_late, 2, tmp_path, culprit, op, name)
 

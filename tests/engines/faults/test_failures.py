@@ -11,7 +11,6 @@ import pytest
 import torch.distributed as dist
 
 import engines
-from engines.builtin.decoupled import engine as decoupled
 from engines.storage import retry
 from engines.testing.ranks import run_ranks
 from tests.engines.faults.disk import CHANGES, DATA, MANIFEST, Disk
@@ -26,12 +25,6 @@ from tests.engines.faults.states import (
     make,
     rank,
     version_of,
-)
-
-# As code, for the writer processes to run too.
-_IMPATIENT = (
-    "import engines.catalog.liveness as l, engines.commit.transaction as t; "
-    "l.BEAT_SECONDS, l.SILENCE_SECONDS, t._UNTIDY_SECONDS = 0.1, 1, 0.4"
 )
 
 
@@ -97,8 +90,6 @@ def test_every_rank_is_told_once(tmp_path):
 
 def _each_operation_fails(home, writer, culprit, times):
     """Saves over step 1, and prunes step 0. Returns whether each attempt was reported as committed."""
-    exec(_IMPATIENT, {})
-    decoupled._START = decoupled._START.replace("from engines", f"{_IMPATIENT}; from engines")
     outcomes = []
     with Disk(home) as disk, engines.Checkpointer(disk.root, writer=writer, keep_last=1) as ckpt:
         for skip in itertools.count():

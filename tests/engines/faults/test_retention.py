@@ -185,7 +185,8 @@ def test_a_notebook_cell_can_be_run_again(disk, writer):
 
 
 def test_a_notebook_cell_that_first_removes_the_directory(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "_BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(lease, "_ANSWER_SECONDS", 0.02)
+    monkeypatch.setattr(lease, "_CHECK_SECONDS", 0.05)
     with engines.Checkpointer(tmp_path / "run") as first, engines.Checkpointer(tmp_path / "run") as second:
         first.save(1, make(1))
         until(lambda: shutil.rmtree(tmp_path / "run", ignore_errors=True) or not (tmp_path / "run").exists())

@@ -142,12 +142,19 @@ def test_what_version_0_1_left_is_cleared_and_foreign_temporaries_stay(tmp_path,
     assert sorted(os.listdir(tmp_path)) == kept
 
 
-def test_a_writer_that_was_swept_just_before_its_manifest_fails_and_prunes_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("step", [1, 2], ids=["the same step", "another"])
+@pytest.mark.parametrize("sweeps", ["whole", "cut short", "on a full disk"])
+def test_a_writer_that_was_swept_just_before_its_manifest_harms_nothing(tmp_path, monkeypatch, step, sweeps):
     write = LocalLocation.write
 
     def swept_first(folder, name, data, **options):
+        if name.endswith(".failed") and sweeps == "on a full disk":
+            raise OSError(errno.ENOSPC, "No space left on device")
         if name == "manifest.json":
-            leftovers.sweep_folder(folder, owned=True)
+            with monkeypatch.context() as patch:
+                if sweeps != "whole":  # It has read the manifest, and has yet to delete the files.
+                    patch.setattr(leftovers, "discard", lambda *_: None)
+                leftovers.sweep_folder(folder, owned=True)
             folder.make()
         write(folder, name, data, **options)
 
@@ -155,5 +162,5 @@ def test_a_writer_that_was_swept_just_before_its_manifest_fails_and_prunes_nothi
         ckpt.save(1, make(1))
         monkeypatch.setattr(LocalLocation, "write", swept_first)
         with pytest.raises(engines.SaveFailed, match="cleared by someone else"):
-            ckpt.save(2, make(2))
-    assert holds_only(tmp_path / "step-00000001", 1)
+            ckpt.save(step, make(2))
+    assert holds_only(tmp_path / "step-00000001", 1) and len(os.listdir(tmp_path)) == 1

@@ -27,7 +27,7 @@ def test_stalled_work_is_abandoned_then_posted_and_then_ended():
 
 def test_another_ranks_failure_abandons_the_work():
     control, status = Control(), SaveStatus(HashStore(), 2, "save")
-    status.post(failure := Failure(1, "disk full"))
+    status.decide(failure := Failure(1, "disk full"))
     with watch(control, status, 600, queue.Queue()):
         until(lambda: control.failure == failure)
 
