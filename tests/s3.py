@@ -6,6 +6,7 @@ ZERO_CKPT_TEST_S3_PORT: requests are then passed on to it, and faults still work
 """
 
 import contextlib
+import functools
 import http.client
 import io
 import os
@@ -22,6 +23,7 @@ import pytest
 from tests.rigs.weather import Weather
 
 KEY, SECRET = "dummy-access-key", "dummy/secret+for-tests"
+_CLOUD_SETTINGS = ("AWS_", "AZURE_", "FSSPEC_", "GCE_", "GOOGLE_")
 OTHER_PORT = os.environ.get("ZERO_CKPT_TEST_S3_PORT")
 
 
@@ -49,33 +51,42 @@ class Seen(NamedTuple):
     """The access key. With another for each rank, as `Bucket.options_for` gives, they can be told apart."""
 
 
-def _error(status, code, message):
+def error(status, code, message):
     from werkzeug.wrappers import Response
 
     text = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
     return Response(text, status, content_type="application/xml")
 
 
-def _pass_on(environ, start_response):
-    from werkzeug.datastructures import EnvironHeaders
+def passing_on(port):
+    """A WSGI application that hands requests to another server on loopback."""
 
-    headers = {name: value for name, value in EnvironHeaders(environ) if name != "Expect"}
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", int(OTHER_PORT))) as connection:
-        connection.request(
-            environ["REQUEST_METHOD"], environ["RAW_URI"], environ["wsgi.input"].read(), headers
-        )
-        answer = connection.getresponse()
-        kept = [
-            item for item in answer.getheaders() if item[0] not in ("Transfer-Encoding", "Date", "Server")
-        ]
-        start_response(f"{answer.status} {answer.reason}", kept)
-        return [answer.read()]
+    def application(environ, start_response):
+        from werkzeug.datastructures import EnvironHeaders
+
+        headers = {name: value for name, value in EnvironHeaders(environ) if name != "Expect"}
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(
+                environ["REQUEST_METHOD"], environ["RAW_URI"], environ["wsgi.input"].read(), headers
+            )
+            answer = connection.getresponse()
+            own = ("transfer-encoding", "date", "server", "connection", "keep-alive")
+            kept = [item for item in answer.getheaders() if item[0].lower() not in own]
+            start_response(f"{answer.status} {answer.reason}", kept)
+            return [answer.read()]
+
+    return application
+
+
+def _moto():
+    from moto.moto_server.werkzeug_app import create_backend_app
+
+    return create_backend_app("s3")
 
 
 class Server:
-    def __init__(self):
-        import boto3
-        from moto.moto_server.werkzeug_app import create_backend_app
+    def __init__(self, application=None):
+        """The front of another WSGI `application`, if one is given."""
         from werkzeug.serving import WSGIRequestHandler, make_server
 
         class Quiet(WSGIRequestHandler):
@@ -84,17 +95,24 @@ class Server:
 
         self.requests, self.seen, self.faults, self.weather = [], [], [], Weather()
         self.watch = lambda request: None
-        self._app = _pass_on if OTHER_PORT else create_backend_app("s3")
+        self.dialect = None
+        """One of `tests.rigs.dialects`."""
+        self._app = application or (passing_on(int(OTHER_PORT)) if OTHER_PORT else _moto())
         # moto is not safe for threads, and S3 is atomic for each request.
-        self._lock = contextlib.nullcontext() if OTHER_PORT else threading.Lock()
+        self._lock = contextlib.nullcontext() if OTHER_PORT or application else threading.Lock()
         self._http = make_server("127.0.0.1", 0, self._serve, threaded=True, request_handler=Quiet)
         self.endpoint = f"http://127.0.0.1:{self._http.server_port}"
         threading.Thread(target=self._http.serve_forever, args=(0.05,), daemon=True).start()
-        self.client = boto3.client(
+
+    @functools.cached_property
+    def client(self):
+        import boto3
+
+        return boto3.client(
             "s3", "us-east-1", endpoint_url=self.endpoint, aws_access_key_id=KEY, aws_secret_access_key=SECRET
         )
 
-    def stop(self):
+    def close(self):
         self._http.shutdown()
         self._http.server_close()
 
@@ -119,17 +137,20 @@ class Server:
         return response(environ, start_response)
 
     def _answer(self, request, environ):
-        from werkzeug.wrappers import Response
+        from werkzeug.wrappers import Request, Response
 
         if status := self.weather.refusal(request):
-            return _error(status, "SlowDown", "Please reduce your request rate.")
+            return error(status, "SlowDown", "Please reduce your request rate.")
         fault = next((f for f in self.faults if f.hits < f.times and re.search(f.pattern, request)), None)
         if fault is None or fault.after or fault.cut:
-            response = Response.from_app(self._app, environ, buffered=True)
+            pass_on = functools.partial(Response.from_app, self._app, environ, buffered=True)
+            response = (
+                self.dialect(Request(environ, populate_request=False), pass_on) if self.dialect else pass_on()
+            )
         if fault is not None:
             fault.hits += 1
             if not fault.cut:
-                return _error(fault.status, fault.code, fault.message)
+                return error(fault.status, fault.code, fault.message)
             response.response = [response.get_data()[: response.content_length // 2]]
         return response
 
@@ -175,7 +196,7 @@ class Bucket:
     def mend(self):
         self.server.faults.clear()
         self.weather.silence(0)
-        self.server.weather = Weather()
+        self.server.weather, self.server.dialect = Weather(), None
         self.server.watch = lambda request: None
 
     def keys(self):
@@ -189,15 +210,16 @@ class Bucket:
         ]
 
 
-@pytest.fixture(scope="session", autouse=True)
-def s3_stays_on_loopback():
-    """In every test and its child processes, a client that was given no endpoint is refused at once.
+@contextlib.contextmanager
+def on_loopback():
+    """In the block and in its child processes, a client that was given no endpoint is refused at once.
 
-    Nor does it find the machine's own credentials, a metadata service or a proxy.
+    Nor does it find the machine's own credentials, a metadata service or a proxy. That goes for Google's and
+    Azure's clients too.
     """
     with pytest.MonkeyPatch.context() as patch, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # Ours for the session, and never listening.
-        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_S3"))]:
+        for name in [name for name in os.environ if name.startswith(_CLOUD_SETTINGS)]:
             patch.delenv(name)
         for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
             patch.setenv(name, os.devnull)
@@ -205,6 +227,9 @@ def s3_stays_on_loopback():
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_ACCESS_KEY_ID", KEY)
         patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+        patch.setenv("STORAGE_EMULATOR_HOST", endpoint)
+        for name in ("NO_GCE_CHECK", "GCSFS_NO_TELEMETRY", "AZURE_STORAGE_ANON"):
+            patch.setenv(name, "true")
         direct = filter(
             None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1,localhost"]
         )
@@ -212,11 +237,17 @@ def s3_stays_on_loopback():
         yield endpoint
 
 
+@pytest.fixture(scope="session", autouse=True)
+def s3_stays_on_loopback():
+    with on_loopback() as endpoint:
+        yield endpoint
+
+
 @pytest.fixture(scope="session")
 def s3_server(s3_stays_on_loopback):
     server = Server()
     yield server
-    server.stop()
+    server.close()
 
 
 @pytest.fixture

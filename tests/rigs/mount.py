@@ -41,7 +41,10 @@ class Mount:
 
     @contextlib.contextmanager
     def disturbed(self, how="stall"):
-        """In the block all calls wait ("stall"), writes wait ("stall-writes"), or calls fail ("stale")."""
+        """In the block all calls wait ("stall"), writes wait ("stall-writes"), or calls fail ("stale").
+
+        "stutter" is a second "stall", for another caller.
+        """
         (self.switches / how).touch()
         try:
             yield

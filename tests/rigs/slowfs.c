@@ -22,7 +22,7 @@ static int result(long value) { return value < 0 ? -errno : value; }
 
 // Every call comes through here. Returns the error to answer with, or 0.
 static int admit(enum access access) {
-  while (is_on("stall") || (access == WRITES && is_on("stall-writes"))) usleep(10000);
+  while (is_on("stall") || is_on("stutter") || (access == WRITES && is_on("stall-writes"))) usleep(10000);
   if (setting("LATENCY")) usleep(setting("LATENCY") * 1e6);
   return is_on("stale") ? -ESTALE : 0;
 }

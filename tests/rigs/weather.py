@@ -1,6 +1,7 @@
 """What a busy object store does to the requests that reach it."""
 
 import random
+import re
 import time
 from dataclasses import dataclass, field
 
@@ -37,7 +38,7 @@ class Weather:
         now = time.monotonic()
         if now < self.busy_until or random.random() < self.busy:
             return 503
-        if self.burst and request.startswith("PUT") and "partNumber" not in request:
+        if self.burst and re.match(r"PUT (?!.*(partNumber|upload_id))|POST .*uploadType=media", request):
             allowance, then = self._allowances.get(request, (self.burst, now))
             allowance = min(self.burst, allowance + now - then)
             self._allowances[request] = allowance - (allowance >= 1), now

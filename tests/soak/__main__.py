@@ -1,10 +1,17 @@
-"""Random kills and corruptions over all engines at one to three ranks. Each trial follows from its seed."""
+"""Random hiccups, kills and corruptions, over all engines at one to three ranks, on three storages.
+
+Each trial follows from its seed, so a range of seeds repeats or splits a run. The mount needs what
+`make test-storage` does.
+"""
 
 import argparse
 import collections
+import functools
 import gc
 import itertools
 import logging
+import multiprocessing.connection
+import os
 import random
 import sys
 import tempfile
@@ -15,11 +22,21 @@ from pathlib import Path
 import torch
 
 import engines
-from tests.engines.faults.states import ENGINES, make
-from tests.soak import corruptions, kills
+import engines.storage.remote.urls
+from tests import s3
+from tests.engines.faults.states import ENGINES, blank, make
+from tests.soak import corruptions, hiccups, kills
 from tests.soak.ranks import Hung
+from tests.soak.storages import STORAGES
 
-_JOBS_IN_A_DIRECTORY = 10
+_KINDS = {"hiccups": hiccups, "kills": kills, "corruptions": corruptions}
+_FAULTS = {hiccups.Failed: "failed", kills.Lost: "lost", AssertionError: "wrong", Hung: "hung"}
+# The storages take turns by group. A kill on S3 costs several times as much as one on a disk.
+_TURNS = {
+    "hiccups": ("mount", "s3", "mount", "s3", "disk"),
+    "kills": ("disk", "mount", "s3", "disk", "mount"),
+    "corruptions": ("disk", "mount", "s3"),
+}
 
 
 def _seeds(text):
@@ -27,51 +44,94 @@ def _seeds(text):
     return range(int(start or 0), int(stop))
 
 
-def _groups(seeds, size):
-    return [list(group) for _, group in itertools.groupby(seeds, lambda seed: seed // size)]
+def _run_group(args, kind, number, seeds):
+    name = args.storage or _TURNS[kind][number % len(_TURNS[kind])]
+    tally, rng = collections.Counter(), random.Random(f"{kind} {number}")
+    random.seed(number)
+    with tempfile.TemporaryDirectory(dir=args.dir) as home:
+        try:
+            with STORAGES[name](Path(home)).running(rng, cached_sizes=kind != "corruptions") as storage:
+                for words in _KINDS[kind].trials(seeds, storage, rng):
+                    tally.update([kind, f"{kind}: on {name}", *(f"{kind}: {word}" for word in words)])
+        except Exception as error:
+            tally[_FAULTS.get(type(error), "wrong")] += 1
+            print(f"--{kind} {seeds[0]}:{seeds[-1] + 1} on {name}: {traceback.format_exc()}", flush=True)
+    return tally
+
+
+def _in_parallel(calls, count):
+    """Each in a process of its own, forked from this one, which has no threads. Yields what they return."""
+    context, running, calls = multiprocessing.get_context("fork"), {}, list(calls)
+    while calls or running:
+        while calls and len(running) < count:
+            (receiving, sending), call = context.Pipe(duplex=False), calls.pop(0)
+            process = context.Process(target=lambda: sending.send(call()))  # noqa: B023
+            process.start()
+            running[process.sentinel] = process, receiving
+        for sentinel in multiprocessing.connection.wait(running):
+            process, receiving = running.pop(sentinel)
+            process.join()
+            yield receiving.recv() if process.exitcode == 0 else collections.Counter(["wrong"])
+
+
+def _warm_up(folder):
+    """So that no rank has anything left to import, or botocore's descriptions of S3 to parse."""
+    import botocore.loaders
+    import s3fs  # noqa: F401
+
+    loader = botocore.loaders.JSONFileLoader
+    loader.load_file = staticmethod(functools.cache(loader().load_file))
+    for writer in ENGINES:
+        with (
+            tempfile.TemporaryDirectory(dir=folder) as home,
+            engines.Checkpointer(home, writer=writer) as ckpt,
+        ):
+            ckpt.save(1, make(1))
+            ckpt.resume(blank())
+    server = s3.Server()
+    server.client.create_bucket(Bucket="warm")
+    server.close()
+    gc.freeze()
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-    parser.add_argument("--kills", type=_seeds, default="1000", help="a count, or the seeds START:STOP")
+    parser.add_argument("--hiccups", type=_seeds, default="1000", help="a count, or the seeds START:STOP")
+    parser.add_argument("--kills", type=_seeds, default="2000", help="likewise")
     parser.add_argument("--corruptions", type=_seeds, default="1000", help="likewise")
+    parser.add_argument("--storage", choices=STORAGES, help="only this one; by default they take turns")
+    parser.add_argument(
+        "--jobs", type=int, default=4 * os.cpu_count(), help="groups at once; they mostly wait"
+    )
     parser.add_argument("--dir", help="where to write; by default the temporary folder")
     args = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable()
-    with tempfile.TemporaryDirectory(dir=args.dir) as home:
-        for writer in ENGINES:  # So that no rank has anything left to import.
-            engines.save(make(0), home, writer=writer)
-    gc.freeze()
-    tally, faults, longest, started = collections.Counter(), collections.Counter(), 0.0, time.monotonic()
-
-    def fault(what, error):
-        faults[{kills.Lost: "lost", Hung: "hung"}.get(type(error), "wrong")] += 1
-        print(f"{what}: {traceback.format_exc()}", flush=True)
-
-    for seeds in _groups(args.kills, _JOBS_IN_A_DIRECTORY):
-        size = random.Random(seeds[0] // _JOBS_IN_A_DIRECTORY).choice([50, 70_000])
-        with tempfile.TemporaryDirectory(dir=args.dir) as home:
-            for seed in seeds:
-                try:
-                    *words, waited = kills.trial(seed, Path(home), size)
-                except Exception as error:
-                    fault(f"kill {seed}", error)
-                    break
-                tally.update(["kills", *(f"kills: {word}" for word in words)])
-                longest = max(longest, waited)
-    for seeds in _groups(args.corruptions, corruptions.GROUP):
-        with tempfile.TemporaryDirectory(dir=args.dir) as home:
-            try:
-                for words in corruptions.trials(seeds, Path(home)):
-                    tally.update(["corruptions", *(f"corruptions: {word}" for word in words)])
-            except Exception as error:
-                fault(f"corruptions {seeds[0]} to {seeds[-1]}", error)
+    groups = [
+        [
+            functools.partial(_run_group, args, kind, number, list(seeds))
+            for number, seeds in itertools.groupby(getattr(args, kind), lambda seed: seed // module.GROUP)  # noqa: B023
+        ]
+        for kind, module in _KINDS.items()
+    ]
+    # Mixed, so that the trials that compute fill the time of those that wait.
+    mixed = sorted(
+        ((index / len(calls), call) for calls in groups for index, call in enumerate(calls)),
+        key=lambda item: item[0],
+    )
+    tally, started = collections.Counter(), time.monotonic()
+    with s3.on_loopback():
+        _warm_up(args.dir)
+        for done, result in enumerate(_in_parallel((call for _, call in mixed), args.jobs), 1):
+            tally += result
+            if done % 25 == 0:
+                print(f"{done} of {len(mixed)} groups in {time.monotonic() - started:.0f} s", flush=True)
+    faults = {kind: tally.pop(kind, 0) for kind in _FAULTS.values()}
     for word, count in sorted(tally.items()):
         print(f"{count:6} {word}")
-    print(", ".join(f"{faults[kind]} {kind}" for kind in ("lost", "wrong", "hung")), end=". ")
-    print(f"Longest restart {longest:.1f} s. Took {time.monotonic() - started:.0f} s.")
-    return bool(faults)
+    print(", ".join(f"{count} {kind}" for kind, count in faults.items()), end=". ")
+    print(f"Took {time.monotonic() - started:.0f} s, and {sum(os.times()[:4]):.0f} s of CPU.")
+    return any(faults.values())
 
 
 if __name__ == "__main__":

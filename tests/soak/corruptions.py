@@ -5,21 +5,20 @@ import warnings
 
 import torch.distributed as dist
 
-import engines
-from tests.engines.faults.states import ENGINES, blank, folder, make, version_of
+from tests.engines.faults.states import ENGINES, blank, make, version_of
 from tests.soak.ranks import Log, run
 
 GROUP = 20
 
 
-def _harm(rng, file, others):
-    data = bytearray(sound := file.read_bytes())
+def _harm(rng, folder, name, sound, others):
+    data = bytearray(sound)
     at, kind = (
         rng.randrange(len(data)),
         rng.choice(["flip", "flip", "zero", "cut", "extend", "delete", "swap"]),
     )
     if kind == "delete":
-        file.unlink()
+        folder.delete(name)
         return kind
     if kind == "zero":
         data[at : at + 512] = bytes(len(data[at : at + 512]))
@@ -28,45 +27,55 @@ def _harm(rng, file, others):
     elif kind == "extend":
         data += rng.randbytes(rng.randint(1, 5000))
     elif kind == "swap":
-        data[:] = rng.choice([other for other in others if other.suffix == file.suffix]).read_bytes()
+        data[:] = rng.choice(others)
     if data == sound:
         kind = "flip"
         data[at] ^= 1 << rng.randrange(8)
-    file.write_bytes(data)
+    folder.write(name, data)
     return kind
 
 
-def trials(seeds, home):
+def _files(folder):
+    return {name: folder.read(name, 1 << 24) for name in sorted(folder.names())}
+
+
+def trials(seeds, storage, rng):
     """One job saves two steps, and then serves the seeds of one group. Returns words for each tally."""
-    group, root, log = seeds[0] // GROUP, home / "run", Log(home / "log")
-    writer, world = ENGINES[group % 4], 1 + group // 4 % 3
-    size = random.Random(group).choice([50, 30_000, 400_000])
+    log = Log(storage.home / "log")
+    writer, world, size = rng.choice(ENGINES), rng.randint(1, 3), rng.choice([50, 30_000, 400_000])
 
     def barrier():
         if world > 1:
             dist.barrier()
 
     def job(rank):
-        with engines.Checkpointer(root, writer=writer) as ckpt:
+        with storage.open(rank, writer=writer) as ckpt:
             for step in (1, 2):
                 ckpt.save(step, make(step, size)).wait()
             barrier()
-            files, older = (sorted(folder(root, step).iterdir()) for step in (2, 1))
+            folder = storage.folder(2)
+            files, older = _files(folder), _files(storage.folder(1))
             barrier()
             for seed in seeds:
                 rng = random.Random(seed)
-                file = rng.choice(files)
+                name = rng.choice(list(files))
                 if rank == 0:
-                    sound = file.read_bytes()
-                    kind = _harm(rng, file, [other for other in files + older if other != file])
+                    extension = name.rpartition(".")[2]
+                    others = [
+                        data
+                        for other, data in [*files.items(), *older.items()]
+                        if other.endswith(extension) and data is not files[name]
+                    ]
+                    kind = _harm(rng, folder, name, files[name], others)
                 barrier()
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("always")
                     step = ckpt.resume(state := blank(size))
-                assert step == version_of(state) == 1, f"seed {seed}: {file.name} was not found damaged"
-                assert [file.name in str(w.message) for w in caught] == [True], (seed, caught[0].message)
+                assert step == version_of(state) == 1, f"seed {seed}: {name} was not found damaged"
+                assert [name in str(w.message) for w in caught] == [True], (seed, [str(w) for w in caught])
+                barrier()
                 if rank == 0:
-                    file.write_bytes(sound)
+                    folder.write(name, files[name])
                     log.add("found", kind)
             barrier()
             assert ckpt.resume(state := blank(size)) == version_of(state) == 2

@@ -7,10 +7,12 @@ import threading
 import time
 
 import engines
-from tests.engines.faults.disk import Disk, until
-from tests.engines.faults.states import ENGINES, blank, contents, debris, gone, make, resumed, version_of
+from tests.engines.faults.disk import until
+from tests.engines.faults.states import ENGINES, blank, gone, make, version_of
+from tests.rigs.machines import become_machine
 from tests.soak.ranks import HUNG_SECONDS, Hung, Log, run
 
+GROUP = 10
 _KEEP = 2
 
 
@@ -18,9 +20,18 @@ class Lost(Exception):
     pass
 
 
-def trial(seed, home, size):
-    """`home` holds what the jobs of earlier seeds left, debris included. Returns words for the tally."""
-    rng, root, log = random.Random(seed), home / "run", Log(home / "log")
+def trials(seeds, storage, rng):
+    """Each job finds what those of the earlier seeds left, debris included. Yields words for each tally."""
+    size, found = rng.choice([50, 70_000]), {}
+    # A restart must then wait out the silence of the dead, where otherwise the process table tells it.
+    apart = rng.random() < 0.15
+    for seed in seeds:
+        words, found = _trial(seed, storage, found, size=size, apart=apart)
+        yield *words, *["on separate machines"] * apart
+
+
+def _trial(seed, storage, before, *, size, apart):
+    rng, log = random.Random(seed), Log(storage.home / "log")
     writer, world = ENGINES[seed % 4], 1 + seed // 4 % 3
     victims = rng.choice(
         ["all", "trainers", "trainers", "one", "writer"] if writer == "decoupled" else ["all", "one"]
@@ -29,13 +40,12 @@ def trial(seed, home, size):
     moment, grace = rng.random(), None if victims == "writer" or rng.random() < 0.1 else rng.random() / 20
     saves = [(1000 * seed + n, rng.randrange(1, 5), rng.random() < 0.5) for n in range(1, 999)]
     saves = saves[:4] if victims == "writer" else saves
-    before = contents(root)
 
     def job(rank):
-        disk = Disk(home, rank)
-        disk.mend()
-        disk.install()
-        ckpt = engines.Checkpointer(root, writer=writer, keep_last=_KEEP, timeout=5)
+        if apart:
+            become_machine(f"node{rank}")
+        disk = storage.watch(rank)
+        ckpt = storage.open(rank, writer=writer, keep_last=_KEEP, timeout=15)
         state = {key: value for key, value in blank(size).items() if key != "own"}
         ckpt.resume(state)
         assert version_of(state) == max(before.values(), default=-1)
@@ -50,10 +60,12 @@ def trial(seed, home, size):
             if by_clock:
                 chosen.sort(key=lambda pid: pid == os.getpid())
                 threading.Timer(
-                    moment * 0.05 * world, lambda: [os.kill(p, signal.SIGKILL) for p in chosen]
+                    moment * 0.05 * world * storage.pace, lambda: [os.kill(p, signal.SIGKILL) for p in chosen]
                 ).start()
             else:
-                disk.kill(chosen, name="step-", skip=int(moment * (40 if victims == "writer" else 80)))
+                disk.kill(
+                    chosen, name="step-", skip=int(moment * storage.changes / (1 + (victims == "writer")))
+                )
         try:
             for version, step, waits in saves:
                 handle = ckpt.save(step, make(version, size))
@@ -68,7 +80,7 @@ def trial(seed, home, size):
 
     run(job, world, log, grace)
     started = time.monotonic()
-    step, version, warned = resumed(root, size, own=False)
+    step, version, warned = storage.resumed(size)
     waited = time.monotonic() - started
     try:
         until(lambda: all(gone(pid) for _, _, pid in log.all("pids") if pid), HUNG_SECONDS)
@@ -81,18 +93,20 @@ def trial(seed, home, size):
         promised += [version for version in staged if staged.count(version) == world]
     if version < max([*promised, *before.values()], default=-1):
         raise Lost(
-            f"resumed version {version}, though {promised} were promised and {before} were there. The ranks "
+            f"seed {seed}: resumed version {version}, though {promised} were promised "
+            f"and {before} were there. The ranks "
             f"were told {log.all('told')}. The restart took {waited:.1f} s and warned {warned}. "
-            f"Now there are {contents(root)}, and the debris {debris(root)}"
+            f"Now there are {storage.contents()}, and the debris {storage.debris()}"
         )
-    found = contents(root)
+    found = storage.contents()
     assert not warned and found.get(step, -1) == version, (warned, found)
     _check_retention(before, [save for save in saves if save[0] <= max(found.values(), default=0)], found)
     if seed % 5 == 0:
-        with engines.Checkpointer(root) as ckpt:
+        with storage.open() as ckpt:
             ckpt.prepare(make(0, size))
-        assert debris(root) == [], debris(root)
-    return f"{writer} at {world}", f"killed {victims}", *(["waited over 1 s"] if waited > 1 else []), waited
+        assert storage.debris() == [], storage.debris()
+    waits = [f"the restart waited over {seconds} s" for seconds in (5, 15, 30) if waited > seconds]
+    return [f"{writer} at {world}", f"killed {victims}", *waits], found
 
 
 def _check_retention(before, committed, found):

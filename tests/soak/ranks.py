@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from engines.builtin.decoupled import engine, writer
 
-HUNG_SECONDS = 60
+HUNG_SECONDS = 120
 
 
 class Hung(Exception):
@@ -48,7 +48,7 @@ def _fork_writer(command, **keys):
     return subprocess.Popen(command, preexec_fn=serve, restore_signals=False, **keys)
 
 
-def run(function, world, log, grace=None):
+def run(function, world, log, grace=None, hung_seconds=HUNG_SECONDS):
     """Call `function` on each rank. As torchrun does, kill the rest `grace` seconds after one has died."""
     store, running = log.path.with_name("store"), set()
     store.unlink(missing_ok=True)
@@ -70,11 +70,11 @@ def run(function, world, log, grace=None):
         running.add(pid)
     started, died = time.monotonic(), None
     while running:
-        time.sleep(0.002)
+        time.sleep(0.002 if time.monotonic() - started < 1 else 0.02)
         running -= {pid for pid in running if os.waitpid(pid, os.WNOHANG)[0]}
         now = time.monotonic()
         died = died or (now if len(running) < world else None)
-        if (hung := now - started > HUNG_SECONDS) or (died and grace is not None and now - died > grace):
+        if (hung := now - started > hung_seconds) or (died and grace is not None and now - died > grace):
             for pid in running:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)

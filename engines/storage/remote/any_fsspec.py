@@ -1,4 +1,4 @@
-"""A folder on any fsspec filesystem but S3, through the calls that all drivers share."""
+"""A folder on any other fsspec filesystem, through the calls that all drivers share."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import posixpath
 import tempfile
 import threading
 from collections.abc import Callable
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Protocol, TypeVar
 
 from engines.storage.location import FileReader, FileWriter, Location, for_each, is_temporary, temporary_for
 from engines.storage.remote.location import RemoteLocation
@@ -36,10 +36,12 @@ class FsspecClient:
         self._url, self._options = url, {**server.options, "skip_instance_cache": True}
         if "::" not in url:
             driver = fsspec.get_filesystem_class(url.partition("://")[0])
-            if driver.async_impl and "loop" in inspect.signature(driver.__init__).parameters:
+            takes = inspect.signature(driver.__init__).parameters.values()
+            if driver.async_impl and any(it.name == "loop" or it.kind is it.VAR_KEYWORD for it in takes):
                 self._options["loop"] = loop
         self._fs, self._root = fsspec.core.url_to_fs(url, **self._options)
         self._broken = False
+        self._found_buckets: set[str] = set()
         protocols = {self._fs.protocol} if isinstance(self._fs.protocol, str) else set(self._fs.protocol)
         self.has_buckets = bool(protocols & _BUCKETS)
         # Elsewhere a file can be seen while it is being written, and so is renamed into place.
@@ -84,12 +86,15 @@ class FsspecClient:
             self._fs.rmdir(folder.path)
 
     def check_bucket(self, at: Address) -> None:
-        if self.has_buckets:
-            bucket = at.path.lstrip("/").partition("/")[0]
+        bucket = at.path.lstrip("/").partition("/")[0]
+        if self.has_buckets and bucket not in self._found_buckets:
             try:
                 self._fs.info(bucket)
             except FileNotFoundError:
                 raise OSError(*missing_bucket(bucket)) from None
+            except PermissionError:
+                pass  # One may have rights on the objects only.
+            self._found_buckets.add(bucket)
 
 
 class FsspecLocation(RemoteLocation[FsspecClient]):
@@ -181,7 +186,7 @@ class FsspecLocation(RemoteLocation[FsspecClient]):
                 self._client.remove_folder(self.folder)
 
     def create(self, name: str, size: int, *, direct: bool = True) -> FileWriter:
-        return _InOrder(self, name)
+        return InOrder(self.folder.join(name), _DriverFile(self, name))
 
     def open(self, name: str) -> FileReader:
         return RangeReader(self.size(name), functools.partial(self._read_into, self.folder.join(name)))
@@ -212,15 +217,24 @@ class FsspecLocation(RemoteLocation[FsspecClient]):
         return self._client.run(file, once)
 
 
-class _InOrder(FileWriter):
-    """A driver's file takes bytes in order. Early blocks wait in memory, and past a bound on disk."""
+class Stream(Protocol):
+    """A file that takes its bytes in order."""
+
+    def send(self, data: memoryview) -> None: ...
+
+    def finish(self, size: int) -> None: ...
+
+    def discard(self) -> None: ...
+
+
+class InOrder(FileWriter):
+    """Puts blocks in order for a stream. Early ones wait in memory, and past a bound on disk."""
 
     alignment = _BLOCK
 
-    def __init__(self, folder: FsspecLocation, name: str) -> None:
-        self._folder, self._name = folder, name
-        self._client, self._at = folder.server.client, folder.folder.join(name)
-        self._file: Any = self._client.run(self._at, lambda fs: fs.open(self._at.path, "wb"))
+    def __init__(self, file: Address, stream: Stream) -> None:
+        self._at = file
+        self._file: Stream | None = stream
         self._lock = threading.Lock()
         self._sent = self._held = 0
         self._early: dict[int, bytes | int] = {}
@@ -233,13 +247,13 @@ class _InOrder(FileWriter):
             if offset != self._sent:
                 self._hold(offset, data)
                 return
-            self._send(data)
+            self._send(self._file, data)
             while (block := self._early.pop(self._sent, None)) is not None:
                 if isinstance(block, bytes):
                     self._held -= len(block)
-                    self._send(memoryview(block))
+                    self._send(self._file, memoryview(block))
                 elif self._spill is not None:
-                    self._send(memoryview(os.pread(self._spill.fileno(), block, self._sent)))
+                    self._send(self._file, memoryview(os.pread(self._spill.fileno(), block, self._sent)))
 
     def _hold(self, offset: int, data: memoryview) -> None:
         if self._held + len(data) <= _HELD:
@@ -252,46 +266,61 @@ class _InOrder(FileWriter):
         self._spill.flush()
         self._early[offset] = len(data)
 
-    def _send(self, data: memoryview) -> None:
-        # In small steps, so that a heartbeat gets its turn on a driver with one connection.
-        for start in range(0, len(data), _BLOCK):
-            self._once(self._file.write, bytes(data[start : start + _BLOCK]))
+    def _send(self, file: Stream, data: memoryview) -> None:
+        file.send(data)
         self._sent += len(data)
-
-    def _once(self, operation: Callable[..., object], *arguments: object) -> None:
-        """A stream cannot be told to repeat a write, so retries are left to the driver."""
-        with self._client.lock:
-            self._client.requests.once(self._at, lambda: operation(*arguments))
 
     def finish(self, size: int) -> None:
         try:
             if self._file is None or self._sent != size:
                 raise OSError(errno.EINVAL, f"The blocks written do not make up {size} bytes", self._at.url)
-            self._once(self._file.close)
-            if (stored := self._folder.size(self._name)) != size:
-                raise OSError(errno.EIO, f"The server has {stored} bytes of {size}", self._at.url)
+            self._file.finish(size)
             self._file = None
         finally:
             self.discard()
 
     def discard(self) -> None:
-        from fsspec.spec import AbstractBufferedFile
-
         with self._lock:
             file, self._file, self._early = self._file, None, {}
             if self._spill is not None:
                 with contextlib.suppress(OSError):
                     self._spill.close()
-        if file is None:
-            return
+        if file is not None:
+            with contextlib.suppress(OSError):
+                file.discard()
+
+
+class _DriverFile:
+    def __init__(self, folder: FsspecLocation, name: str) -> None:
+        self._folder, self._name = folder, name
+        self._client, self._at = folder.server.client, folder.folder.join(name)
+        self._file: Any = self._client.run(self._at, lambda fs: fs.open(self._at.path, "wb"))
+
+    def send(self, data: memoryview) -> None:
+        # In small steps, so that other requests get their turn on a driver with one connection.
+        for start in range(0, len(data), _BLOCK):
+            self._once(self._file.write, bytes(data[start : start + _BLOCK]))
+
+    def _once(self, operation: Callable[..., object], *arguments: object) -> None:
+        """A driver's file cannot be told to repeat a write, so retries are left to the driver."""
+        with self._client.lock:
+            self._client.requests.once(self._at, lambda: operation(*arguments))
+
+    def finish(self, size: int) -> None:
+        self._once(self._file.close)
+        if (stored := self._folder.size(self._name)) != size:
+            raise OSError(errno.EIO, f"The server has {stored} bytes of {size}", self._at.url)
+
+    def discard(self) -> None:
+        from fsspec.spec import AbstractBufferedFile
+
         with contextlib.suppress(Exception), self._client.lock:
-            if isinstance(file, AbstractBufferedFile):
+            if isinstance(self._file, AbstractBufferedFile):
                 # Closing it, as the garbage collector would, publishes what there is.
                 try:
-                    file.discard()
+                    self._file.discard()
                 finally:
-                    file.closed = True
+                    self._file.closed = True
             else:
-                file.close()
-        with contextlib.suppress(OSError):
-            self._folder.within(0).delete(self._name)
+                self._file.close()
+        self._folder.within(0).delete(self._name)

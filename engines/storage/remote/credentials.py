@@ -39,7 +39,11 @@ def scrub(text: str, secrets: list[str]) -> str:
         pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
         text = re.sub(pattern, HIDDEN, text)
     # Keys from the environment are unknown here, but show up in signed requests under these names.
-    return re.sub(r"(?i)\b((?:credential|signature|sig|token|accesskeyid)=)[^\s&,'\"]+", rf"\1{HIDDEN}", text)
+    return re.sub(
+        r"(?i)\b((?:credential|signature|sig|token|accesskeyid|accountkey|upload_id)=)[^\s&,'\"]+",
+        rf"\1{HIDDEN}",
+        text,
+    )
 
 
 def _url_secrets(url: str) -> Iterator[str]:

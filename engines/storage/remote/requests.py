@@ -66,6 +66,10 @@ class Cause(NamedTuple):
 def cause_of(error: Exception, at: Address) -> Cause:
     if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
         return Cause(error.errno, str(error.strerror or error))
+    # Drivers that speak HTTP keep the status under one of these names.
+    for status in (getattr(error, name, None) for name in ("status_code", "status", "code")):
+        if isinstance(status, int) and cause_of_status(status, "").errno == errno.EAGAIN and status < 600:
+            return Cause(errno.EAGAIN, f"{type(error).__name__}: {error}")
     number = next((number for kind, number in _NUMBERS.items() if isinstance(error, kind)), errno.EIO)
     return Cause(number, f"{type(error).__name__}: {error}")
 

@@ -15,9 +15,10 @@ from collections.abc import Callable, Sequence
 
 from engines.storage.location import FileReader, FileWriter, Location, is_temporary
 from engines.storage.remote.location import RemoteLocation
+from engines.storage.remote.parts import MAX_PARTS, Upload
 from engines.storage.remote.requests import Address, RangeReader
 from engines.storage.remote.s3_client import S3Client
-from engines.storage.remote.s3_upload import MAX_PARTS, Multipart, Upload
+from engines.storage.remote.s3_upload import Multipart
 
 log = logging.getLogger("engines")
 
@@ -104,7 +105,9 @@ class S3Location(RemoteLocation[S3Client]):
         """A prefix goes with its last object."""
 
     def create(self, name: str, size: int, *, direct: bool = True) -> FileWriter:
-        return Upload(self._client, self.folder, name, size)
+        begin = functools.partial(Multipart, self._client, self.folder, name)
+        put = functools.partial(self.write, name)
+        return Upload(self.folder.join(name), size, self._client.pool, begin=begin, put=put)
 
     def open(self, name: str) -> FileReader:
         return RangeReader(self.size(name), functools.partial(self._read_into, self.folder.join(name)))
@@ -118,7 +121,10 @@ class S3Location(RemoteLocation[S3Client]):
         if size <= _COPY_PART:
             self._client.call("copy_object", target, CopySource=origin)
             return
-        step, upload = max(_COPY_PART, -(-size // MAX_PARTS)), Multipart(self._client, self.folder, name)
+        step, upload = (
+            max(_COPY_PART, -(-size // MAX_PARTS)),
+            Multipart(self._client, self.folder, name, self.patience),
+        )
 
         def copy_part(start: int, lane: int) -> None:
             upload.copy_part(start // step + 1, origin, start, min(start + step, size))

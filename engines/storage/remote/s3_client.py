@@ -12,13 +12,12 @@ import errno
 import functools
 import hashlib
 import io
-import queue
 import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
-from engines.runtime.workers import Workers
+from engines.storage.remote.parts import PartPool
 from engines.storage.remote.requests import (
     Address,
     Cause,
@@ -231,16 +230,6 @@ class S3Client:
         if code in _MAY_PASS or status == 200:  # A copy or a completion may fail after its status is sent.
             return Cause(errno.EAGAIN, message)
         return cause_of_status(status, message)
-
-
-class PartPool:
-    """The threads that send parts, and a buffer for each, which bounds the memory of all uploads together."""
-
-    def __init__(self, count: int) -> None:
-        self.workers = Workers(count, "upload")
-        self.buffers: queue.LifoQueue[memoryview] = queue.LifoQueue()
-        for _ in range(count):
-            self.buffers.put(memoryview(b""))
 
 
 class _Body:

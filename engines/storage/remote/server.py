@@ -15,6 +15,8 @@ from engines.storage.remote.credentials import public_url, scrub, secrets_in
 
 Client = TypeVar("Client")
 
+_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_HOST")
+
 
 class _Loop(asyncio.SelectorEventLoop):
     """An event loop for asynchronous drivers that keeps working while the interpreter exits.
@@ -56,18 +58,16 @@ class Server(Generic[Client]):
     name: str
     """Servers with the same name and options share a client."""
     make_client: Callable[[Server[Client], asyncio.AbstractEventLoop], Client]
-    in_this_process: bool = False
+    only_here: Callable[[], str | None] | None = None
+    """Tells why no other process can reach it, if none can."""
     reached: bool = False
     """Whether it is known to have answered, as it has by the time that a writer process is sent to it."""
     _connected: tuple[int, Client] | None = field(default=None, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.in_this_process:
-            raise ConfigError(
-                f"{public_url(self.url)} exists in this process only, so another one cannot write to it. "
-                "Choose an engine without a writer process, or a real folder."
-            )
-        return self.__dict__ | {"_connected": None, "reached": True}
+        if self.only_here is not None and (reason := self.only_here()):
+            raise ConfigError(f"A writer process cannot write to {public_url(self.url)}: {reason}")
+        return self.__dict__ | {"_connected": None, "reached": True, "only_here": None}
 
     @property
     def secrets(self) -> list[str]:
@@ -82,7 +82,7 @@ class Server(Generic[Client]):
     def _connect(self) -> Client:
         from fsspec.utils import tokenize
 
-        settings = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
         key = tokenize(self.name, self.options, settings)
         process = _processes.setdefault(os.getpid(), _Process())
         with process.lock:

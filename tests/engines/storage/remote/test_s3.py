@@ -14,7 +14,7 @@ import pytest
 from engines.errors import ConfigError
 from engines.storage import retry
 from engines.storage.remote import s3 as remote_s3
-from engines.storage.remote.s3_upload import MAX_PARTS, part_size_for
+from engines.storage.remote.parts import MAX_PARTS, part_size_for
 from engines.storage.remote.urls import open_url
 from tests.s3 import KEY, OTHER_PORT, SECRET
 
