@@ -9,10 +9,11 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
+AZURITE := $(VENV)/azurite/node_modules/.bin/azurite-blob
 INSTALL := $(BIN)/python -m pip install --quiet
 ADD_ONS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-gpu test-slow test-storage test-deepspeed test-oldest test-package test-resume soak fuzz lint dist
+.PHONY: demo test test-gpu test-slow test-storage test-nfs test-deepspeed test-oldest test-package test-resume soak fuzz lint dist
 
 demo: $(VENV)/.core
 	$(BIN)/python docs/examples/demo.py
@@ -28,9 +29,13 @@ test-gpu: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 -m "slow and not deepspeed"
 
-# Needs a C compiler, libfuse3 with its headers, and the right to use /dev/fuse. These tests mostly wait.
-test-storage: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 4 -m storage
+# Needs npm, a C compiler, libfuse3 with its headers, and the right to use /dev/fuse. These tests mostly wait.
+test-storage: $(VENV)/.dev $(AZURITE)
+	AZURITE=$(abspath $(AZURITE)) $(BIN)/python -m pytest -q -n 4 -m storage tests/storage
+
+# Boots a User Mode Linux guest from Debian's packages. It needs apt-get, but no root.
+test-nfs: $(VENV)/.dev
+	$(BIN)/python -m tests.nfs
 
 # DeepSpeed compiles an extension on first use, which needs a C++ compiler.
 test-deepspeed: $(VENV)/.dev
@@ -46,8 +51,9 @@ test-package: $(VENV)/.dev
 test-resume: $(VENV)/.dev
 	$(BIN)/python -m tests.resume
 
+# Needs FUSE, as test-storage does. SOAK="--kills 0:100 --hiccups 0 --corruptions 0" runs a part.
 soak: $(VENV)/.dev
-	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.soak $(SOAK)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.fuzz
@@ -70,6 +76,10 @@ $(VENV)/.core: pyproject.toml
 $(VENV)/.dev: $(VENV)/.core $(addsuffix /pyproject.toml,$(ADD_ONS))
 	$(INSTALL) "$(TORCH)" -e ".[dev]" $(addprefix -e ,$(ADD_ONS))
 	touch $@
+
+$(AZURITE): | $(VENV)/.core
+	mkdir -p $(VENV)/azurite
+	cd $(VENV)/azurite && echo '{}' >package.json && npm install --silent --no-audit --no-fund --ignore-scripts azurite@3.35.0
 
 # PyPI's torch for Linux brings gigabytes of CUDA, and the simulated GPU needs a CPU build, which conda-forge has.
 $(OLDEST)/.ready: pyproject.toml $(addsuffix /pyproject.toml,$(ADD_ONS))
