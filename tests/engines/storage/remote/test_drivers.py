@@ -44,7 +44,7 @@ def test_one_registered_at_run_time_is_refused_with_the_way_out(tmp_path):
     url = f"{register(Vault)}://{tmp_path}"
     with (
         pytest.raises(
-            engines.ConfigError, match=r"Vault, was registered in this process.*fsspec.specs.*pinned"
+            engines.SaveFailed, match=r"Vault, was registered in this process.*fsspec.specs.*pinned"
         ),
         engines.Checkpointer(url, writer="decoupled") as checkpointer,
     ):
