@@ -71,7 +71,9 @@ def _training(top: Block, findings: Findings) -> dict[str, Any]:
     if (top.take("sequence_parallel_size", _Count) or 1) > 1:
         top.refuse("sequence_parallel_size", "would change results, and has no counterpart here")
     parallel = top.block("tensor_parallel")
-    if (parallel.take("autotp_size", int) or 1) > 1:
+    if (degree := parallel.take("autotp_size", int) or 1) > 1:
+        if "tp_size" not in findings.keywords:
+            findings.needed["tp_size"] = degree
         parallel.refuse("autotp_size", "would change which ranks share a batch", "tp_size")
     parallel.close(strict=False)
     types = top.block("data_types")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from engines.config.problems import located, shown
@@ -34,9 +34,9 @@ def flag_of(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
 
 
-def lines_to_paste(needed: Collection[str], given: Mapping[str, Any], origin: str | None) -> list[str]:
+def lines_to_paste(needed: Mapping[str, Any], given: Mapping[str, Any], origin: str | None) -> list[str]:
     """The keywords that were `given` are repeated, so that each line works as it stands."""
-    values = {key: given.get(key, usual) for key, usual in KEYWORDS.items() if key in needed or key in given}
+    values = {key: given.get(key, needed.get(key)) for key in KEYWORDS}
     values = {key: value for key, value in values.items() if isinstance(value, str | int | float)}
     zero = [f"{key}={_python(value)}" for key, value in values.items() if key not in CHECKPOINT_KEYWORDS]
     saving = {key: value for key, value in values.items() if key in CHECKPOINT_KEYWORDS}

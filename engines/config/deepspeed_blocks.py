@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import create_model
 
-from engines.config.deepspeed_auto import is_auto
+from engines.config.deepspeed_auto import KEYWORDS, is_auto
 from engines.config.deepspeed_keys import CHANGE_RESULTS, NO_EFFECT
 from engines.config.fields import Section
 from engines.config.problems import nearest, shown, suggestion, validate
@@ -22,8 +22,8 @@ class Findings:
     keywords: Mapping[str, Any]
     """The caller's keywords of both sections, which settle what the file leaves open."""
     errors: list[str] = field(default_factory=list)
-    needed: set[str] = field(default_factory=set)
-    """The keywords that would settle errors."""
+    needed: dict[str, Any] = field(default_factory=dict)
+    """The keywords that would settle errors, each with the value to suggest."""
     idle: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -82,7 +82,8 @@ class Block:
     def _fail(self, key: str, problem: str, keyword: str | None) -> None:
         advice = f", or pass the keyword {keyword}" if keyword else ""
         self._findings.errors.append(f"{self.name(key)} {problem}{advice}.")
-        self._findings.needed.update([keyword] if keyword else [])
+        if keyword:
+            self._findings.needed.setdefault(keyword, KEYWORDS[keyword])
 
     def close(self, *, strict: bool = True) -> None:
         """Account for the keys that were not taken. Unless `strict`, only a near miss is an error."""

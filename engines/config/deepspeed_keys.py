@@ -25,7 +25,7 @@ _TELLING_IN_WRITER = _words("data_parallel decoupled io_buffer_double io_multipl
 
 LEFT_TO_THE_SCRIPT = _words(
     """activation_checkpointing dataloader_drop_last gradient_accumulation_steps optimizer pipeline scheduler
-    train_batch_size train_micro_batch_size_per_gpu"""
+    micro_batch_size_per_gpu train_batch_size train_micro_batch_size_per_gpu"""
 )
 
 NO_EFFECT = {

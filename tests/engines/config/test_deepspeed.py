@@ -177,7 +177,7 @@ def test_a_checkpointer_leaves_the_training_keys_to_deepspeed():
             {"compression_training": {"row_pruning": {"shared_parameters": {"enabled": True}}}},
             "change results",
         ),
-        ({"tensor_parallel": {"autotp_size": 2}}, "keyword tp_size"),
+        ({"tensor_parallel": {"autotp_size": 2}}, r"(?s)keyword tp_size.*tp_size=2"),
         ({"nebula": NEBULA | {"nebula_load_path": "/other"}}, "one directory"),
         ({"datastates_ckpt": {"host_cache_size": 1 << 30}}, "host_cache_size is 1073741824"),
     ],
