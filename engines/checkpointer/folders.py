@@ -74,12 +74,12 @@ class FolderWriter:
         on_commit: Callable[[SaveHandle], object] | None = None,
     ) -> SaveHandle:
         """A checkpoint that is at `path` already stays whole until this one replaces it."""
-        folder = resolve(path, self.config.storage_options)
+        folder = self._locate(path)
         request = SaveRequest(obj, folder=folder, metrics=metrics, on_commit=on_commit)
         # A URL as it was given, since the one for display has lost its credentials.
         parent, _, name = (os.fspath(path) if folder.remote else folder.path()).rstrip("/").rpartition("/")
         if names.folder_step(name) is not None and self._saver.team.rank == 0:
-            request.follows = _last_sequence(resolve(parent or "/", self.config.storage_options))
+            request.follows = _last_sequence(self._locate(parent or "/"))
         return self._saver.save(request)
 
     def load(
@@ -91,13 +91,17 @@ class FolderWriter:
         optional: Collection[Any] = (),
     ) -> LoadResult:
         """Load the checkpoint at `path` in place, as `Checkpointer.load` does, after any save to it."""
-        folder = resolve(path, self.config.storage_options)
+        folder = self._locate(path)
         with loading(self._saver, self.config, state, folder, strict=strict, optional=optional) as loader:
             return load_folder(loader, folder)
 
+    def _locate(self, path: str | os.PathLike[str]) -> Location:
+        config = self.config
+        return resolve(path, config.storage_options, follow_links=config.follow_links, timeout=config.timeout)
+
     def remove(self, path: str | os.PathLike[str]) -> None:
         """Remove the checkpoint at `path`, if any, once a save to it has ended. Foreign files stay."""
-        folder = resolve(path, self.config.storage_options)
+        folder = self._locate(path)
         self._saver.queue.await_path(folder.path())
         team = Team(self.config.timeout) if in_on_commit() else self._find_team()
         team.on_rank_zero("remove()", lambda: _remove(folder), NoneType)

@@ -51,7 +51,12 @@ def locate(args: argparse.Namespace, *paths: str) -> list[Location]:
     """The options go to the URLs. With no URL at all, `resolve` refuses them."""
     options, any_url = storage_options(args), any(map(is_url, paths))
     return [
-        resolve(path, options if is_url(path) or not any_url else None, follow_links=args.follow_links)
+        resolve(
+            path,
+            options if is_url(path) or not any_url else None,
+            follow_links=args.follow_links,
+            timeout=None,
+        )
         for path in paths
     ]
 

@@ -29,7 +29,9 @@ def run(args: argparse.Namespace, out: Output) -> int:
     path = config.directory if args.path is None else args.path
     if path is None:
         raise ConfigError("Name the directory, or give a --config that has checkpoint.directory.")
-    place = resolve(path, storage_options(args, config.storage_options if is_url(path) else None))
+    place = resolve(
+        path, storage_options(args, config.storage_options if is_url(path) else None), timeout=None
+    )
     require_folder(place)
     best = config.keep_best
     rules = Retention(

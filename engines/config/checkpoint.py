@@ -19,6 +19,7 @@ from pydantic import (
 
 from engines.config.fields import Seconds, Section, Size, check_length
 from engines.storage.remote.credentials import HIDDEN, public_url
+from engines.storage.retry import DEFAULT_TIMEOUT
 
 _MODE_OF_WORD = {
     word: mode
@@ -127,7 +128,7 @@ class CheckpointConfig(Section):
     """Link data that has not changed since the last save, in place of writing it again."""
     trainable_only: bool = False
     """Leave out weights that were never trained."""
-    timeout: Seconds = 1800.0
+    timeout: Seconds = DEFAULT_TIMEOUT
     """Seconds to wait for a rank that does not join a call, or for a writer that makes no progress."""
     on_failure: Literal["raise", "warn"] = "raise"
     """Whether a failed save is raised at the next call, or is only logged so that training goes on."""

@@ -10,6 +10,7 @@ from typing import Any
 from engines.errors import ConfigError
 from engines.storage.local import LocalLocation
 from engines.storage.location import Location
+from engines.storage.retry import DEFAULT_TIMEOUT
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]+(://|::)")
 # What pathlib makes of a URL.
@@ -25,6 +26,15 @@ def resolve(
     storage_options: Mapping[str, Any] | None = None,
     *,
     follow_links: bool = False,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> Location:
+    """Transient errors are retried for `timeout`. `None` is for a person who waits: about two seconds."""
+    location = _locate(where, storage_options, follow_links)
+    return location if timeout is None else location.within(timeout)
+
+
+def _locate(
+    where: str | os.PathLike[str], storage_options: Mapping[str, Any] | None, follow_links: bool
 ) -> Location:
     text = os.fspath(where) if isinstance(where, str | os.PathLike) else where
     if not isinstance(text, str):

@@ -16,6 +16,7 @@ from engines.runtime.workers import called_off
 T = TypeVar("T")
 log = logging.getLogger("engines")
 
+DEFAULT_TIMEOUT = 1800.0
 PAUSES = (0.02, 0.1, 0.4, 1.5)
 """Between the first attempts, which every operation gets."""
 WARN_SECONDS = 60.0

@@ -3,6 +3,7 @@
 import socket
 
 from engines.builtin.decoupled import engine as decoupled
+from engines.catalog import liveness
 
 
 def become_machine(name):
@@ -11,4 +12,5 @@ def become_machine(name):
     Call it in a new rank, before its first Checkpointer.
     """
     socket.gethostname = lambda: name
+    liveness._machine.cache_clear()
     decoupled._START = f"import socket; socket.gethostname = lambda: {name!r}\n{decoupled._START}"

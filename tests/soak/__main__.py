@@ -77,10 +77,9 @@ def _in_parallel(calls, count):
 def _warm_up(folder):
     """So that no rank has anything left to import, or botocore's descriptions of S3 to parse."""
     import botocore.loaders
+    import botocore.session
     import s3fs  # noqa: F401
 
-    loader = botocore.loaders.JSONFileLoader
-    loader.load_file = staticmethod(functools.cache(loader().load_file))
     for writer in ENGINES:
         with (
             tempfile.TemporaryDirectory(dir=folder) as home,
@@ -91,6 +90,10 @@ def _warm_up(folder):
     server = s3.Server()
     server.client.create_bucket(Bucket="warm")
     server.close()
+    # Only now that moto has its own copy, since a client edits what it loads.
+    loader = botocore.loaders.JSONFileLoader
+    loader.load_file = staticmethod(functools.cache(loader().load_file))
+    botocore.session.Session().create_client("s3", "us-east-1")
     gc.freeze()
 
 

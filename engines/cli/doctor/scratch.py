@@ -33,7 +33,7 @@ class Scratch:
 
     @property
     def folder(self) -> Location:
-        return resolve(self.parent, self.options).child(self.name)
+        return resolve(self.parent, self.options, timeout=None).child(self.name)
 
     @property
     def shown(self) -> str:
@@ -56,12 +56,12 @@ class Scratch:
         _empty(folder)
         _empty(folder)
         for url in self.absent:
-            resolve(url, self.options).remove_if_empty()
+            resolve(url, self.options, timeout=None).remove_if_empty()
 
 
 def choose_scratch(directory: str, options: dict[str, Any]) -> Scratch:
     """Changes nothing. A local directory that is not there yet is judged by the folder that would hold it."""
-    place = resolve(directory, options)
+    place = resolve(directory, options, timeout=None)
     if place.remote:
         # Not above it, as on a disk: a role's rights may end at this prefix.
         return Scratch(
@@ -84,7 +84,7 @@ def _absent(directory: str, options: dict[str, Any]) -> tuple[str, ...]:
     with contextlib.suppress(OSError):
         while url and path:
             above, _, name = path.rpartition("/")
-            if resolve(f"{url['server']}{above}/{url['rest']}", options).exists(name):
+            if resolve(f"{url['server']}{above}/{url['rest']}", options, timeout=None).exists(name):
                 break
             absent.append(f"{url['server']}{path}{url['rest']}")
             path = above
