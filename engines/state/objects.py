@@ -17,6 +17,7 @@ from typing import Any
 import pydantic
 
 from engines.state.codecs import codec_named
+from engines.state.sharded import PerRank
 from engines.trees import is_container
 
 SCALARS = frozenset({int, float, str, bool, type(None)})
@@ -318,6 +319,24 @@ def describe(value: Any) -> Described | None:
     if (kind := kind_of(type(value))) is None:
         return None
     return Described(kind.name, name_of(type(value)), *kind.split(value))
+
+
+def checked(saved: Described) -> Described:
+    """Raises `ValueError` unless it has its kind's form."""
+    match saved:
+        case Described("enum", str(), _, str() | None) | Described("omegaconf", str(), dict() | list()):
+            return saved
+        case Described("dict", str(), dict(), dict()) | Described("reference", str(), None):
+            return saved
+        case Described("shards", str(), PerRank() | list(), dict()):
+            return saved
+        case (
+            Described("dataclass" | "namedtuple" | "transformers", str(), dict(fields), None)
+            | Described("pydantic", str(), dict(fields), {"set": list(), "private": dict() | None})
+            | Described("tensor", str(), dict(fields), {"shape": tuple(), "stride": tuple(), "context": _})
+        ) if all(type(name) is str for name in fields):
+            return saved
+    raise ValueError(f"an object of the kind {saved.kind} has another form")
 
 
 def plain_form(saved: Described, data: Any) -> Any:

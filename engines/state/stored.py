@@ -14,7 +14,7 @@ from engines.errors import CheckpointError, printable
 from engines.format.documents import MAX_DEPTH, checked_keys, damaged
 from engines.format.tree import TENSOR_TAGS
 from engines.state.codecs import codec_named, is_built_in
-from engines.state.objects import CODEC, KINDS, OTHER_KINDS, Described
+from engines.state.objects import CODEC, Described, checked
 from engines.trees import map_leaves
 
 _AS_IS = (str, int, float, bool, type(None))
@@ -113,10 +113,8 @@ class Decoder:
             return self._coded(name, payload, depth)
         if tag == "object":
             kind, name, data, details = content
-            if type(name) is not str or not (kind in KINDS or kind in OTHER_KINDS):
-                raise ValueError(f"unknown kind {kind}")
             self.met.objects += 1
-            return Described(kind, name, self._decode(data, depth), self._decode(details, depth))
+            return checked(Described(kind, name, self._decode(data, depth), self._decode(details, depth)))
         raise ValueError(f"unknown tag {tag}")
 
     def _coded(self, name: str, payload: Any, depth: int) -> Any:
