@@ -6,7 +6,7 @@ Only while it runs are those exchanged for the slots' handles.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from zero_core.errors import ZeroError
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.slot import Slot
-from zero_core.torch_private import optimizer_hooks, tree_map_only
+from zero_core.torch_private import HookKind, optimizer_hooks, tree_map_only, without_hooks
 
 # torch's optimizers keep these as one number for each parameter, in a dtype of their own.
 _COUNTERS = {"step", "mu_product", "eta", "mu"}
@@ -25,18 +25,12 @@ _COUNTERS = {"step", "mu_product", "eta", "mu"}
 _HOST_COUNTERS = {"step", "mu_product"}
 
 
-class _Guard:
-    """A hook that refuses a direct call of the user's optimizer, which has only parts of its state."""
-
-    def __init__(self) -> None:
-        self.open = False
-
-    def __call__(self, *_: Any) -> None:
-        if not self.open:
-            raise ZeroError(
-                "this optimizer was given to configure(), and holds only parts of its state. "
-                "Use the optimizer that configure() returned."
-            )
+def _refuse(*_: Any) -> None:
+    """A hook for a direct call of the user's optimizer. Our own calls run without its hooks."""
+    raise ZeroError(
+        "this optimizer was given to configure(), and holds only parts of its state. "
+        "Use the optimizer that configure() returned."
+    )
 
 
 class Inner:
@@ -50,15 +44,19 @@ class Inner:
             for slot in filter(None, map(sharding.slot_of, group["params"])):
                 if (state := optimizer.state.pop(slot.param, None)) and slot.is_mine:
                     optimizer.state[slot.param] = self._first_state(slot, state, group)
-        self._guard = _Guard()
-        optimizer.register_step_pre_hook(self._guard)
-        optimizer.register_state_dict_pre_hook(self._guard)
-        optimizer.register_load_state_dict_pre_hook(self._guard)
+        optimizer.register_step_pre_hook(_refuse)
+        optimizer.register_state_dict_pre_hook(_refuse)
+        optimizer.register_load_state_dict_pre_hook(_refuse)
         self._swap: tuple[list[list[Any]], dict[Any, Any]] | None = None
 
     @staticmethod
     def is_taken(optimizer: torch.optim.Optimizer) -> bool:
-        return any(isinstance(hook, _Guard) for hook in optimizer_hooks(optimizer, "step_pre"))
+        return _refuse in optimizer_hooks(optimizer, "step_pre")
+
+    def hooks(self, kind: HookKind) -> list[Callable[..., Any]]:
+        """The user's, for us to run around the whole of a call and not around this rank's part of it."""
+        own = optimizer_hooks(self.optimizer, kind)
+        return [partial(hook, self.optimizer) for hook in own if hook is not _refuse]
 
     @property
     def is_from_torch(self) -> bool:
@@ -118,19 +116,11 @@ class Inner:
         return {key: tree_map_only(torch.Tensor, partial(part, key), value) for key, value in state.items()}
 
     @contextmanager
-    def unguarded(self) -> Iterator[None]:
-        before, self._guard.open = self._guard.open, True
-        try:
-            yield
-        finally:
-            self._guard.open = before
-
-    @contextmanager
     def on_parts(self, keep_places: bool = False) -> Iterator[None]:
         """Inside, the optimizer has handles for parameters: this rank's only, unless `keep_places`."""
         self._swap_in(keep_places)
         try:
-            with self.unguarded():
+            with without_hooks(self.optimizer):
                 yield
         finally:
             self._swap_out()

@@ -89,6 +89,18 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Average, clip, update this rank's part and share it. Collective."""
+        args, kwargs = (self._inner.optimizer,), {} if closure is None else {"closure": closure}
+        for hook in self._inner.hooks("step_pre"):
+            # It may edit weights or state that a save is still copying.
+            self._sharding.fence.wait()
+            args, kwargs = hook(args, kwargs) or (args, kwargs)
+        loss = self._step(*args[1:], **kwargs)
+        # A GradScaler, too, leaves them out with the step.
+        for hook in [] if self.step_was_skipped else self._inner.hooks("step_post"):
+            hook(args, kwargs)
+        return loss
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         inner, sharding = self._inner, self._sharding
         if closure is not None and inner.cut is Cut.NONE and _needs_closure(inner.optimizer):
             return self._step_with(closure)
@@ -129,26 +141,25 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state that the plain optimizer would have, in whole CPU tensors, on every rank. Collective."""
-        for hook in optimizer_hooks(self, "state_dict_pre"):
-            hook(self)
-        state = optimizer_state.gather(self._inner)
-        for post_hook in optimizer_hooks(self, "state_dict_post"):
-            state = post_hook(self, state) or state
-        return state
+        return self._hooks().saving(lambda: optimizer_state.gather(self._inner))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take this rank's part of a whole state dict, a plain optimizer's or this one's."""
-        for hook in optimizer_hooks(self, "load_state_dict_pre"):
-            state_dict = hook(self, state_dict) or state_dict
-        optimizer_state.scatter(self._inner, state_dict)
-        for post_hook in optimizer_hooks(self, "load_state_dict_post"):
-            post_hook(self)
+        self._hooks().loading(state_dict, functools.partial(optimizer_state.scatter, self._inner))
 
     def checkpoint_state(self, context: SaveContext) -> Any:
-        return optimizer_state.describe(self._inner, context)
+        return optimizer_state.describe(self._inner, self._hooks(), context)
 
     def restore_state(self, saved: Any, context: LoadContext) -> None:
-        optimizer_state.restore(self._inner, saved, context)
+        optimizer_state.restore(self._inner, self._hooks(), saved, context)
+
+    def _hooks(self) -> optimizer_state.StateHooks:
+        return optimizer_state.StateHooks(
+            lambda kind: [
+                *self._inner.hooks(kind),
+                *(functools.partial(hook, self) for hook in optimizer_hooks(self, kind)),
+            ]
+        )
 
     def __getattr__(self, name: str) -> Any:
         """The user's optimizer's own attributes. A method may move weights, so it is run like a step."""

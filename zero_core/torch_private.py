@@ -9,9 +9,10 @@ from __future__ import annotations
 import functools
 import inspect
 import pkgutil
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, Literal, TypeVar, cast, get_args
 
@@ -23,7 +24,7 @@ from torch.autograd.graph import Node
 from zero_core.errors import ZeroError
 
 _T = TypeVar("_T", bound=torch.Tensor)
-_Hook = Literal[
+HookKind = Literal[
     "step_pre",
     "step_post",
     "state_dict_pre",
@@ -31,6 +32,8 @@ _Hook = Literal[
     "load_state_dict_pre",
     "load_state_dict_post",
 ]
+
+_GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 
 SUPPORTED = "2.10 to 2.14"
 
@@ -52,8 +55,9 @@ NAMES = {
     "_apply _load_from_state_dict",
     "torch.nn.modules.batchnorm": "_NormBase",
     "torch.optim:Optimizer": " ".join(
-        ["_patch_step_function", *(f"_optimizer_{kind}_hooks" for kind in get_args(_Hook))]
+        ["_patch_step_function", *(f"_optimizer_{kind}_hooks" for kind in get_args(HookKind))]
     ),
+    "torch.optim.optimizer:": " ".join(_GLOBAL_HOOKS),
     "torch.utils._pytree": "tree_flatten tree_leaves tree_map tree_map_only tree_unflatten",
 }
 _FSDP = "torch.distributed.fsdp._fully_shard"
@@ -77,7 +81,7 @@ def check(*, stage_3: bool = False) -> None:
     """Raise unless this torch has what all stages need, or what stage 3 needs besides."""
     names = STAGE_3_NAMES if stage_3 else NAMES
     missing = [
-        f"{owner.replace(':', '.')}.{name.replace('|', ' or ')}"
+        f"{owner.replace(':', '.').rstrip('.')}.{name.replace('|', ' or ')}"
         for owner, wanted in names.items()
         for name in wanted.split()
         if not any(_has(owner, choice) for choice in name.split("|"))
@@ -221,21 +225,42 @@ def is_batch_or_instance_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
 
-def copy_versions(source: Mapping[str, Any], target: Mapping[str, Any]) -> None:
+def copy_versions(source: Mapping[str, Any], target: Mapping[str, Any], rename: Callable[[str], str]) -> None:
     """Hand the modules' version numbers from one state dict to another, an OrderedDict."""
     if hasattr(source, "_metadata"):
-        vars(target)["_metadata"] = source._metadata
+        vars(target)["_metadata"] = OrderedDict((rename(path), own) for path, own in source._metadata.items())
 
 
 def support_hooks(optimizer: torch.optim.Optimizer) -> None:
     """Let hooks be registered on an optimizer that has not run `Optimizer.__init__`."""
-    for kind in get_args(_Hook):
+    for kind in get_args(HookKind):
         setattr(optimizer, f"_optimizer_{kind}_hooks", OrderedDict())
     optimizer._patch_step_function()
 
 
-def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: _Hook) -> list[Callable[..., Any]]:
+def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: HookKind) -> list[Callable[..., Any]]:
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+@contextmanager
+def without_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Inside, the optimizer runs none of its hooks, nor those that torch has for all optimizers."""
+    own = {
+        name: getattr(optimizer, name) for name in (f"_optimizer_{kind}_hooks" for kind in get_args(HookKind))
+    }
+    home = vars(sys.modules[torch.optim.Optimizer.__module__])
+    tables = [(table, dict(table)) for table in (home[name] for name in _GLOBAL_HOOKS) if table]
+    for name in own:
+        setattr(optimizer, name, OrderedDict())
+    for table, _ in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+        for name, table in own.items():
+            setattr(optimizer, name, table)
 
 
 # The schedulers' two marks bear only on warnings, so a torch without them is not refused.

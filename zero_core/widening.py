@@ -42,7 +42,7 @@ class _Retry(TorchFunctionMode):
                 raise
             try:
                 result = _in_fp32(func, args, kwargs, dtypes)
-            except Exception:
+            except RuntimeError:
                 raise error from None
         _watch.misses += _watch.calls[-1:] == [_TRIAL]
         return result
@@ -128,7 +128,7 @@ class Widening:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """For a whole forward pass."""
-        module, training, parts = self._module, self._module.training, list(self._module.modules())
+        training, parts = self._module.training, list(self._module.modules())
         # Watching would have a model compiled twice, and turns off the fused attention of evaluation.
         fused = not training and any(isinstance(part, nn.MultiheadAttention) for part in parts)
         if fused or any(map(is_compiled, parts)):

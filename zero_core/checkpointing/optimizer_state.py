@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ from zero_core.hybrid import numbering
 from zero_core.inner import Inner, scalar_device
 from zero_core.sharding.cuts import Cut
 from zero_core.sharding.slot import Slot
-from zero_core.torch_private import tree_flatten, tree_map_only, tree_unflatten
+from zero_core.torch_private import HookKind, tree_flatten, tree_map_only, tree_unflatten, without_hooks
 
 
 class _SlotPieces(ParameterPieces):
@@ -85,11 +86,38 @@ class _SlotPieces(ParameterPieces):
         return scalar_device(self._slot, key, group) if is_counter else loaded.device
 
 
+@dataclass
+class StateHooks:
+    """The user's state-dict hooks, which `of` gives by kind, each bound to its optimizer."""
+
+    of: Callable[[HookKind], list[Callable[..., Any]]] = lambda _: []
+
+    def saving(self, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        for hook in self.of("state_dict_pre"):
+            hook()
+        state = make()
+        for hook in self.of("state_dict_post"):
+            state = hook(state) or state
+        return state
+
+    def loading(self, state: dict[str, Any], load: Callable[[dict[str, Any]], None]) -> None:
+        for hook in self.of("load_state_dict_pre"):
+            state = hook(state := dict(state)) or state
+        load(state)
+        for hook in self.of("load_state_dict_post"):
+            hook()
+
+
+def _own_state(inner: Inner) -> dict[str, Any]:
+    with without_hooks(inner.optimizer):
+        return inner.optimizer.state_dict()
+
+
 class _ShardedState(OptimizerState):
-    def __init__(self, inner: Inner) -> None:
+    def __init__(self, inner: Inner, hooks: StateHooks | None = None) -> None:
         inner.slots()
-        with inner.unguarded():
-            packed = inner.optimizer.state_dict()
+        self._hooks = hooks or StateHooks()
+        packed = self._hooks.saving(partial(_own_state, inner))
         if (parameters := numbered_parameters(inner.optimizer, packed)) is None:
             raise ZeroError(
                 f"{type(inner.optimizer).__name__}.state_dict() is not in torch's form, with 'state' and "
@@ -106,6 +134,9 @@ class _ShardedState(OptimizerState):
     def dtypes(self) -> list[str]:
         return sorted({str(slot.values.dtype) for slot in self.slots.values() if slot.trained})
 
+    def load(self, content: dict[str, Any], whole: Mapping[int, Mapping[Any, Any]], dtypes: object) -> None:
+        self._hooks.loading(content, partial(super().load, whole=whole, dtypes=dtypes))
+
     def load_state_dict(self, content: dict[str, Any], whole: Mapping[int, Mapping[Any, Any]]) -> None:
         for number, entry in whole.items():
             # Adagrad makes state for frozen parameters too, which says nothing of their having been trained.
@@ -120,17 +151,17 @@ def _is_part(slot: Slot, value: object) -> bool:
     return split and isinstance(value, torch.Tensor) and value.shape == slot.part_shape
 
 
-def describe(inner: Inner, context: SaveContext) -> dict[str, Any]:
+def describe(inner: Inner, hooks: StateHooks, context: SaveContext) -> dict[str, Any]:
     defer = context.snapshot != "eager" and changes_only_in_step(inner.optimizer)
-    state = _ShardedState(inner).describe(context, inner.sharding.fence if defer else None)
+    state = _ShardedState(inner, hooks).describe(context, inner.sharding.fence if defer else None)
     if whole := inner.sharding.layout.groups.get(inner.optimizer):
         state["param_groups"] = list(map(numbering.whole_group, state["param_groups"], whole))
     return state
 
 
-def restore(inner: Inner, saved: Any, context: LoadContext) -> None:
+def restore(inner: Inner, hooks: StateHooks, saved: Any, context: LoadContext) -> None:
     inner.sharding.fence.wait()
-    _ShardedState(inner).restore(saved, context)
+    _ShardedState(inner, hooks).restore(saved, context)
 
 
 @dataclass
