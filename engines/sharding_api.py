@@ -1,7 +1,7 @@
 """All that `zero_core` uses of `engines`. The two are released together, so this is not a public interface.
 
 ZeRO says only where each parameter's pieces live: by a `Sharded` for each weight, given to `describe_module`
-and `restore_module`, and by a `ParameterPieces` for each parameter of an `OptimizerState`. What is saved, how
+and `ModuleLoad`, and by a `ParameterPieces` for each parameter of an `OptimizerState`. What is saved, how
 it is matched and what is refused are the same as without ZeRO. Names are imported on first use.
 """
 
@@ -25,14 +25,20 @@ if TYPE_CHECKING:
     from engines.staging.devices import HostBuffer as HostBuffer
     from engines.state.fence import Fence as Fence
     from engines.state.model_configs import model_configs as model_configs
+    from engines.state.module_loading import ModuleLoad as ModuleLoad
+    from engines.state.module_loading import is_module_state as is_module_state
     from engines.state.modules import as_tensor as as_tensor
+    from engines.state.modules import check_loadable as check_loadable
     from engines.state.modules import describe_module as describe_module
     from engines.state.modules import is_dense as is_dense
-    from engines.state.modules import restore_module as restore_module
     from engines.state.optimizer_matching import GroupMember as GroupMember
     from engines.state.optimizers import OptimizerState as OptimizerState
     from engines.state.optimizers import ParameterPieces as ParameterPieces
     from engines.state.optimizers import numbered_parameters as numbered_parameters
+    from engines.state.own_code import OwnCode as OwnCode
+    from engines.state.own_code import note_metadata as note_metadata
+    from engines.state.own_code import saves_itself as saves_itself
+    from engines.state.parameter_index import ParameterIndex as ParameterIndex
     from engines.state.parameter_index import changes_only_in_step as changes_only_in_step
     from engines.state.parameter_index import note_step as note_step
     from engines.state.parameter_index import renormalises as renormalises
@@ -46,6 +52,7 @@ if TYPE_CHECKING:
     from engines.state.stored import Stored as Stored
     from engines.state.tokenizers import GivenTokenizer as GivenTokenizer
     from engines.state.wrappers import plain_key as plain_key
+    from engines.state.wrappers import wrapped_key as wrapped_key
     from engines.trees import map_leaves as map_leaves
 else:
     __all__, __getattr__, __dir__ = exports(__name__)

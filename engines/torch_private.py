@@ -55,7 +55,8 @@ def _check() -> None:
     for owner, names in (
         (torch.Tensor, ("_version", "_indices", "_values")),
         (torch.UntypedStorage, ("_cdata",)),
-        (nn.Module(), ("_modules",)),
+        (nn.Module(), ("_modules", "_save_to_state_dict", "_state_dict_hooks", "_state_dict_pre_hooks")),
+        (nn.Module(), ("_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")),
         (nn.Module().state_dict(), ("_metadata",)),
     ):
         for name in names:
@@ -129,6 +130,38 @@ def step_post_hook_first(optimizer: Optimizer, hook: Callable[..., None]) -> Non
     """Unlike torch's other hooks, those of a step have no `prepend`."""
     handle = optimizer.register_step_post_hook(hook)
     optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+
+
+def overrides(module: nn.Module, method: str) -> bool:
+    """In its class, or by an attribute of the instance."""
+    return getattr(type(module), method) is not getattr(nn.Module, method) or method in vars(module)
+
+
+def has_save_code(module: nn.Module) -> bool:
+    """Whether this very module does more in `state_dict()` than list its tensors and extra state."""
+    if overrides(module, "state_dict") or overrides(module, "_save_to_state_dict"):
+        return True
+    return _any_own(module._state_dict_hooks) or _any_own(module._state_dict_pre_hooks)
+
+
+def has_load_code(module: nn.Module) -> bool:
+    """Whether this very module sees a state dict before torch copies from it. torch's norms change none."""
+    method = type(module)._load_from_state_dict
+    if not method.__module__.startswith("torch.nn.modules.") or "_load_from_state_dict" in vars(module):
+        return True
+    return _any_own(module._load_state_dict_pre_hooks)
+
+
+def has_load_post_hook(module: nn.Module) -> bool:
+    return _any_own(module._load_state_dict_post_hooks)
+
+
+def _any_own(hooks: dict[int, Any]) -> bool:
+    """The hooks of FSDP2 and of activation checkpointing leave plain keys and values as they are."""
+    homes = ("torch.distributed.fsdp._fully_shard.", "torch.distributed.algorithms._checkpoint.")
+    return bool(hooks) and any(
+        not str(getattr(hook, "__module__", "")).startswith(homes) for hook in hooks.values()
+    )
 
 
 def module_versions(state_dict: object) -> Any:

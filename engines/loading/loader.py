@@ -25,6 +25,7 @@ from engines.reader.shared_reads import LOADING, Offer
 from engines.reader.source import SavedFiles
 from engines.reader.transfer import ReadOptions
 from engines.runtime.gc_pause import gc_paused
+from engines.state.own_code import with_metadata
 from engines.state.parameter_index import ParameterIndex
 from engines.state.paths import child_name
 from engines.state.restore import ELSEWHERE, LoadContext, LoadPlan
@@ -125,11 +126,13 @@ class StateLoader:
             source, match = session.source, self.match(session)
             plan, view = match.plan, match.view
             by_rank = _ByRank(view.private(plan.unexpected), view.unasked, view.displaced(plan))
-            own = _Compared(self._differences(source, match), by_rank, session.offer(plan.reads))
+            own = _Compared(
+                self._differences(source, match, self._touched), by_rank, session.offer(plan.reads)
+            )
             differences, by_rank, offer = exchange.agree(own, _merge, _Compared)
         if offer is not None:
             session.accept(offer)
-        result = self._judge(candidate, source, plan, differences)
+        self._judge(candidate, source, plan, differences)
         view.fall_back(plan, by_rank.displaced)
         plan.warnings += self._losses(source, view.not_restored(by_rank.displaced), by_rank.unasked)
         with team.exchange(LOADING) as exchange:
@@ -137,11 +140,17 @@ class StateLoader:
                 check_unchanged(plan.unchanged, team, LOADING, candidate.path)
             read = session.arrange(session.plan(plan.reads), exchange)
         self.overwritten = True
+        touched_before = set(self._touched)
         self._touched.update(stored.name.removesuffix(OWN) for stored in plan.filled.values())
         with team.exchange(LOADING):
             read()
-        with team.exchange(LOADING):
+        with team.exchange(LOADING) as exchange:
             self._apply(match)
+            # Modules with loading code of their own have only now told what does not fit.
+            by_rank = by_rank._replace(unexpected=view.private(plan.unexpected))
+            own = _Compared(self._differences(source, match, touched_before), by_rank, None)
+            differences, *_ = exchange.agree(own, _merge, _Compared)
+        result = self._judge(candidate, source, plan, differences)
         self.loaded = [stored.name.removesuffix(OWN) for stored, _ in plan.reads]
         for folder, part in source.copies_of(team.rank)[:1]:
             self.base = Commit(source.summary.id, folder.path().rpartition("/")[2], part, 0)
@@ -166,7 +175,7 @@ class StateLoader:
         source, team = session.source, self.team
         saved, view = self._decode(session)
         self._import = None
-        plan, summary = LoadPlan(source.manifest.notes), source.summary
+        plan, summary = LoadPlan(source.manifest.notes, strict=self.strict), source.summary
         root = TorchLoadContext(
             plan, ParameterIndex(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
         )
@@ -180,8 +189,8 @@ class StateLoader:
             self._saved_keys = [*self._saved_keys, *self._import.source_keys]
         replaced, excused = {}, []
         entries = [(key, live) for key, live in self.state.items() if not is_tokenizer(live)]
-        if not self.strict:  # An optimizer must know which of its parameters are left alone.
-            entries.sort(key=lambda entry: not isinstance(entry[1], torch.nn.Module))
+        # An optimizer must know which of its parameters are left alone, renamed or reshaped.
+        entries.sort(key=lambda entry: not isinstance(entry[1], torch.nn.Module))
         for key, live in entries:
             if key in saved:
                 replaced[key] = root.fill_at(key, live, saved[key])
@@ -217,7 +226,8 @@ class StateLoader:
         def per_rank(share: Callable[[int], Any]) -> PerRank:
             return PerRank(share(team.rank) if same_world else ELSEWHERE)
 
-        return session.decode(build, per_rank, view.tensors), view
+        saved = session.decode(build, per_rank, view.tensors)
+        return with_metadata(saved, source.manifest.notes, of_modules=False), view
 
     def _losses(self, source: SavedFiles, not_restored: list[str], unasked: list[str]) -> list[str]:
         """Of state that differed by rank."""
@@ -235,11 +245,11 @@ class StateLoader:
             )
         return told
 
-    def _differences(self, source: SavedFiles, match: Match) -> _Differences:
+    def _differences(self, source: SavedFiles, match: Match, touched: set[str]) -> _Differences:
         plan = match.plan
         left = {*plan.missing, *match.excused, *source.omitted}
         left.update(line.partition(": ")[0] for line in plan.mismatched)
-        spoiled = sorted(name for name in self._touched if is_under(name, left))
+        spoiled = sorted(name for name in touched if is_under(name, left))
         weights = []
         if self._import:
             weights += ["wanted"] * self._import.wants_weights(self.optional)

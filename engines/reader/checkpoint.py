@@ -28,6 +28,7 @@ from engines.reader.source import SavedFiles, Vanished
 from engines.reader.transfer import ReadOptions, Transfer
 from engines.runtime.gc_pause import gc_paused
 from engines.state.objects import without_classes
+from engines.state.own_code import with_metadata
 from engines.state.restore import LoadContext, LoadPlan
 from engines.state.sharded import Piece
 from engines.state.stored import Stored, top_level
@@ -212,7 +213,7 @@ def load(
                 state = checkpoint.read(checkpoint.tree())
                 if codecs := printable(", ".join(sorted(checkpoint.missing_codecs))):
                     warn(f"No codec is registered for {codecs}, so {checkpoint.path} gives plain data there.")
-                return state
+                return with_metadata(state, checkpoint.notes, of_modules=True)
             except CorruptCheckpoint:
                 now = look_at(resolve(path, storage_options))
                 if now is not None and now.id == checkpoint.summary.id:

@@ -20,6 +20,7 @@ from engines.state import modules, optimizers, tokenizers
 from engines.state.codecs import Codec, codec_for, is_stateful
 from engines.state.model_configs import model_configs
 from engines.state.objects import Described, describe
+from engines.state.own_code import note_metadata
 from engines.state.parameter_index import ParameterIndex
 from engines.state.paths import child_name
 from engines.state.protocol import SaveContext
@@ -210,6 +211,8 @@ class Capture:
             raise _refusal(name, f"{type(error).__name__}: {error}") from error
         if codec.feature:
             self.requires.add(codec.feature)
+        if codec.name == "OrderedDict":
+            note_metadata(None, value, self.notes.setdefault(name.partition("/")[0], {}), name)
         plain = codec.name in ("numpy.array", "torch.Generator")
         outer, self._in_codec = self._in_codec, self._in_codec or plain
         payload = self._encode(encoded, name, depth)
@@ -220,14 +223,18 @@ class Capture:
 
     def _state_of(self, value: Any, name: str) -> Any:
         notes = self.notes.setdefault(name.partition("/")[0], {})
-        context = SaveContext(self.snapshot, self._index, notes, self.before_copy)
+        context = SaveContext(self.snapshot, self._index, notes, self.before_copy, name)
         inner: Any = unwrap(value) if isinstance(value, nn.Module) else value
         if hasattr(type(inner), "checkpoint_state"):
-            state = inner.checkpoint_state(context)
+            try:
+                state = inner.checkpoint_state(context)
+            except StateMismatch as error:
+                raise _refusal(name, str(error)) from None
         elif isinstance(value, nn.Module):
             notes.update(model_configs(value))
             try:
                 state = modules.module_state(value, self._index)
+                note_metadata(value, self._index.state_dict(value), notes, name)
             except StateMismatch as error:
                 raise _refusal(name, str(error)) from None
         elif isinstance(value, Optimizer):

@@ -1,4 +1,4 @@
-"""Saving and loading an `nn.Module` under the plain model's keys, whatever wraps it.
+"""Saving an `nn.Module` under the plain model's keys, whatever wraps it.
 
 A library that shards parameters gives the `pieces` of each. Everything else is handled alike.
 """
@@ -6,16 +6,19 @@ A library that shards parameters gives the `pieces` of each. Everything else is 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from engines.errors import StateMismatch
+from engines.state.own_code import OwnCode
 from engines.state.parameter_index import ParameterIndex
-from engines.state.restore import LoadContext
 from engines.state.sharded import Sharded, Spread, is_dtensor
-from engines.state.wrappers import plain_key, takes
-from engines.torch_private import EXTRA_STATE_KEY
+from engines.state.subclasses import describe_subclass, wraps_tensors
+from engines.state.wrappers import plain_key
+from engines.torch_private import EXTRA_STATE_KEY, storage_identity
 
 
 def is_dense(value: object) -> bool:
@@ -42,6 +45,8 @@ def describe_module(
     for key, value in live.items():
         if key in pieces:
             value = pieces[key]
+        elif wraps_tensors(value):
+            value = describe_subclass(value, partial(Sharded.of, **options(key, value)))
         elif is_dense(value):
             value = Sharded.of(as_tensor(value), **options(key, value))
         state[key] = value
@@ -62,43 +67,33 @@ def module_state(module: nn.Module, index: ParameterIndex) -> Spread:
             "first_holder": id(value) in buffers,
         }
 
-    return describe_module({plain_key(module, key): value for key, value in live.items()}, options, {})
+    plain = {plain_key(module, key): value for key, value in live.items()}
+    if index.saves_itself(module):
+        check_loadable(module, plain)
+    return describe_module(plain, options, {})
 
 
-def restore_module(
-    module: nn.Module, live: dict[str, Any], saved: Any, context: LoadContext, pieces: Mapping[str, Sharded]
-) -> None:
-    """`live` is a state dict of the module's, which this goes on to change. `pieces` are filled directly."""
-    if not isinstance(saved, dict):
-        context.mismatch(f"a module here, but {type(saved).__name__} in the checkpoint")
-        return
-    keys = {plain_key(module, key): key for key in live}
-    targets: dict[str, Any] = dict.fromkeys(keys) | dict(pieces)
-    for plain, key in keys.items():
-        if plain in pieces:
-            del live[key]
-        elif is_dense(value := live[key]) and not _changes_form(module, key, value, saved.get(plain, value)):
-            targets[plain] = as_tensor(value)
-    adopted = [plain for plain, target in targets.items() if target is None and plain in saved]
-    context.fill_keys(targets, saved | dict.fromkeys(adopted))
-    for plain in adopted:
-        live[keys[plain]] = context.at(plain).adopt(live[keys[plain]], saved[plain])
-    options = {"strict": False} if pieces or takes(module, "load_state_dict", "strict") else {}
-    for plain in keys.keys() - saved.keys() - pieces.keys() if options else ():
-        del live[keys[plain]]
-    # Most tensors are in place by then, and copying one onto itself is free. This serves modules whose state
-    # dict holds copies, or who have hooks or extra state.
-    if live or not pieces:
-        context.after(lambda: module.load_state_dict(live, **options))
+def check_loadable(module: nn.Module, live: Mapping[str, Any]) -> None:
+    """Refuse a module whose state dict has copies in the place of a weight, and no code that joins them.
 
-
-def _changes_form(module: nn.Module, key: str, live: torch.Tensor, saved: Any) -> bool:
-    """Extra state, and the buffers of quantization observers, take whatever shape they are given."""
-    if getattr(saved, "shape", None) == live.shape or is_dtensor(live):
-        return False
-    *path, name = key.split(".")
-    owner: Any = module
-    for part in path:
-        owner = getattr(owner, part, None)
-    observer = any(cls.__module__.startswith("torch.ao.quantization.") for cls in type(owner).__mro__)
-    return name == EXTRA_STATE_KEY or (observer and name in ("min_val", "max_val", "scale", "zero_point"))
+    `live` is its state dict under plain keys.
+    """
+    code, held = OwnCode.of(module), set(map(id, live.values()))
+    names = {plain_key(module, key): value for key, value in module.named_parameters(remove_duplicate=False)}
+    known = {*names, *(plain_key(module, key) for key, _ in module.named_buffers(remove_duplicate=False))}
+    derived = {
+        key: value
+        for key, value in live.items()
+        if is_dense(value) and key not in known and not isinstance(value, nn.Parameter)
+    }
+    viewed = set(map(storage_identity, derived.values()))
+    for name, weight in names.items():
+        if name in live or id(weight) in held or not weight.requires_grad or name.startswith(code.loads):
+            continue
+        prefixes = tuple(prefix for prefix in code.saves if name.startswith(prefix))
+        shown = [key for key in derived if key.startswith(prefixes) and not key.endswith(EXTRA_STATE_KEY)]
+        if shown and storage_identity(weight) not in viewed:
+            raise StateMismatch(
+                f"its state dict has {shown[0]} but not the parameter {name}, and it has no loading code, so "
+                "no load could restore that. Undo the change in a register_load_state_dict_pre_hook"
+            )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engines.errors import printable
@@ -47,8 +47,12 @@ def match_parameters(
     context: LoadContext,
     *,
     check_shapes: bool,
+    renamable: Collection[str | int] = (),
 ) -> Matched | None:
-    """By name where both sides have names, and otherwise by position. `None` after reporting a mismatch."""
+    """By name where both sides have names, and otherwise by position. `None` after reporting a mismatch.
+
+    A `renamable` parameter may have been saved under another name, and then goes by its position too.
+    """
     if not is_optimizer_state(saved):
         context.mismatch("an optimizer here, but something else in the checkpoint")
         return None
@@ -62,7 +66,11 @@ def match_parameters(
         by_name = any(type(key) is str for key in keys) and any(
             type(member.name) is str for member in members
         )
-        pairs = _by_name(members, keys, saved["state"], where) if by_name else _by_order(members, keys, where)
+        pairs = (
+            _by_name(members, keys, saved["state"], where, renamable)
+            if by_name
+            else _by_order(members, keys, where)
+        )
         if pairs is None:
             return None
         unfit.update(
@@ -117,16 +125,26 @@ def is_optimizer_state(saved: Any) -> bool:
 
 
 def _by_name(
-    members: Sequence[GroupMember], keys: Sequence[Any], state: Mapping[Any, Any], context: LoadContext
+    members: Sequence[GroupMember],
+    keys: Sequence[Any],
+    state: Mapping[Any, Any],
+    context: LoadContext,
+    renamable: Collection[str | int],
 ) -> list[tuple[GroupMember, Any]]:
     saved, live = set(keys), {member.name for member in members}
+    found = {name: name for name in live & saved}
+    if len(members) == len(keys):
+        for member, key in zip(members, keys, strict=True):
+            if member.name in renamable and member.name not in saved and key not in live:
+                found[member.name] = key
     for member in members:
-        if member.trainable and member.name not in saved:
+        if member.trainable and member.name not in found:
             context.missing(member.name)
+    taken = set(found.values())
     for key in keys:
-        if key not in live and key in state:
+        if key not in taken and key in state:
             context.unexpected(key)
-    return [(member, member.name) for member in members if member.name in saved]
+    return [(member, found[member.name]) for member in members if member.name in found]
 
 
 def _by_order(

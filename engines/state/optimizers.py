@@ -6,7 +6,8 @@ there, or in another form, than `state` shows. A library that shards parameters 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class ParameterPieces:
     @property
     def identity(self) -> Hashable:
         """That of the parameter's `Sharded` in its module's load."""
-        return Sharded.of(self.parameter).identity
+        return id(self.parameter) if is_lazy(self.parameter) else Sharded.of(self.parameter).identity
 
     def describe(self, entry: dict[Any, Any], fence: Fence | None) -> dict[Any, Any] | None:
         """What to save for the state in `entry`, if anything."""
@@ -89,7 +90,7 @@ class ParameterPieces:
             and (live.shape, live.dtype) == (saved.shape, saved.dtype)
         ):
             return context.fill(live, saved)
-        if saved.shape == self.parameter.shape and key != "step":
+        if not is_lazy(self.parameter) and saved.shape == self.parameter.shape and key != "step":
             like = self.parameter
             if wraps_tensors(like):
                 return context.fill(plain_like(like, saved.dtype), saved)
@@ -137,7 +138,11 @@ class OptimizerState:
 
     def restore(self, saved: Any, context: LoadContext) -> None:
         packed, from_torch = self.packed, type(self.optimizer).__module__.startswith("torch.")
-        if (matched := match_parameters(saved, self.groups(), context, check_shapes=from_torch)) is None:
+        renamable = {p.member.name for p in self.pieces.values() if id(p.parameter) in context.plan.renamable}
+        matched = match_parameters(
+            saved, self.groups(), context, check_shapes=from_torch, renamable=renamable
+        )
+        if matched is None:
             return
         reported = len(context.plan.mismatched)
         groups = [
@@ -171,6 +176,9 @@ class OptimizerState:
         content = {key: context.adopt(packed.get(key), saved[key]) for key in others}
         content |= {"state": state, "param_groups": groups}
         context.after(lambda: self.load(content, whole, context.notes.get("parameter_dtypes")))
+        for pieces in (self.pieces[number] for number in whole):
+            if id(pieces.parameter) in context.plan.reshaped:
+                context.after(partial(_check_reshaped, pieces, context))
 
     def load(self, content: dict[str, Any], whole: Mapping[int, Mapping[Any, Any]], dtypes: object) -> None:
         """`content` has this rank's pieces of the state that is `whole`, and that was kept for `dtypes`."""
@@ -198,6 +206,15 @@ class OptimizerState:
         self.optimizer.load_state_dict(content)
 
 
+def _check_reshaped(pieces: ParameterPieces, context: LoadContext) -> None:
+    """The module may have fitted the saved weight to the parameter, and not the parameter to it."""
+    member, shape = pieces.member, tuple(pieces.parameter.shape)
+    if shape != member.shape:
+        context.at("state", member.name).mismatch(
+            f"{member.shape} in the checkpoint, but the parameter is {shape}"
+        )
+
+
 def _is_nested(value: object) -> bool:
     return isinstance(value, dict | list | tuple)
 
@@ -215,21 +232,25 @@ def numbered_parameters(optimizer: Optimizer, packed: Any) -> dict[int, torch.Te
     return dict(zip(numbers, parameters, strict=True)) if len(numbers) == len(parameters) else None
 
 
-def unsupported(optimizer: Optimizer) -> str | None:
+def unsupported(optimizer: Optimizer, reshaped: Container[int] = ()) -> str | None:
     """Why its state can be neither saved nor loaded, where torch's own error would mislead."""
     # By class name, since importing the class is slow.
     if any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(optimizer).__mro__):
         return "a ZeroRedundancyOptimizer has a state dict on one rank only; use ZeroPlugin at stage 1"
-    if any(is_lazy(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+    if any(is_lazy(p) and id(p) not in reshaped for group in optimizer.param_groups for p in group["params"]):
         return UNINITIALISED
     return None
 
 
-def _unsharded(optimizer: Optimizer, packed: Any, names: Mapping[int, str]) -> OptimizerState | None:
+def _unsharded(
+    optimizer: Optimizer, packed: Any, names: Mapping[int, str], reshaped: Mapping[int, tuple[int, ...]]
+) -> OptimizerState | None:
     if (parameters := numbered_parameters(optimizer, packed)) is None:
         return None
     pieces = {
-        number: ParameterPieces(GroupMember(names.get(id(p), number), tuple(p.shape), p.requires_grad), p)
+        number: ParameterPieces(
+            GroupMember(names.get(id(p), number), reshaped.get(id(p)) or tuple(p.shape), p.requires_grad), p
+        )
         for number, p in parameters.items()
     }
     return OptimizerState(optimizer, packed, pieces)
@@ -237,14 +258,15 @@ def _unsharded(optimizer: Optimizer, packed: Any, names: Mapping[int, str]) -> O
 
 def optimizer_state(optimizer: Optimizer, context: SaveContext, fence: Fence | None) -> Any:
     packed = optimizer.state_dict()
-    state = _unsharded(optimizer, packed, context.parameter_names)
+    state = _unsharded(optimizer, packed, context.parameter_names, {})
     return packed if state is None else state.describe(context, fence)
 
 
 def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) -> None:
-    if reason := unsupported(optimizer):
+    reshaped = context.plan.reshaped
+    if reason := unsupported(optimizer, reshaped):
         context.mismatch(reason)
-    elif state := _unsharded(optimizer, packed := optimizer.state_dict(), context.parameter_names):
+    elif state := _unsharded(optimizer, packed := optimizer.state_dict(), context.parameter_names, reshaped):
         state.restore(saved, context)
     else:
         loaded = context.adopt(packed, saved)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engines.state.fence import Fence
-from engines.state.sharded import PerRank
-from engines.state.wrappers import plain_key, takes
-from engines.torch_private import has_cuda_context, runs_step_hooks
+from engines.state.own_code import saves_itself
+from engines.state.sharded import PerRank, Sharded
+from engines.state.subclasses import wraps_tensors
+from engines.state.wrappers import plain_key
+from engines.torch_private import has_cuda_context, is_sharded_tensor, runs_step_hooks
 
 _MAX_SEARCH_DEPTH = 8
 _fences: weakref.WeakKeyDictionary[Optimizer, Fence] = weakref.WeakKeyDictionary()
@@ -28,6 +30,7 @@ class ParameterIndex(Mapping[int, str]):
     def __init__(self, state: Any, *, lazy: bool = False) -> None:
         self._state, self._lazy = state, lazy
         self._state_dicts: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+        self._own_code: dict[int, bool] = {}
 
     def __getitem__(self, key: int) -> str:
         return self._names[key]
@@ -39,11 +42,18 @@ class ParameterIndex(Mapping[int, str]):
         return len(self._names)
 
     def state_dict(self, module: nn.Module) -> dict[str, Any]:
+        """With the parameters and buffers themselves, where it has their memory."""
         if id(module) not in self._state_dicts:
-            keeps = takes(module, "state_dict", "keep_vars")
-            state = module.state_dict(keep_vars=True) if keeps else module.state_dict()
+            own = self.saves_itself(module)
+            state = _undetached(module, module.state_dict()) if own else module.state_dict(keep_vars=True)
             self._state_dicts[id(module)] = module, state
         return self._state_dicts[id(module)][1]
+
+    def saves_itself(self, module: nn.Module) -> bool:
+        """Such code is called with no options, which may be the only way that it was ever tried."""
+        if id(module) not in self._own_code:
+            self._own_code[id(module)] = saves_itself(module)
+        return self._own_code[id(module)]
 
     def fence_of(self, owner: torch.Tensor | Optimizer) -> Fence | None:
         """The fence that guards a parameter, or an optimizer's state, in a lazy snapshot."""
@@ -104,6 +114,24 @@ class ParameterIndex(Mapping[int, str]):
             if isinstance(found, nn.Module):
                 unguarded.update(id(layer.weight) for layer in found.modules() if renormalises(layer))
         return {identity: fence for identity, fence in guards.items() if identity not in unguarded}
+
+
+def _undetached(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    own = {_memory_of(tensor): tensor for tensor in (*module.buffers(), *module.parameters())}
+    own.pop(None, None)
+    state.update({key: own[found] for key, value in state.items() if (found := _memory_of(value)) in own})
+    return state
+
+
+def _memory_of(value: object) -> Hashable | None:
+    if (
+        not isinstance(value, torch.Tensor)
+        or is_sharded_tensor(value)
+        or nn.parameter.is_lazy(value)
+        or value.layout != torch.strided
+    ):
+        return None
+    return None if wraps_tensors(value) else Sharded.of(value).identity
 
 
 def changes_only_in_step(optimizer: Optimizer) -> bool:

@@ -19,6 +19,8 @@ class SaveContext:
     """JSON values for the manifest under this top-level entry, such as a config. Rank 0's are used."""
     before_copy: list[Callable[[], None]] = field(default_factory=list)
     """Called once on the save's thread, before any fenced tensor is copied and while the fences hold."""
+    name: str = ""
+    """Where the object is in the state, as `LoadContext.name` will have it."""
 
 
 class Checkpointable(Protocol):

@@ -42,6 +42,11 @@ class LoadPlan:
     classes: LiveClasses = field(default_factory=LiveClasses)
     taken: dict[int, tuple[object, Any]] = field(default_factory=dict)
     """By `id()`, the live values that are changed in place, each with what it is changed to."""
+    strict: bool = True
+    renamable: set[int] = field(default_factory=set)
+    """By `id()`, the parameters that their module's own code may load from other keys."""
+    reshaped: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """By `id()`, the saved shape of each parameter that its module's own code has yet to give it."""
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from engines.state.modules import restore_module
+from engines.state.module_loading import restore_module
 from engines.state.optimizers import restore_optimizer
 from engines.state.restore import LoadContext
 from engines.state.wrappers import unwrap
@@ -19,6 +19,6 @@ class TorchLoadContext(LoadContext):
         if hasattr(type(inner), "restore_state") or not isinstance(live, nn.Module | Optimizer):
             super()._fill_object(inner, saved)
         elif isinstance(live, nn.Module):
-            restore_module(live, live.state_dict(), saved, self, {})
+            restore_module(live, live.state_dict(), saved, self)
         else:
             restore_optimizer(live, saved, self)

@@ -10,6 +10,7 @@ from torch import nn
 from engines.torch_private import WRAPPED_ATTRIBUTES, child_module
 
 _MAY_BE_WRAPPED = re.compile("|".join(rf"{name}\." for name in WRAPPED_ATTRIBUTES.values())).search
+_LEFT_IN_KEYS = (WRAPPED_ATTRIBUTES["DataParallel"], WRAPPED_ATTRIBUTES["OptimizedModule"])
 
 
 def _wrapped_attribute(module: object) -> str | None:
@@ -25,7 +26,7 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
-def plain_key(module: nn.Module, key: str) -> str:
+def plain_key(module: nn.Module | None, key: str) -> str:
     """A key of `module`'s state dict or parameters, without what wrappers have put in."""
     if not _MAY_BE_WRAPPED(key):
         return key
@@ -39,6 +40,20 @@ def plain_key(module: nn.Module, key: str) -> str:
             kept.append(part)
         current = child_module(current, part)
     return ".".join(kept)
+
+
+def wrapped_key(module: nn.Module, plain: str) -> str:
+    """The key that `module.load_state_dict` expects for a plain one, even if the module has no such key."""
+    parts: list[str] = []
+    current: object = module
+    for part in plain.split("."):
+        while attribute := _wrapped_attribute(current):
+            if attribute in _LEFT_IN_KEYS:
+                parts.append(attribute)
+            current = getattr(current, attribute)
+        parts.append(part)
+        current = child_module(current, part)
+    return ".".join(parts)
 
 
 def takes(module: nn.Module, method: str, keyword: str) -> bool:

@@ -23,6 +23,8 @@ ENGINES_USES = {
     *("_version", "_indices", "_values", "_cdata", "_modules", "_metadata", "_optimizer_step_pre_hooks"),
     *("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_extra_state", "_growth_tracker"),
     *("_local_tensor", "_functional_collectives", "_StridedShard", "_C", "_cuda_hasPrimaryContext"),
+    *("_save_to_state_dict", "_state_dict_hooks", "_state_dict_pre_hooks", "_fully_shard", "_checkpoint"),
+    *("_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
     *("_utils", "_rebuild_tensor_v2", "_rebuild_tensor_v3"),
     *("_config", "_staging_future", "_storage_utils", "_storage_setup"),
     *("_nested_dict", "_StorageInfo", "_async_process_executor", "_CHECKPOINT_PROCESS"),

@@ -5,8 +5,11 @@ A weight is stored once, from its master where it has one, with any edits that t
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -14,6 +17,8 @@ from torch import nn
 
 from engines.sharding_api import (
     LoadContext,
+    ModuleLoad,
+    OwnCode,
     Piece,
     SaveContext,
     Sharded,
@@ -21,19 +26,23 @@ from engines.sharding_api import (
     Stored,
     as_tensor,
     changes_only_in_step,
+    check_loadable,
     describe_module,
     is_dense,
     is_dtensor,
+    is_module_state,
     model_configs,
+    note_metadata,
     plain_key,
     renormalises,
-    restore_module,
+    saves_itself,
+    wrapped_key,
 )
 from zero_core import collectives, precision
+from zero_core.checkpointing.whole_weights import Loading, Saving, Whole, best_values
 from zero_core.errors import ZeroError
 from zero_core.layout import join_stages
 from zero_core.sharding.base import Sharding, have_nan
-from zero_core.sharding.edits import merged_on_host
 from zero_core.sharding.slot import Slot
 from zero_core.torch_private import copy_versions
 
@@ -56,7 +65,12 @@ class ModelState:
             have_nan([slot.weight for slot in sharding.slots], sharding.topology.device)
         ):
             raise ZeroError("the model was made on the meta device and has no values yet. Load some first.")
-        entries = self._entries()
+        own_code = saves_itself(self._module)
+        live = self._live(own_code)
+        entries = self._entries(live)
+        note_metadata(self._module, live, context.notes, context.name)
+        if own_code:
+            check_loadable(self._module, {key: value for key, (_, value) in entries.items()})
         for slot in sharding.slots:
             if slot.param.requires_grad:
                 slot.trained = True
@@ -77,19 +91,28 @@ class ModelState:
         )
 
     def restore(self, saved: Any, context: LoadContext) -> None:
-        sharding, entries = self._sharding, self._entries()
+        if not is_module_state(saved, context):
+            return
+        sharding = self._sharding
+        live = self._live(saves_itself(self._module), blank=True)
+        entries = self._entries(live)
         sharding.fence.wait()
+        # Other pipeline stages' keys are not for this one's code to judge.
+        found = copy.copy(saved)
+        for key in (sharding.layout.keys.keys() - entries.keys()) & saved.keys():
+            del found[key]
+        load = ModuleLoad(self._module, live, found, context)
         slots = {key: slot for key, (_, value) in entries.items() if (slot := sharding.slot_of(value))}
-        found = saved if isinstance(saved, dict) else {}
         stored = {
             slot: found[key] for key, slot in reversed(slots.items()) if isinstance(found.get(key), Stored)
         }
-        loaded = [
-            slot
-            for slot in sharding.slots
-            if slot in stored and stored[slot].omitted is None and stored[slot].shape == slot.whole_shape
+        direct = {slot for key, slot in slots.items() if key not in load.handed}
+        kept = [slot for slot in sharding.slots if slot not in stored or stored[slot].omitted is None]
+        loaded = [s for s in kept if s in direct and s in stored and stored[s].shape == s.whole_shape]
+        by_code = [
+            s for s in kept if s not in direct and s.name.startswith(load.code.saves + load.code.loads)
         ]
-        trained = self._trained_before(loaded, found, context)
+        trained = self._trained_before(loaded + by_code, found, context)
         # A layer that an earlier run trained gets its master back, even if it is frozen now.
         masters = {
             slot: master
@@ -117,13 +140,16 @@ class ModelState:
 
         context.after(apply)
         pieces = {key: targets[slot] for key, slot in slots.items()}
-        restore_module(self._module, self._module.state_dict(keep_vars=True), saved, context, pieces)
+        load.plan(pieces, _Handed(sharding, slots, context) if any(load.code) else None)
 
     @torch.no_grad()
     def gather(self) -> dict[str, Any]:
-        sharding, entries = self._sharding, self._entries()
+        sharding = self._sharding
         sharding.check_filled()
-        whole = {slot: sharding.whole(slot, _best_values(slot)) for slot in sharding.slots}
+        live = self._live(saves_itself(self._module))
+        entries = self._entries(live)
+        shown = {sharding.slot_of(value) for _, value in entries.values()}
+        whole = {slot: sharding.whole(slot, best_values(slot)) for slot in sharding.slots if slot in shown}
         state, copies = {}, []
         for key, (_, value) in entries.items():
             if (slot := sharding.slot_of(value)) is not None:
@@ -134,19 +160,30 @@ class ModelState:
             else:
                 state[key] = precision.to_host(value)
         collectives.broadcast(copies, sharding.topology)
-        return join_stages(state, sharding.layout, sharding.topology)
+        joined = OrderedDict(join_stages(state, sharding.layout, sharding.topology))
+        copy_versions(live, joined, lambda path: plain_key(self._module, f"{path}.")[:-1])
+        return joined
 
     @torch.no_grad()
     def scatter(self, state: Mapping[str, Any], strict: bool) -> Any:
-        sharding, entries = self._sharding, self._entries()
+        sharding, module, code = self._sharding, self._module, OwnCode.of(self._module)
+        entries = self._entries(self._live(bool(code.saves), blank=True))
         sharding.fence.wait()
         renamed = OrderedDict(
-            (entries[key][0], self._share_of(key, entries[key][1], value)) if key in entries else (key, value)
+            (entries[key][0] if key in entries else wrapped_key(module, key), value)
             for key, value in state.items()
             if key in entries or key not in sharding.layout.keys
         )
-        copy_versions(state, renamed)
-        result = self._module.load_state_dict(renamed, strict=strict)
+        copy_versions(state, renamed, lambda path: wrapped_key(module, path and f"{path}.")[:-1])
+        if any(code):
+            with Loading(sharding, exact=False).running():
+                return module.load_state_dict(renamed, **{} if strict else {"strict": False})
+        renamed.update(
+            (own, self._share_of(key, value, state[key]))
+            for key, (own, value) in entries.items()
+            if key in state
+        )
+        result = module.load_state_dict(renamed, strict=strict)
         for key, (_, value) in entries.items():
             slot, source = sharding.slot_of(value), state.get(key)
             if slot is None or slot.master is None or not isinstance(source, torch.Tensor):
@@ -166,10 +203,15 @@ class ModelState:
             raise ZeroError(f"{key} has shape {tuple(value.shape)}, not {tuple(slot.whole_shape)}.")
         return slot.share.of(value)
 
-    def _entries(self) -> dict[str, tuple[str, Any]]:
-        """By plain key: the module's own key, and the live value."""
+    def _live(self, own_code: bool, *, blank: bool = False) -> dict[str, Any]:
+        """The state dict, with the parameters themselves. With `own_code` and not `blank`, collective."""
         self._sharding.ready()
-        state = self._module.state_dict(keep_vars=True)
+        if own_code:
+            return Saving(self._sharding, blank=blank).state_dict()
+        return self._module.state_dict(keep_vars=True)
+
+    def _entries(self, state: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
+        """By plain key: the module's own key, and the live value."""
         entries = {plain_key(self._module, key): (key, value) for key, value in state.items()}
         return self._sharding.layout.with_aliases(entries)
 
@@ -216,5 +258,19 @@ class ModelState:
         }
 
 
-def _best_values(slot: Slot) -> torch.Tensor:
-    return slot.weight if slot.master is None else merged_on_host(slot.master.cpu(), slot.weight.cpu())
+@dataclass
+class _Handed:
+    """The weights that a load gives to the module's own code. A rank reads only its part of each."""
+
+    sharding: Sharding
+    slots: Mapping[str, Slot]
+    context: LoadContext
+
+    def source(self, key: str, saved: Stored) -> torch.Tensor:
+        slot = self.slots[key]
+        part = torch.empty(len(slot.span), dtype=saved.dtype, device="cpu")
+        self.context.at(key).fill(sharded(slot, part), saved)
+        return Whole(self.sharding, slot, saved.dtype, lambda: part).stand_in()
+
+    def loading(self) -> AbstractContextManager[None]:
+        return Loading(self.sharding, exact=True).running()

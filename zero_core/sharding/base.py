@@ -194,17 +194,17 @@ class Sharding(ABC):
         if slot.master is None and (master := self.master_for(slot.weight, slot.weight.dtype)) is not None:
             slot.set_master(master)
 
-    def whole(self, slot: Slot, part: torch.Tensor) -> torch.Tensor:
-        """Join each rank's `part` into a new CPU tensor of the parameter's shape. Collective."""
+    def whole(self, slot: Slot, part: torch.Tensor, device: torch.device | str = "cpu") -> torch.Tensor:
+        """Join each rank's `part` into a new tensor of the parameter's shape. Collective."""
         if slot.bounds is None and slot.share is None:
-            return part.to("cpu", copy=True).view(slot.shape)
+            return part.to(device, copy=True).view(slot.shape)
         flat = torch.empty(slot.shape.numel(), dtype=part.dtype, device=self.topology.device)
         flat[slot.span.start : slot.span.stop] = part.reshape(-1)
         if slot.bounds is not None:
             collectives.start_gather(flat, slot.bounds, self.topology.shard_group)()
         if slot.share is not None:
             flat = slot.share.distributed(flat.view(slot.shape)).full_tensor().contiguous()
-        return flat.cpu().view(slot.whole_shape)
+        return flat.to(device).view(slot.whole_shape)
 
     def saved_buffers(self) -> list[torch.Tensor]:
         found = {
