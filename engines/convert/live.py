@@ -45,6 +45,7 @@ from engines.state.wrappers import plain_key, unwrap
 from engines.storage.resolve import resolve
 
 _PATIENCE_SECONDS = 10.0
+_SILENT = Failure(0, "rank 0 has died, or has made no progress within checkpoint.timeout")
 _SETTINGS = ("writer", "fallback", "snapshot", "timeout", "data_parallel")
 _OPTIONS = ("dtype", "max_shard_size", "prefix", "config", "keys", "tokenizer")
 _exports: list[Outcome] = []
@@ -165,7 +166,7 @@ class _ExportRun:
     ) -> None:
         self._out, self._saving, self._options, self._team = out, saving, options, team
         self._scratch, self._leader, self._cleanup = Path(scratch.path), scratch.owner, cleanup
-        self._noted_at = time.monotonic()
+        self._noted_at, self._control = time.monotonic(), Control()
         self.outcome = Outcome(f"Writing {out}")
         _exports.append(self.outcome)
         exit.at_exit(_await_exports)
@@ -198,12 +199,28 @@ class _ExportRun:
         if not self._saving.shared_by_all:
             self._cleanup.callback(shutil.rmtree, self._scratch, ignore_errors=True)
             raise self._failed("its storage is not shared by all ranks. Choose a folder that is.")
-        if self._team.rank:
-            self._follow()
-        else:
-            export(resolve(self._scratch / "weights"), self._out, self._options, progress=self._note_progress)
+        with Watchdog(
+            self._control,
+            SaveStatus(None, 1, ""),
+            timeout=self._team.timeout,
+            stalled=lambda: _SILENT,
+            grace=_PATIENCE_SECONDS,
+            on_stuck=lambda failure: self.outcome.end(self._failed(failure.cause)),
+        ):
+            if self._team.rank:
+                self._follow()
+            else:
+                weights = resolve(self._scratch / "weights")
+                export(weights, self._out, self._options, progress=self._note_progress)
+
+    def _advance(self) -> None:
+        if self._control.failure:
+            raise self._failed(self._control.failure.cause)
+        self._control.advance()
 
     def _note_progress(self, done: int, total: int) -> None:
+        if done < total:  # The last report follows the rename.
+            self._advance()
         if time.monotonic() - self._noted_at > min(1, self._team.timeout / 4):
             self._noted_at = time.monotonic()
             (self._scratch / "progress").write_text(str(done))
@@ -219,30 +236,22 @@ class _ExportRun:
                 return
 
     def _follow(self) -> None:
-        control, progress = Control(), ""
-        silent = Failure(0, "rank 0 has died, or has made no progress within checkpoint.timeout")
-        with Watchdog(
-            control,
-            SaveStatus(None, 1, ""),
-            timeout=self._team.timeout,
-            stalled=lambda: silent,
-            grace=_PATIENCE_SECONDS,
-            on_stuck=lambda failure: self.outcome.end(self._failed(failure.cause)),
-        ):
-            for _ in polls(0.001, 0.2):
-                alive = self._leader.alive()
-                try:
-                    names = os.listdir(self._scratch)
-                except FileNotFoundError:
-                    return  # Rank 0 has ended and stopped waiting for this one. It reports a failure itself.
-                if "failed" in names:
-                    raise SaveFailed(self._read("message") or "The export failed on rank 0.", 0)
-                if "exported" in names:
-                    return
-                if alive is False or control.failure:
-                    raise self._failed(silent.cause)
-                if (now := self._read("progress")) != progress:
-                    progress, control.progress = now, control.progress + 1
+        progress = ""
+        for _ in polls(0.001, 0.2):
+            alive = self._leader.alive()
+            try:
+                names = os.listdir(self._scratch)
+            except FileNotFoundError:
+                return  # Rank 0 has ended and stopped waiting for this one. It reports a failure itself.
+            if "failed" in names:
+                raise SaveFailed(self._read("message") or "The export failed on rank 0.", 0)
+            if "exported" in names:
+                return
+            if alive is False or self._control.failure:
+                raise self._failed(_SILENT.cause)
+            if (now := self._read("progress")) != progress:
+                progress = now
+                self._advance()
 
     def _read(self, name: str) -> str:
         try:

@@ -56,7 +56,7 @@ def test_an_adapter_s_base_is_never_written(monkeypatch, tmp_path):
     base, sizes, export = gpt2(), [], live.export
 
     def watched(path, *args, **options):
-        with engines.open_checkpoint(path) as scratch:
+        with engines.open_checkpoint(path.path()) as scratch:
             sizes.append(scratch.summary.tensor_bytes)
         return export(path, *args, **options)
 
@@ -87,6 +87,19 @@ def test_bad_calls_fail_at_once(tmp_path):
     with pytest.raises(engines.ConfigError, match="needs a module"):
         save_pretrained(config, model.state_dict(), tmp_path / "out")
     assert os.listdir(tmp_path) == ["file"]
+
+
+def test_an_export_that_is_stuck_is_given_up(monkeypatch, tmp_path):
+    released, write = threading.Event(), huggingface.write_safetensors
+    monkeypatch.setattr(huggingface, "write_safetensors", lambda *args: released.wait() and write(*args))
+    monkeypatch.setattr(live, "_PATIENCE_SECONDS", 0.1)
+    with pytest.raises(engines.SaveFailed, match="no progress"):
+        save_pretrained(CheckpointConfig(timeout=1), nn.Linear(2, 2), tmp_path / "out").wait()
+    released.set()
+    for thread in threading.enumerate():
+        if thread.name == "zero-ckpt-export":
+            thread.join()
+    assert os.listdir(tmp_path) == []
 
 
 def fail_then_succeed(folder):

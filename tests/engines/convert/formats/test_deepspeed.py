@@ -123,4 +123,7 @@ def test_a_tag_from_our_own_host_imports_as_deepspeed_s_does(case, copy_of, tmp_
         state = replaced(read_archive(file, deepspeed._CLASSES), Lazy | Record, as_the_host_stores_it)
         file.unlink()
         engines.save(state, file)
-    assert_same(engines.load(imported(source, tmp_path / "ours").path), wanted)
+    found = engines.load(imported(source, tmp_path / "ours").path)
+    assert found["optimizer"].pop("param_groups") == wanted["optimizer"].pop("param_groups")
+    assert_same([found["model"], found["optimizer"]], [wanted["model"], wanted["optimizer"]])
+    assert found.keys() == wanted.keys()
