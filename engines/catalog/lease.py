@@ -197,4 +197,4 @@ def _answers(directory: Location, name: str, first: Heartbeat) -> bool:
 
 
 def _inode(directory: Location) -> int:
-    return 0 if directory.remote else os.stat(directory.path()).st_ino
+    return 0 if directory.remote else directory.patience.retry(lambda: os.stat(directory.path())).st_ino

@@ -35,6 +35,8 @@ def _tools():
                 subprocess.run(["dpkg", "-x", package, root], check=True)
             (root / "kernel/lib").mkdir(parents=True)
             (root / "kernel/lib/modules").symlink_to("../../usr/lib/uml/modules")
+            (root / "sbin/modprobe").unlink(missing_ok=True)  # It leads to the host's own /bin.
+            (root / "sbin/modprobe").symlink_to("../bin/kmod")
             root.rename(tools)
     return tools
 
