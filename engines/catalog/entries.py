@@ -8,12 +8,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from engines.errors import CheckpointError, CorruptCheckpoint, StorageError, UnsupportedVersion
+from engines.errors import (
+    CheckpointError,
+    CorruptCheckpoint,
+    LinkRefused,
+    StorageError,
+    UnsupportedVersion,
+    printable,
+)
 from engines.format import manifest, names
 from engines.format.documents import damaged
 from engines.format.manifest import Summary
 from engines.runtime.workers import Workers
-from engines.storage.direct import NotPlainFile
+from engines.storage.direct import LinkedFile, NotPlainFile
 from engines.storage.location import Location
 
 T = TypeVar("T")
@@ -33,7 +40,7 @@ class Entry:
     id: str | None
     summary: Summary | None
     problem: CheckpointError | None = None
-    """Why there is no summary: a `CorruptCheckpoint` or an `UnsupportedVersion`."""
+    """Why there is no summary: a `CorruptCheckpoint`, an `UnsupportedVersion` or a `LinkRefused`."""
     indexed: bool = False
     """Known from the directory's index, which holds no folder that has a marker."""
 
@@ -53,10 +60,19 @@ def reading(path: str) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise damaged(path, "it is missing") from None
+    except LinkedFile as error:
+        raise _refused_link(path, error) from None
     except NotPlainFile:
-        raise damaged(path, "it is a link or something else that is not a regular file") from None
+        raise damaged(path, "it is not a regular file") from None
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def _refused_link(path: str, error: LinkedFile) -> LinkRefused:
+    return LinkRefused(
+        f"{printable(path, 1000)} is {str(error.strerror).lower()}. That is no sign of damage. If you trust "
+        "its links, fetch what they lead to, and load it with follow_links=True (--follow-links)."
+    )
 
 
 def unreadable(path: str, error: OSError) -> StorageError:
@@ -74,6 +90,8 @@ def committed_id(folder: Location) -> str | None:
         return read_summary(folder).id
     except FileNotFoundError:
         return None
+    except LinkedFile as error:
+        raise _refused_link(folder.path(names.MANIFEST), error) from None
 
 
 def saves_in(listing: list[str]) -> dict[str, bool]:
@@ -113,6 +131,8 @@ def _look_at(folder: Location, name: str, step: int | None) -> Entry | None:
             return Entry(name, folder, summary.step if step is None else step, summary.id, summary)
     except FileNotFoundError:
         problem = None
+    except LinkedFile as error:
+        problem = _refused_link(path, error)
     except NotPlainFile:
         problem = damaged(path, "it is not a regular file")
     except (CorruptCheckpoint, UnsupportedVersion) as error:

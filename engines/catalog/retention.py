@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import logging
+import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from engines.catalog.divergence import Divergence, judge_all, last_finite
 from engines.catalog.entries import Entry, is_linked
 from engines.catalog.index import Index
-from engines.catalog.leftovers import remove_checkpoint
+from engines.catalog.leftovers import discard, remove_checkpoint
 from engines.errors import CheckpointError, CorruptCheckpoint
 from engines.format import names
 from engines.storage.location import Location
@@ -107,6 +110,25 @@ def prune(
     yield from _remove_each(list(going.values()))
 
 
+def remove(entry: Entry) -> None:
+    """Also on a disk with no room for one more file."""
+    try:
+        remove_checkpoint(entry.folder)
+    except OSError as error:
+        if not is_full(error) or entry.folder.remote or entry.id is None:
+            raise
+        # One rename both ends the checkpoint and marks its files as leftovers.
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(
+                entry.folder.path(names.MANIFEST), entry.folder.path(names.marker(entry.id, "pending"))
+            )
+        discard(entry.folder, entry.id)
+
+
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def _remove_each(entries: list[Entry]) -> Iterator[Entry]:
     """One that cannot be removed stops no other. Few of those are tried again, however many there are."""
     by_key = {(entry.folder.path(), entry.id): entry for entry in entries}
@@ -114,7 +136,7 @@ def _remove_each(entries: list[Entry]) -> Iterator[Entry]:
     for key in [*(key for key in by_key if key not in _undeletable), *again]:
         _undeletable.pop(key, None)
         try:
-            remove_checkpoint(by_key[key].folder)
+            remove(by_key[key])
         except (OSError, CheckpointError) as error:
             _undeletable[key] = None
             if key not in again:

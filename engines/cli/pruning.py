@@ -12,11 +12,10 @@ from pydantic import ValidationError
 
 from engines.catalog import index
 from engines.catalog.entries import Entry, list_entries
-from engines.catalog.lease import Lease, LeaseHeld, check_lease
-from engines.catalog.leftovers import remove_checkpoint
-from engines.catalog.retention import Retention, marked_damaged
-from engines.cli.listing import describe
-from engines.cli.output import FOUND, OK, Output, Styled, counted, size
+from engines.catalog.lease import Lease, LeaseHeld, check_lease, has_live_owner
+from engines.catalog.retention import Retention, is_full, marked_damaged, remove
+from engines.cli.listing import describe, divergence_note, divergence_of
+from engines.cli.output import FAILED, FOUND, OK, Output, Styled, counted, size
 from engines.cli.places import find_all, require_folder, storage_options
 from engines.config import CheckpointConfig, KeepBest, load_config
 from engines.errors import CheckpointError, ConfigError, CorruptCheckpoint, DirectoryInUse
@@ -30,7 +29,10 @@ def run(args: argparse.Namespace, out: Output) -> int:
     if path is None:
         raise ConfigError("Name the directory, or give a --config that has checkpoint.directory.")
     place = resolve(
-        path, storage_options(args, config.storage_options if is_url(path) else None), timeout=None
+        path,
+        storage_options(args, config.storage_options if is_url(path) else None),
+        follow_links=args.follow_links or config.follow_links,
+        timeout=None,
     )
     require_folder(place)
     best = config.keep_best
@@ -44,25 +46,33 @@ def run(args: argparse.Namespace, out: Output) -> int:
     _check(place, rules, out)
     with contextlib.ExitStack() as stack:
         job = secrets.token_hex(4)
-        if not args.dry_run and place.names():
-            stack.callback(_lease(place, job, config.timeout).release)
+        leased = args.dry_run or not place.names() or _lease(place, job, config.timeout, stack)
         entries = list_entries(place)
         unsound = marked_damaged(entries) if args.no_verify else _verified(entries, rules, out)
         expired = rules.expired(entries, unsound)
         if expired and not args.dry_run:
             index.forget(place)
+        stuck = set()
         for entry in () if args.dry_run else expired:
-            check_lease(place, job)
-            remove_checkpoint(entry.folder)
-    gone = {entry.name for entry in expired}
+            if leased := leased or _lease(place, job, config.timeout, stack):
+                check_lease(place, job)
+            try:
+                remove(entry)
+            except (OSError, CheckpointError) as error:
+                out.warn(f"{entry.name} cannot be removed, and stays: {error}")
+                stuck.add(entry.name)
+    gone = {entry.name for entry in expired} - stuck
     damaged = {e.name for e in entries if e.id in unsound or isinstance(e.problem, CorruptCheckpoint)}
     if out.as_json:
-        records = [describe(entry) | {"damaged": entry.name in damaged} for entry in entries]
+        records = [
+            describe(entry) | {"damaged": entry.name in damaged} | marks
+            for entry, marks in zip(entries, divergence_of(entries), strict=True)
+        ]
         removed, kept = ([r for r in records if (r["name"] in gone) is which] for which in (True, False))
         out.document({"directory": place.path(), "dry_run": args.dry_run, "removed": removed, "kept": kept})
     else:
         _print(entries, gone, damaged, args.dry_run, out)
-    return FOUND if damaged - gone else OK
+    return FAILED if stuck else FOUND if damaged - gone else OK
 
 
 def _config(args: argparse.Namespace) -> CheckpointConfig:
@@ -107,11 +117,17 @@ def _check(place: Location, rules: Retention, out: Output) -> None:
         )
 
 
-def _lease(place: Location, job: str, timeout: float) -> Lease:
+def _lease(place: Location, job: str, timeout: float, stack: contextlib.ExitStack) -> bool:
+    """False on a disk that has no room for the lease. No job could take it there either."""
     try:
-        return Lease(place, job, timeout)
+        stack.callback(Lease(place, job, timeout).release)
     except LeaseHeld as error:
         raise DirectoryInUse(f"{error.writer}, so nothing was removed. Prune once it has ended.") from None
+    except OSError as error:
+        if not is_full(error) or has_live_owner(place):
+            raise
+        return False
+    return True
 
 
 def _verified(entries: list[Entry], rules: Retention, out: Output) -> set[str]:
@@ -146,9 +162,11 @@ def _print(entries: list[Entry], gone: set[str], damaged: set[str], dry_run: boo
                     entry.name,
                     entry.summary and size(entry.summary.tensor_bytes),
                     Styled(verb, "yellow") if entry.name in gone else "keep" if dry_run else "kept",
-                    Styled("damaged", "red") if entry.name in damaged else entry.problem,
+                    Styled("damaged", "red")
+                    if entry.name in damaged
+                    else entry.problem or divergence_note(marks),
                 ]
-                for entry in entries
+                for entry, marks in zip(entries, divergence_of(entries), strict=True)
             ],
             right=["SIZE"],
         )

@@ -11,6 +11,7 @@ from engines.catalog.leftovers import await_writers
 from engines.errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, warn
 from engines.loading import fresh_start
 from engines.loading.candidates import Candidate, find_candidates
+from engines.loading.listing import list_beside_writer, mention_divergence
 from engines.loading.loader import LoadResult, StateLoader
 from engines.reader.checkpoint import why_none_at
 from engines.storage.location import Location
@@ -23,7 +24,7 @@ def load_step(
 ) -> LoadResult | None:
     """That step, or the newest. `None` only if nothing was ever saved."""
     team, directory = loader.team, locations[-1]
-    listings = 0
+    listings, listed = 0, dict[Location, list[Entry]]()
 
     def list_saves(location: Location) -> list[Entry]:
         try:
@@ -31,7 +32,9 @@ def load_step(
         except OSError as error:
             raise unreadable(location.path(), error) from error
         # Looking again means that a folder was not as listed, which may be the index's fault.
-        return list_entries(location) if listings > 1 else Index(location).entries()
+        look = list_entries if listings > 1 else lambda place: Index(place).entries()
+        entries = listed[location] = list_beside_writer(location, look, team.timeout)
+        return entries
 
     def choose() -> list[Candidate]:
         nonlocal listings
@@ -50,6 +53,8 @@ def load_step(
             fresh_start.check(directory)
         if team.rank == 0:
             fresh_start.mention_renamed(directory)
+    elif fall_back and team.rank == 0:
+        mention_divergence((entry for entries in listed.values() for entry in entries), result.step)
     return result
 
 

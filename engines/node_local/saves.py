@@ -47,4 +47,4 @@ class NodeLocalSaves:
         """Each save prunes for the one before it, which leaves the last one's to the end of the job."""
         for group in self._coordinated:
             with contextlib.suppress(OSError, StorageError):
-                list(retention.prune(group.directory, group.retention, damaged))
+                list(retention.prune(group.directory, group.retention, damaged, job=group.job))

@@ -124,7 +124,9 @@ def test_only_regular_files_of_the_right_size_are_read(step, tmp_path, pattern, 
     tracemalloc.start()
     try:
         for load in loads(step):
-            with pytest.raises(engines.CorruptCheckpoint, match=file.name):
+            with pytest.raises(
+                engines.LinkRefused if kind == "link" else engines.CorruptCheckpoint, match=file.name
+            ):
                 load()
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
