@@ -248,7 +248,12 @@ class EngineCheckpointer(CheckpointEngine):  # type: ignore[misc]
         if not os.path.isdir(path):
             return self._stock.load(path, map_location)
         config = self._writers.config
-        state = load(path, read_threads=config.read_threads, read_block_size=config.read_block_size)
+        state = load(
+            path,
+            read_threads=config.read_threads,
+            read_block_size=config.read_block_size,
+            follow_links=config.follow_links,
+        )
         return moved(state, map_location)
 
     def commit(self, info: Any) -> bool:

@@ -119,11 +119,12 @@ def load_from_checkpoint(
     map_location: MapLocation = None,
     *,
     storage_options: Mapping[str, Any] | None = None,
+    follow_links: bool = False,
     **kwargs: Any,
 ) -> T:
     """`cls.load_from_checkpoint(...)`, for a module or a data module, from our folders as from files."""
     method = cls.load_from_checkpoint  # type: ignore[attr-defined]
-    config = CheckpointConfig()
+    config = CheckpointConfig(follow_links=follow_links)
     source = source_for(os.fspath(checkpoint_path), storage_options, config.timeout)
     if not source.is_ours:
         loaded: T = method(source.path, map_location=map_location, **kwargs)
@@ -160,5 +161,7 @@ class _Reference:
 
 def _read(path: str, options: Mapping[str, Any] | None, config: CheckpointConfig) -> dict[str, Any]:
     threads, block_size = config.read_threads, config.read_block_size
-    with open_checkpoint(path, options, read_threads=threads, read_block_size=block_size) as checkpoint:
+    with open_checkpoint(
+        path, options, read_threads=threads, read_block_size=block_size, follow_links=config.follow_links
+    ) as checkpoint:
         return restored(checkpoint.read_objects(user_classes()))

@@ -102,7 +102,9 @@ class EngineModelParallelStrategy(ModelParallelStrategy):
             return super().load_checkpoint(source.path, weights_only)
 
         def entries() -> list[str | int]:
-            with open_checkpoint(source.path, options) as checkpoint:
+            with open_checkpoint(
+                source.path, options, follow_links=writers.config.follow_links
+            ) as checkpoint:
                 return list(checkpoint.tree())
 
         keys = team.on_rank_zero("a load", entries, list[str | int])

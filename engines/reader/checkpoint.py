@@ -184,11 +184,12 @@ def open_checkpoint(
     *,
     read_threads: int | None = None,
     read_block_size: int | None = None,
+    follow_links: bool = False,
 ) -> Checkpoint:
     """Open a checkpoint folder. Use the result in a `with` block."""
     options = ReadOptions(read_threads, read_block_size)
     options.check()
-    folder = resolve(path, storage_options)
+    folder = resolve(path, storage_options, follow_links=follow_links)
     entry = look_at(folder)
     if entry is None:
         raise CheckpointNotFound(why_none_at(folder))
@@ -203,11 +204,16 @@ def load(
     storage_options: Mapping[str, Any] | None = None,
     read_threads: int | None = None,
     read_block_size: int | None = None,
+    follow_links: bool = False,
 ) -> Any:
     """Read any checkpoint folder as plain containers and whole CPU tensors."""
     for _ in range(_ATTEMPTS):
         with open_checkpoint(
-            path, storage_options, read_threads=read_threads, read_block_size=read_block_size
+            path,
+            storage_options,
+            read_threads=read_threads,
+            read_block_size=read_block_size,
+            follow_links=follow_links,
         ) as checkpoint:
             try:
                 state = checkpoint.read(checkpoint.tree())
@@ -215,7 +221,7 @@ def load(
                     warn(f"No codec is registered for {codecs}, so {checkpoint.path} gives plain data there.")
                 return with_metadata(state, checkpoint.notes, of_modules=True)
             except CorruptCheckpoint:
-                now = look_at(resolve(path, storage_options))
+                now = look_at(resolve(path, storage_options, follow_links=follow_links))
                 if now is not None and now.id == checkpoint.summary.id:
                     raise
     raise Vanished(f"{checkpoint.path} is being replaced faster than it can be read.")
