@@ -17,7 +17,14 @@ from engines.config import Size
 from engines.convert.containers.lazy import Lazy, Meter, Progress, from_ranges, held, raw_bytes
 from engines.convert.errors import ConversionError
 from engines.convert.export_source import opened
-from engines.convert.formats.interface import Export, Exporter, ExportOptions, GivenConfig, is_state_dict
+from engines.convert.formats.interface import (
+    Export,
+    Exporter,
+    ExportOptions,
+    GivenConfig,
+    is_state_dict,
+    refuse_subclasses,
+)
 from engines.convert.merging import merge
 from engines.convert.publish import publishing, uploading
 from engines.convert.registry import exporters, load_exporter
@@ -149,6 +156,7 @@ def export(
             state, key = {"model": state}, "model"
         notes, lacking = {**all_notes.get(key, {}), **options.notes}, omitted.get(key, {})
         if options.merge_lora:
+            refuse_subclasses(state.get(key, {}))
             state[key], notes, of_base = merge(state.get(key, {}), notes, lacking, options)
             tokenizer, lacking = _joined(of_base, tokenizer), {}
         state = _with_cast_model(state, key, options.dtype, whole=exporter.holds == "whole state")

@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeGuard
 import torch
 
 from engines.convert.containers.lazy import Lazy, Meter
+from engines.convert.containers.own_checkpoint import InnerTensors
 from engines.convert.errors import ConversionError
 from engines.errors import printable
 from engines.state import tokenizers
@@ -105,6 +106,8 @@ class Export:
                 f"The checkpoint has no weights under 'model'. Its keys are {printable(list(self.state))}. "
                 "Name the model's with model= (--model)."
             )
+        if whole:
+            refuse_subclasses(self.state["model"])
         return dict(self.state["model"])
 
     def optimizer(self) -> dict[str, Any] | None:
@@ -147,6 +150,14 @@ class Format:
     exporter: Exporter | None = None
 
 
+def refuse_subclasses(model: Mapping[str, Any]) -> None:
+    if keys := [key for key, value in model.items() if isinstance(value, InnerTensors)]:
+        raise ConversionError(
+            f"{printable(', '.join(keys))}: stored as tensor subclasses, which this export cannot hold. "
+            "Export to torch for their inner tensors, or to peft for an adapter alone."
+        )
+
+
 def is_optimizer(value: Any) -> TypeGuard[dict[str, Any]]:
     return isinstance(value, dict) and "param_groups" in value
 
@@ -156,5 +167,8 @@ def is_state_dict(value: Any) -> bool:
         isinstance(value, dict)
         and any(isinstance(entry, Lazy) for entry in value.values())
         and all(isinstance(key, str) for key in value)
-        and not any(isinstance(entry, dict) and EXTRA_STATE_KEY not in key for key, entry in value.items())
+        and not any(
+            isinstance(entry, dict) and type(entry) is not InnerTensors and EXTRA_STATE_KEY not in key
+            for key, entry in value.items()
+        )
     )

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import engines
-from engines.convert import export_checkpoint
+from engines.convert import ConversionError, export_checkpoint
 from engines.testing import run_ranks
 from zero_core import ZeroPlugin
 
@@ -80,6 +80,15 @@ def _in_one_process(folder):
     export_checkpoint(path, folder / "out.pt", to="torch")
     exported = torch.load(folder / "out.pt", weights_only=True)["optimizer"]["state"]["0.weight"]
     assert torch.equal(exported["exp_avg"]["codes"], saved["exp_avg"]["codes"])
+
+    export_checkpoint(folder / "Int8WeightOnlyConfig", folder / "int8.pt", to="torch", dtype="bf16")
+    exported = torch.load(folder / "int8.pt", weights_only=True)["model"]
+    assert (exported["0.weight"]["scale"].dtype, exported["2.weight"].dtype) == (
+        torch.float32,
+        torch.bfloat16,
+    )
+    with pytest.raises(ConversionError, match=r"0\.weight: stored as tensor subclasses"):
+        export_checkpoint(folder / "Int8WeightOnlyConfig", folder / "hf", to="hf")
 
     with engines.FolderWriter() as writer:
         first, second = (network(seed, "nf4") for seed in (0, 1))
