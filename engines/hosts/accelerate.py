@@ -104,7 +104,7 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         path, stale = _local(output_dir), dict[Path, int]()
         self._engine_saves = {at: save for at, save in self._engine_saves.items() if not save.done()}
 
-        def make_room() -> None:
+        def check_folder() -> None:
             taken = path in self._engine_saves or os.path.exists(os.path.join(path, RANK_0_FILE))
             if automatic and (taken or self._engine_format(path) == "ours"):
                 raise _BadArgument(
@@ -112,8 +112,6 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
                     "project_configuration.iteration to a number that is free."
                 )
             stale.update((file, file.stat().st_mtime_ns) for file in own_files(Path(path)))
-            with contextlib.suppress(OSError):  # The save will fail too, and say why.
-                os.makedirs(path, exist_ok=True)
 
         def committed(handle: SaveHandle) -> None:
             _remove_unchanged(stale)
@@ -121,7 +119,9 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
                 kept = None if limit is None else max(limit, 1)
                 self._engine_numbered.rotate(os.path.dirname(path), kept, [path], self._engine_damaged)
 
-        team.on_rank_zero("save_state()", make_room, NoneType)
+        team.on_rank_zero("save_state()", check_folder, NoneType)
+        with contextlib.suppress(OSError):  # The save will fail too, and say why.
+            os.makedirs(path, exist_ok=True)
         state = _numbered("model", self._engine_models_to_save(os.fspath(output_dir)))
         state |= self._engine_training_state() | {"accelerator": self._engine_progress()}
         self._engine_saves[path] = self._engine_folders().save(state, path, on_commit=committed)

@@ -97,6 +97,16 @@ def following(
         saved.apply(scheduler)
     else:
         scaled.apply(scheduler)
+    if (
+        saved_samples is None
+        and isinstance(scheduler, LambdaLR)
+        and count
+        and max(kept_off, scaled_off) <= _EQUAL
+    ):
+        warn(
+            f"{change}. This checkpoint does not tell whether the schedule's lengths have changed with that, "
+            f"so it goes on from step {count}. If they have, scale its last_epoch likewise."
+        )
     if min(kept_off, scaled_off) > _CLOSE:
         warn(
             f"{change}. Its schedule has the saved learning rate neither at the saved count nor at the "

@@ -285,6 +285,22 @@ def test_a_schedule_keeps_its_place_at_another_number_of_processes(name, lengths
     assert rates(new, 12 * after) == rates(uninterrupted, 12 * after)
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize(
+    ("name", "length", "said"), [("stable", 3, "does not tell"), ("cosine", 30, "neither")]
+)
+def test_a_schedule_whose_place_is_in_doubt_is_warned_of(name, length, said):
+    old, new = (SCHEDULES[name](torch.optim.SGD([nn.Parameter(torch.ones(1))]), n) for n in (2, length))
+    for _ in range(14):
+        old.step()
+    with (
+        pytest.warns(engines.CheckpointWarning, match=said),
+        accelerate_schedules.following(new, "it", saved_ticks=2, ticks=3, saved_samples=None),
+    ):
+        new.optimizer.load_state_dict(old.optimizer.state_dict())
+        new.load_state_dict(old.state_dict())
+
+
 def _as_launched():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"])
     warnings.simplefilter("error", engines.CheckpointWarning)
