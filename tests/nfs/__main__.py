@@ -44,7 +44,7 @@ def _tools():
 def main():
     tools = _tools()
     pytest = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
-    pytest += ["--color=no", "--durations=0", "-m", "nfs", str(HERE), *sys.argv[1:]]
+    pytest += ["--color=no", "-m", "nfs", str(HERE), *sys.argv[1:]]
     with tempfile.TemporaryDirectory() as work:
         job = Path(work, "job")
         settings = "OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONDONTWRITEBYTECODE=1"

@@ -84,11 +84,12 @@ def mounted(backing, at, *, names=0, attributes=0, misses=0, latency=0, sync=0, 
     }
     environment = os.environ | {name: str(value) for name, value in settings.items()}
     # With auto_unmount, the mount goes with its daemon however that ends.
-    daemon = subprocess.Popen([_program(), "-f", "-o", "auto_unmount", at], env=environment)
+    with open(log := Path(f"{at}.log"), "w") as file:
+        daemon = subprocess.Popen([_program(), "-f", "-o", "auto_unmount", at], env=environment, stderr=file)
     try:
         until(lambda: os.path.ismount(at) or daemon.poll() is not None)
         if daemon.poll() is not None:
-            raise RuntimeError(f"{at} could not be mounted. These tests need the right to use /dev/fuse.")
+            raise RuntimeError(f"These tests need the right to use /dev/fuse: {log.read_text()}")
         yield mount
     finally:
         mount.mend()

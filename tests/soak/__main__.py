@@ -56,6 +56,7 @@ def _run_group(args, kind, number, seeds):
         except Exception as error:
             tally[_FAULTS.get(type(error), "wrong")] += 1
             print(f"--{kind} {seeds[0]}:{seeds[-1] + 1} on {name}: {traceback.format_exc()}", flush=True)
+    tally[f"seconds of CPU: {kind} on {name}"] = sum(os.times()[:4])
     return tally
 
 
@@ -131,7 +132,7 @@ def main():
                 print(f"{done} of {len(mixed)} groups in {time.monotonic() - started:.0f} s", flush=True)
     faults = {kind: tally.pop(kind, 0) for kind in _FAULTS.values()}
     for word, count in sorted(tally.items()):
-        print(f"{count:6} {word}")
+        print(f"{count:6.0f} {word}")
     print(", ".join(f"{count} {kind}" for kind, count in faults.items()), end=". ")
     print(f"Took {time.monotonic() - started:.0f} s, and {sum(os.times()[:4]):.0f} s of CPU.")
     return any(faults.values())
