@@ -13,7 +13,7 @@ AZURITE := $(VENV)/azurite/node_modules/.bin/azurite-blob
 INSTALL := $(BIN)/python -m pip install --quiet
 ADD_ONS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-gpu test-slow test-storage test-nfs test-deepspeed test-oldest test-package test-resume soak fuzz lint dist
+.PHONY: demo test test-gpu test-slow test-storage test-nfs test-deepspeed test-torchtitan test-oldest test-package test-resume soak fuzz lint dist
 
 demo: $(VENV)/.core
 	$(BIN)/python docs/examples/demo.py
@@ -41,6 +41,11 @@ test-nfs: $(VENV)/.dev
 test-deepspeed: $(VENV)/.dev
 	$(INSTALL) --no-build-isolation "deepspeed>=0.20"
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -q -m deepspeed
+
+# In a folder of its own, since it pins many packages.
+test-torchtitan: $(VENV)/.dev
+	$(INSTALL) --no-deps --upgrade --target build/torchtitan -r tests/engines/hosts/torchtitan.txt
+	PYTHONPATH=$(abspath build/torchtitan) $(BIN)/python -m pytest -q tests/engines/hosts/test_torchtitan.py
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python -m pytest -q -n 2 --dist loadfile -m "not deepspeed" $$(grep -v '^#' tests/oldest/selection.txt)

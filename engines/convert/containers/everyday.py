@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import pathlib
 import types
 from collections.abc import Collection
@@ -48,11 +49,17 @@ _DESCRIPTIONS = (
     *("omegaconf.base.Metadata", "omegaconf.base.ContainerMetadata", "typing.Any"),
     *("builtins.long", "builtins.unicode", "builtins.bool"),
 )
-_CLASSES = (*_NAMESPACES, *_PATHS, *_DICTS, *_OMEGACONF, *_DESCRIPTIONS)
+_BYTES_IO = "_io.BytesIO"
+VALUE_CLASSES = (*_NAMESPACES, *_PATHS, *_DICTS, *_OMEGACONF, *_DESCRIPTIONS, _BYTES_IO)
 
 
 def read_with_values(path: pathlib.Path, ignored: Collection[str]) -> Any:
     """As `read_weights`, with namespaces and paths as themselves, and configs as plain data."""
+    return with_values(read_weights(path, (*VALUE_CLASSES, *ignored)), ignored)
+
+
+def with_values(saved: Any, ignored: Collection[str]) -> Any:
+    """`saved` was read with records for `VALUE_CLASSES`."""
 
     def convert(value: Any) -> Any:
         if not isinstance(value, Record) or value.origin in ignored:
@@ -64,10 +71,14 @@ def read_with_values(path: pathlib.Path, ignored: Collection[str]) -> Any:
             return fields if opaque else _NAMESPACES[value.origin](**fields)
         if value.origin in _PATHS:
             return _PATHS[value.origin](*value.args)
+        if value.origin == _BYTES_IO:
+            data, position, _ = value.state
+            (stream := io.BytesIO(data)).seek(position)
+            return stream
         if value.origin in _DICTS:
             return map_leaves(value.entries, convert)
         if value.origin in _OMEGACONF:
             return map_leaves(value.fields[_OMEGACONF[value.origin]], convert)
         return value
 
-    return map_leaves(read_weights(path, (*_CLASSES, *ignored)), convert)
+    return map_leaves(saved, convert)

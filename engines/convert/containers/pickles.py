@@ -8,6 +8,7 @@ subclassed afresh, because a pickle may also set attributes on what it is given.
 from __future__ import annotations
 
 import collections
+import datetime
 import pickle
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -146,6 +147,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "collections.Counter": collections.Counter,
     "collections.OrderedDict": collections.OrderedDict,
     "collections.defaultdict": lambda *_: {},
+    "collections.deque": collections.deque,
+    **{f"datetime.{name}": getattr(datetime, name) for name in ("date", "datetime", "timedelta", "timezone")},
     "torch.Size": torch.Size,
     "torch.device": torch.device,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: rebuild(*args),

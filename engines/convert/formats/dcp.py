@@ -21,7 +21,7 @@ from engines.convert.containers.dcp_folder import (
     check_tiling,
     saved_offsets,
 )
-from engines.convert.containers.everyday import read_with_values
+from engines.convert.containers.everyday import VALUE_CLASSES, read_with_values, with_values
 from engines.convert.containers.files import parsing
 from engines.convert.containers.lazy import Lazy, fresh, replaced
 from engines.convert.containers.safetensors_file import read_safetensors
@@ -78,7 +78,7 @@ def read_tree(source: Source) -> tuple[dict[Any, Any], list[str]]:
     if not (source.path / LISTING).exists() and (shards := _shards(source.path)):
         said = "These files record no whole shapes, so a last rank's file that is missing would go unnoticed."
         return _from_shards(shards), [said]
-    folder = DcpFolder(resolve(source.path), records=source.ignore_classes)
+    folder = DcpFolder(resolve(source.path), records=(*VALUE_CLASSES, *source.ignore_classes))
     tree: dict[Any, Any] = {}
     for name, entry in folder.entries.items():
         folder.check_whole(name)
@@ -90,7 +90,7 @@ def read_tree(source: Source) -> tuple[dict[Any, Any], list[str]]:
             chunk = functools.partial(folder.chunk, name, entry)
             node[last] = _joined(entry.shape, entry.dtype, entry.chunks, chunk)
         else:
-            node[last] = folder.value(entry)
+            node[last] = with_values(folder.value(entry), source.ignore_classes)
     repeated = printable(", ".join(folder.repeated))
     said = f"Several ranks saved their own {repeated}, and only the lowest rank's is imported."
     return _restored(tree), [said] if repeated else []

@@ -19,12 +19,14 @@ from engines.catalog.entries import look_at
 from engines.convert.containers.dcp_folder import Chunked, DcpFolder, Item
 from engines.convert.containers.lazy import fresh
 from engines.errors import CheckpointError, CheckpointNotFound, StateMismatch
+from engines.format.manifest import ByRank
 from engines.format.names import MANIFEST
 from engines.format.regions import Box
 from engines.hosts.dcp import keys
 from engines.hosts.dcp.folders import Folder, note_of
 from engines.hosts.dcp.pickled import vet
 from engines.hosts.dcp.writers import writers
+from engines.loading.own_view import OwnView
 from engines.ranks.team import Team, team_of
 from engines.reader.checkpoint import why_none_at
 from engines.reader.session import Session
@@ -89,11 +91,20 @@ class OurItems:
         self._id = found.id
         with self._session() as session:
             source = session.source
-            same_world = source.summary.world_size == team.size
-            saved = session.decode(
-                lambda decode: decode(source.manifest.tree),
-                lambda share: PerRank(share(team.rank) if same_world else ELSEWHERE),
-            )
+            table = source.table(team.rank) if source.summary.world_size == team.size else None
+
+            def decoded(tree: Any, own: dict[str, Stored]) -> Any:
+                return session.decode(
+                    lambda decode: decode(tree),
+                    lambda share: PerRank(ELSEWHERE if table is None else share(team.rank)),
+                    own,
+                )
+
+            saved = decoded(source.manifest.tree, {})
+            if table is not None and source.manifest.by_rank != ByRank():
+                # This rank's own values, and still every rank's keys, since any may be asked for.
+                view = OwnView(source, table, saved)
+                saved = decoded(view.tree(), view.tensors)
         leaves = [entry for entry in keys.saved_entries(saved) if not keys.is_branch(entry.value)]
         self._values = {entry.name: entry.value for entry in leaves}
         self.outlines = {entry.name: Outline.of(entry) for entry in leaves}
@@ -230,8 +241,9 @@ class SavedMetadata(dcp.Metadata):
     def _plain(self) -> dcp.Metadata:
         outlines = self._outlines
         with contextlib.suppress(CheckpointNotFound):
-            if not self._whole and (saved := OurItems(self._folder, Team(0))).save_id == self._about.save_id:
-                outlines = saved.outlines | outlines
+            saved = {} if self._whole else OurItems(self._folder, Team(0)).outlines
+            if saved.keys() >= outlines.keys():  # Otherwise another checkpoint has taken its place.
+                outlines = saved | outlines
         return _metadata(outlines, self._about, None)
 
     @functools.cached_property

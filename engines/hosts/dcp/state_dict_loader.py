@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -95,15 +95,42 @@ def __getattr__(name: str) -> Any:
     return getattr(torch_loader, name)
 
 
+class _Asked(Mapping[str, "_Asked"]):
+    """Dotted keys in every nesting that could stand for them, worked out as far as the loader looks."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    @functools.cached_property
+    def _below(self) -> dict[str, list[str]]:
+        below: dict[str, list[str]] = {}
+        for name in self._names:
+            for key in itertools.accumulate(name.split("."), "{}.{}".format):
+                below.setdefault(key, []).extend([name[len(key) + 1 :]] if key != name else [])
+        return below
+
+    def __getitem__(self, key: str) -> _Asked:
+        return _Asked(self._below[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._below)
+
+    def __len__(self) -> int:
+        return len(self._below)
+
+
 class _Wanted(dict[Any, Any]):
-    """Matches a live state by dotted keys. Its own keys are the top-level entries that could hold those."""
+    """Matches a live state by dotted keys.
+
+    Its own items tell the loader which entries to decode, and which of the keys that only some ranks saved.
+    """
 
     def __init__(self, live: dict[Any, Any], planner: DefaultLoadPlanner) -> None:
-        self._planner = planner
+        self._live, self._planner = live, planner
         self._entries = [_with_memory(entry) for entry in self._leaves(live)]
-        for entry in self._entries:
-            self.update(dict.fromkeys(itertools.accumulate(entry.name.split("."), "{}.{}".format)))
-        self.update(live)  # The loader looks there for the modules that name an optimizer's parameters.
+        self.update(_Asked([entry.name for entry in self._entries]))
+        # The loader also looks here for the modules that name an optimizer's parameters.
+        self.update({key: value for key, value in live.items() if hasattr(type(value), "restore_state")})
 
     def _leaves(self, branch: Any, above: keys.Entry | None = None) -> Iterator[keys.Entry]:
         for entry in keys.children(branch, above):
@@ -114,7 +141,7 @@ class _Wanted(dict[Any, Any]):
 
     def restore_state(self, saved: Any, context: LoadContext) -> None:
         found = {entry.name: entry.value for entry in keys.saved_entries(saved)}
-        context.classes.add(dict(self))
+        context.classes.add(self._live)
         missing = []
         for entry in self._entries:
             if self._planner.flatten_state_dict and keys.is_branch(entry.value):

@@ -198,6 +198,8 @@ class _Save:
             return value
         if type(value) is not torch.Tensor and (chunks := keys.own_chunks(name, value)) is not None:
             return chunks
+        if torch_private.is_sharded_tensor(value):
+            return Sharded.of(value)
         if (self.fence is None and not self.lowest_rank) or not _is_dense(value):
             return value
         if self.fence is None or value.numel() * value.itemsize < _SMALL_BYTES:
