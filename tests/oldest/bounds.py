@@ -10,8 +10,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PROJECTS = [ROOT, *sorted(file.parent for file in ROOT.glob("plugins/*/pyproject.toml"))]
-# The tools have no bounds, and DeepSpeed has `make test-deepspeed`.
-_UNPINNED_EXTRAS = ("dev", "deepspeed")
+# The tools have no bounds, and DeepSpeed and torchtitan have make targets of their own.
+_UNPINNED_EXTRAS = ("dev", "deepspeed", "torchtitan")
 
 
 def _requirements(project):

@@ -135,7 +135,7 @@ class DcpFolder:
             return transforms.transform_load_stream(None, item.extensions, io.BytesIO(data))
         except ValueError as error:
             advice = (
-                "Run: pip install zstandard"
+                "Run: pip install 'zero-ckpt[zstd]'"
                 if all(name.startswith("stream.zstd/") for name in item.extensions)
                 else "Load it with engines.hosts.dcp, and a reader whose registry has that extension."
             )
