@@ -17,6 +17,7 @@ from engines.bench.harness.suite import Suite
 from engines.bench.suites import (
     comparison,
     conversion,
+    drift,
     incremental,
     object_store,
     simulation,
@@ -79,6 +80,7 @@ SUITES = {
     "train": training.TRAIN,
     "tiny": comparison.TINY,
     "scaling": comparison.SCALING,
+    "drift": drift.DRIFT,
     "incremental": incremental.INCREMENTAL,
     "throttle": tiers.THROTTLE,
     "simulate": simulation.SIMULATE,
@@ -171,7 +173,7 @@ def _parser(prog: str, only: str | None) -> argparse.ArgumentParser:
         type=_cache,
         metavar="ENGINE.KEY",
     )
-    add("tensors", "--tiny and --scaling: how many (10000)", type=_positive)
+    add("tensors", "--tiny and --scaling: how many (10000; --drift: 1200)", type=_positive)
     add("worlds", "--simulate: the numbers of ranks (64,512,4096)", type=_worlds, metavar="A,B")
     add("latency", "--simulate: of each request to the object store (20)", type=_milliseconds, metavar="MS")
     add("layers", "of the model (ZeRO stages: 6; --simulate: 80, which makes 70B parameters)", type=_positive)

@@ -13,7 +13,7 @@ from engines.format.regions import Region, region_of
 from engines.format.tree import OWN
 from engines.ranks.team import Team, distinct
 from engines.saving.differences import Concern, disagree, warn_of_drift
-from engines.saving.tensor_check import TensorCheck, TensorReport
+from engines.saving.tensor_check import Held, TensorCheck, TensorReport
 from engines.saving.value_check import ValueCheck, ValueReport
 from engines.staging import partition
 from engines.staging.layout import FileEntry, FileLayout, lay_out
@@ -83,7 +83,7 @@ class Planner:
     def __init__(self, team: Team, *, domain: str, incremental: bool, defers: bool) -> None:
         self._team, self._domain, self._incremental, self._defers = team, domain, incremental, defers
         self._values, self._tensors = ValueCheck(team, _PLANNING), TensorCheck(team, _PLANNING)
-        self._planned_for: tuple[list[Holding], dict[str, list[str]]] | None = None
+        self._planned_for: object = None
         self._written: list[list[tuple[int, Region]]] = []
         self._own_copies: list[str] = []
         """The tensors that differ from a lower rank's, and that this rank therefore writes too."""
@@ -93,32 +93,33 @@ class Planner:
         self._index, self._tensor_bytes = b"", 0
 
     def look(self, capture: Capture) -> Report:
-        fits = self._sort(capture) and (self._holdings, self._aliases) == self._planned_for
-        if not fits:
-            self._planned_for = None
-            self._tensors.forget()
-        return self._report(capture, fits=fits)
+        return self.check(capture, self.survey(capture))
 
-    def _sort(self, capture: Capture) -> bool:
-        """Note which tensors are the checkpoint's. False if the tree has changed its form."""
+    def survey(self, capture: Capture) -> Held:
+        """Note the state's form, and drop the plan if it was made for another."""
         apart = self._values.tensors_apart(capture)
         self._apart = sorted(apart or ())
-        self._holdings = [_holding(name, leaf) for name, leaf in self._leaves(capture)[0].items()]
+        shared, private = self._leaves(capture)
+        held = Held(shared | private, [], [], [])
+        self._holdings = _holdings(shared, held)
+        held.private.extend(_holdings(private, held))
         self._aliases = {
             name: others for name, others in capture.aliases.items() if name not in (apart or ())
         }
-        return apart is not None
+        self._form = self._holdings, self._aliases, held.computed
+        if apart is None or self._form != self._planned_for:
+            self._planned_for = None
+            self._tensors.forget()
+        return held
 
     def _leaves(self, capture: Capture) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
         """The checkpoint's tensors, and this rank's own."""
         shared = dict(capture.tensors)
         return shared, capture.private | {name + OWN: shared.pop(name) for name in self._apart}
 
-    def _report(self, capture: Capture, *, fits: bool) -> Report:
-        shared, private = self._leaves(capture)
-        held = [_holding(name, leaf) for name, leaf in private.items()]
-        tensors = self._tensors.look(capture, shared | private, held)
-        return Report(not fits, self._values.look() if fits else None, tensors)
+    def check(self, capture: Capture, held: Held) -> Report:
+        fits = self._planned_for is not None
+        return Report(not fits, self._values.look() if fits else None, self._tensors.look(capture, held))
 
     def judge(self, ranks: Sequence[Report]) -> Findings:
         self._values.receive([rank.values for rank in ranks])
@@ -143,7 +144,7 @@ class Planner:
             self._replan(capture)
         if found.replan and team.size > 1:
             with team.exchange(_PLANNING) as exchange:
-                found = exchange.agree(self._report(capture, fits=True), self.judge, Findings)
+                found = exchange.agree(self.look(capture), self.judge, Findings)
         values.delivered()
         self._tensors.turn += 1
         differing = self._tensors.differing
@@ -190,7 +191,7 @@ class Planner:
             aliases, written = self._aliases, self._holdings
         else:
             self._values.compare(capture)
-            self._sort(capture)
+            self.survey(capture)
             aliases = self._share_out(capture)
             written = [
                 holding._replace(regions=tuple(region for _, region in own))
@@ -205,7 +206,7 @@ class Planner:
             return classes.tensor_bytes
 
         self._tensor_bytes = team.agree(_PLANNING, WrittenRegions(regions), index, int)
-        self._planned_for = self._holdings, self._aliases
+        self._planned_for = self._form
 
     def _share_out(self, capture: Capture) -> dict[str, list[str]]:
         """Decide what each rank writes. Gives rank 0 the aliases of all."""
@@ -230,7 +231,7 @@ class Planner:
         return {name: others for form in reversed(forms) for name, others in form.aliases.items()}
 
     def _lay_out(self, shared: Mapping[str, Leaf], own: Mapping[str, Leaf]) -> list[FileLayout]:
-        private = [_holding(name, leaf) for name, leaf in own.items()]
+        private = _holdings(own)
         traits = [self._traits(leaf) for leaf in (*shared.values(), *own.values())]
         if (private, traits) != self._laid_out_for:
             written = [*self._written, *(list(enumerate(holding.regions)) for holding in private)]
@@ -265,12 +266,19 @@ class Planner:
         return self._defers and leaf.fence is not None, leaf.frozen, sources
 
 
-def _holding(name: str, leaf: Leaf) -> Holding:
-    shape = tuple(leaf.shape)
-    if isinstance(leaf, Computed):
-        count = math.prod(shape)
-        return Holding(name, DTYPE_NAMES[leaf.dtype], shape, False, (Region(0, count),) if count else ())
-    regions = [
-        region_of(shape, box, start, count) for data, box, start in leaf.pieces if (count := data.numel())
-    ]
-    return Holding(name, DTYPE_NAMES[leaf.dtype], shape, leaf.first_holder, tuple(regions))
+def _holdings(leaves: Mapping[str, Leaf], held: Held | None = None) -> list[Holding]:
+    """Also fills `held`, which saves the check a pass of its own."""
+    holdings, tensors, computed = [], held.tensors if held else [], held.computed if held else []
+    for name, leaf in leaves.items():
+        shape, regions = tuple(leaf.shape), []
+        if isinstance(leaf, Computed):
+            computed.append(name)
+            regions = [Region(0, count)] if (count := math.prod(shape)) else []
+            holdings.append(Holding(name, DTYPE_NAMES[leaf.dtype], shape, False, tuple(regions)))
+            continue
+        for data, box, start in leaf.pieces:
+            if count := data.numel():
+                regions.append(region_of(shape, box, start, count))
+                tensors.append(data)
+        holdings.append(Holding(name, DTYPE_NAMES[leaf.dtype], shape, leaf.first_holder, tuple(regions)))
+    return holdings

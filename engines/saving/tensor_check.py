@@ -36,6 +36,18 @@ class TensorReport(NamedTuple):
     infinite: list[str]
 
 
+class Held(NamedTuple):
+    """A rank's tensors at one save. The checkpoint's come first, and then its private ones."""
+
+    leaves: Mapping[str, Leaf]
+    tensors: list[torch.Tensor]
+    """The pieces of the leaves, but for empty ones."""
+    computed: list[str]
+    """The leaves that have no pieces yet."""
+    private: list[Holding]
+    """These may change their form with no new plan."""
+
+
 class _Piece(NamedTuple):
     """In an order that all of its holders agree on."""
 
@@ -122,14 +134,11 @@ class TensorCheck:
         self._replicas, self._runs = replicas, runs_for_each(verdict.pieces)
         self.turn, self._aimed_for, self._were_apart = 0, None, False
 
-    def look(self, capture: Capture, leaves: Mapping[str, Leaf], private: Sequence[Holding]) -> TensorReport:
-        """`leaves` end with the `private` ones, which may change their form with no new plan."""
-        sharded = [leaf for leaf in leaves.values() if isinstance(leaf, Sharded)]
-        tensors = [data for leaf in sharded for data, _, _ in leaf.pieces if data.numel()]
-        if private != self._aimed_for:
-            self._aim(capture, _pieces(leaves))
-            self._aimed_for = private
-        samples = self._sampler.take([tensors[position] for position in self._order], self.turn)
+    def look(self, capture: Capture, held: Held) -> TensorReport:
+        if held.private != self._aimed_for:
+            self._aim(capture, _pieces(held.leaves))
+            self._aimed_for = held.private
+        samples = self._sampler.take(list(map(held.tensors.__getitem__, self._order)), self.turn)
         digests: tuple[Digests, Digests] = {}, {}
         for group, apart, start, end in self._sections:
             digests[apart][group] = digest(memoryview(samples)[start:end])

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import functools
 import logging
+import marshal
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -193,4 +194,5 @@ def _add(parent: Path, nodes: _Nodes, node: Any) -> Any:
 
 
 def _digests(nodes: dict[int, list[Any]]) -> Digests:
-    return {group: digest(dump(own)) for group, own in nodes.items()}
+    # Three times as fast as JSON. In this version of it, equal values have equal bytes.
+    return {group: digest(marshal.dumps(own, 2)) for group, own in nodes.items()}

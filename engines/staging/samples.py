@@ -10,7 +10,7 @@ import ctypes
 import itertools
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ RUN = 256
 _RUNS_IN_ALL = 1024
 # A prime, so that the runs come to every place before they come to one again.
 _LEAP = 2_147_483_647
-# One slice of this for each run costs a tenth of any call into torch. It starts at address 1.
+# All of memory, from address 1. To index it once costs far less than a call into torch for each tensor.
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
 
 
@@ -60,6 +60,8 @@ class Sampler:
             self.ends.append((self.ends[-1] if index else 0) + (size if whole else count * RUN))
         columns = np.array(runs, np.int64).reshape(-1, 5).T.copy()
         self._tensor, self._first, self._places, self._last, self._width = columns
+        self._at = np.cumsum(self._width) - self._width
+        self._by_width = [(n, np.flatnonzero(self._width == n)) for n in np.unique(self._width).tolist()]
         self._floats = []
         for dtype, group in itertools.groupby(enumerate(sampled), lambda item: item[1].dtype):
             indices = [index for index, _ in group]
@@ -76,20 +78,18 @@ class Sampler:
             [tensor.data_ptr() if tensor.is_cpu and tensor.is_contiguous() else 0 for tensor in tensors],
             np.int64,
         )[self._tensor]
-        starts = addresses + offsets - 1
-        runs = [_MEMORY[a:b] for a, b in zip(starts.tolist(), (starts + self._width).tolist(), strict=True)]
-        awkward = np.flatnonzero(addresses == 0)
+        samples, starts = bytearray(self.start(len(self.ends))), addresses + offsets - 1
+        for width, runs in self._by_width:
+            if len(here := runs[addresses[runs] != 0]):
+                _copy_runs(samples, self._at[here], starts[here], width)
         parts = {}
-        for run, index, offset, width in zip(
-            *(column.tolist() for column in (awkward, self._tensor[awkward], offsets[awkward])),
-            self._width[awkward].tolist(),
-            strict=True,
-        ):
+        awkward = np.stack([self._tensor, self._at, offsets, self._width])[:, addresses == 0]
+        for index, at, offset, width in awkward.T.tolist():
             tensor = _in_memory_order(tensors[index])
-            parts[run] = packed_range(tensor, offset // tensor.itemsize, (offset + width) // tensor.itemsize)
-        for run, view in self._to_host(parts).items():
-            runs[run] = view
-        return bytearray().join(runs)
+            parts[at] = packed_range(tensor, offset // tensor.itemsize, (offset + width) // tensor.itemsize)
+        for at, view in self._to_host(parts).items():
+            samples[at : at + len(view)] = view
+        return samples
 
     def _to_host(self, parts: dict[int, torch.Tensor]) -> dict[int, memoryview]:
         views, batches = {}, dict[tuple[torch.device, torch.dtype], list[int]]()
@@ -122,9 +122,7 @@ class Sampler:
         """The tensors whose samples have a NaN, and those with several elements that have an infinity."""
         nan, infinite = set[int](), set[int]()
         for dtype, start, end in self._floats:
-            values = torch.frombuffer(samples[start:end], dtype=dtype)
-            wide = torch.complex128 if dtype.is_complex else torch.float64
-            numbers = (values.to(wide) if dtype.itemsize > 4 or dtype.is_complex else values.float()).numpy()
+            numbers = _numbers(memoryview(samples)[start:end], dtype)
             if not np.isfinite(numbers).all():
                 for found, test in ((nan, np.isnan), (infinite, np.isinf)):
                     offsets = start + np.flatnonzero(test(numbers)) * dtype.itemsize
@@ -134,6 +132,26 @@ class Sampler:
             [sampled[index].name for index in sorted(nan)],
             [sampled[i].name for i in sorted(infinite) if sampled[i].size > sampled[i].dtype.itemsize],
         )
+
+
+def _copy_runs(target: bytearray, places: Any, starts: Any, width: int) -> None:
+    """From `_MEMORY`. The places and the starts are arrays, so that numpy does the looping."""
+    if width > RUN:
+        for at, start in zip(places.tolist(), starts.tolist(), strict=True):
+            target[at : at + width] = _MEMORY[start : start + width]
+        return
+
+    def runs_in(memory: Any, last: int) -> Any:
+        return np.ndarray(last + 1, f"V{width}", memory, strides=(1,))
+
+    runs_in(target, places[-1])[places] = runs_in(_MEMORY, starts.max())[starts]
+
+
+def _numbers(data: memoryview, dtype: torch.dtype) -> np.ndarray[Any, Any]:
+    if dtype in (torch.float32, torch.float64):
+        return np.frombuffer(data, f"f{dtype.itemsize}")
+    values = torch.frombuffer(bytearray(data), dtype=dtype)  # The copy is aligned, as torch needs.
+    return values.to(torch.complex128 if dtype.is_complex else torch.float32).numpy()
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
