@@ -5,6 +5,9 @@ import torch
 import torch.distributed as dist
 
 import engines
+from engines.ranks.team import team_of
+from engines.saving.planner import Findings, Planner
+from engines.state.capture import Capture
 from engines.state.fingerprints import quick_fingerprints
 from tests.gpu.counts import counting
 from tests.gpu.support import INSTALLED, many_tensors, run_on_gpus
@@ -154,3 +157,35 @@ def test_trainable_only_waits_for_the_device_a_few_times_and_finds_a_hidden_edit
         model[0].weight.data[0, 70] = float("nan")
         with pytest.raises(engines.StateMismatch, match=r"has: model/0\.weight\. "):
             checkpointer.resume({"model": model.cpu()})
+
+
+def _drift_on_gpus(directory):
+    rank, model = dist.get_rank(), many_tensors().cuda()
+    for parameter in model.parameters():
+        dist.broadcast(parameter.data, 0)
+    state = {"model": model, "transposed": torch.ones(3, 5, device="cuda").t(), "host": torch.ones(2)}
+    team = team_of(60)
+    planner = Planner(team, domain=str(rank), incremental=False, defers=False)
+    for _ in range(3):
+        with counting() as counts:
+            found = team.agree("save", planner.look(capture := Capture(state)), planner.judge, Findings)
+        planner.plan(capture, found, notes={}, omitted=[])
+    assert not found.replan and counts.kernels <= 2
+    assert (counts.host_waits, counts.blocking_copies, counts.pinnings, counts.kept_device_bytes) == (
+        1,
+        0,
+        0,
+        0,
+    )
+    with engines.Checkpointer(directory, writer="pinned") as checkpointer:
+        checkpointer.save(1, state)
+        with torch.no_grad():
+            model[0].weight += rank
+        with pytest.warns(engines.CheckpointWarning, match=r"model/0\.weight: not the same"):
+            checkpointer.save(2, state)
+        checkpointer.resume({"model": (live := many_tensors().cuda())})
+    assert torch.equal(live[0].weight, model[0].weight)
+
+
+def test_the_check_for_drift_takes_one_wait_and_each_rank_gets_its_own_back(tmp_path):
+    run_on_gpus(_drift_on_gpus, 2, tmp_path)
