@@ -18,6 +18,8 @@ TENSOR_TAGS = ("tensor", "parameter", "frozen_parameter", "variable")
 _CONTAINERS = ("dict", "OrderedDict", "Counter", "defaultdict", "deque")
 OWN = "%own"
 """In a piece table, this ends the name of the rank's own version of a tensor or a node."""
+COPY = "%copy"
+"""And this ends the name of the whole copy that the rank worked with, of a tensor that is stored in pieces."""
 
 
 def step_of(key: Any) -> str:

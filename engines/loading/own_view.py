@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from engines.errors import printable
 from engines.format import tree
 from engines.format.documents import damaged
 from engines.format.regions import Region, region_of
-from engines.format.tree import OWN, Path
+from engines.format.tree import COPY, OWN, Path
 from engines.reader.source import RankTable, SavedFiles
 from engines.state.codecs import is_stateful
 from engines.state.paths import child_name, name_of
@@ -61,6 +62,11 @@ class OwnView:
         """This rank's own versions, by the names that the tree has for them."""
         if table is not None:
             self.tensors = {n.removesuffix(OWN): own for n, own in table.tensors.items() if n.endswith(OWN)}
+            for name, copy in table.tensors.items():
+                if name.endswith(COPY) and (shared := source.tensors.get(name.removesuffix(COPY))):
+                    self.tensors[shared.name] = replace(
+                        self.tensors.get(shared.name, shared), working_copy=copy
+                    )
         try:
             self._values = {path: name_of(path) for path in self._by_rank.values}
             self._keys = {name_of((*path, step)) for path, steps in self._by_rank.keys for step in steps}

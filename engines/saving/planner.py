@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from engines.format import features, manifest, table
 from engines.format.manifest import ByRank
 from engines.format.regions import Region, region_of
-from engines.format.tree import OWN
+from engines.format.tree import COPY, OWN
 from engines.ranks.team import Team, distinct
 from engines.saving.differences import Concern, disagree, warn_of_drift
 from engines.saving.tensor_check import Held, TensorCheck, TensorReport
@@ -19,7 +19,7 @@ from engines.staging import partition
 from engines.staging.layout import FileEntry, FileLayout, lay_out
 from engines.staging.partition import Classes, Holding, Pattern, Regions, Shares
 from engines.state.capture import Capture, Leaf
-from engines.state.sharded import Computed
+from engines.state.sharded import Computed, Sharded
 from engines.state.tensors import DTYPE_NAMES
 
 _PLANNING = "a save (planning)"
@@ -41,6 +41,8 @@ class Findings(NamedTuple):
     values_apart: bool
     """Whether any plain values differ by rank."""
     keys_differ: bool
+    copies_apart: bool
+    """Whether any working copies do."""
     nan_tensors: int
     inf_tensors: int
 
@@ -85,7 +87,7 @@ class Planner:
         self._values, self._tensors = ValueCheck(team, _PLANNING), TensorCheck(team, _PLANNING)
         self._planned_for: object = None
         self._written: list[list[tuple[int, Region]]] = []
-        self._own_copies: list[str] = []
+        self._own_versions: list[str] = []
         """The tensors that differ from a lower rank's, and that this rank therefore writes too."""
         self._warned: set[str] = set()
         self._laid_out_for: object = None
@@ -100,7 +102,7 @@ class Planner:
         apart = self._values.tensors_apart(capture)
         self._apart = sorted(apart or ())
         shared, private = self._leaves(capture)
-        held = Held(shared | private, [], [], [])
+        held = Held(shared | private, [], [], [], {})
         self._holdings = _holdings(shared, held)
         held.private.extend(_holdings(private, held))
         self._aliases = {
@@ -131,6 +133,7 @@ class Planner:
             or disagree(own.replicated for own in values),
             values_apart=disagree(own.own for own in values),
             keys_differ=self._values.keys_differ,
+            copies_apart=disagree(own.working_copies for own in tensors),
             nan_tensors=len({name.removesuffix(OWN) for own in tensors for name in own.nan}),
             inf_tensors=len({name.removesuffix(OWN) for own in tensors for name in own.infinite}),
         )
@@ -147,7 +150,8 @@ class Planner:
                 found = exchange.agree(self.look(capture), self.judge, Findings)
         values.delivered()
         self._tensors.turn += 1
-        differing = self._tensors.differing
+        copies = self._tensors.compare_working_copies(capture) if found.copies_apart else []
+        differing = self._tensors.differing | dict.fromkeys(copies, Concern.DRIFT)
         by_rank = ByRank(
             values=list(values.own) if found.values_apart else [],
             keys=values.keys,
@@ -171,7 +175,10 @@ class Planner:
             )
 
         shared, private = self._leaves(capture)
-        private |= {name + OWN: shared[name] for name in self._own_copies}
+        private |= {name + OWN: shared[name] for name in self._own_versions}
+        for name in copies:
+            if isinstance(leaf := shared.get(name), Sharded) and leaf.working_copy is not None:
+                private[name + COPY] = Sharded.of(leaf.working_copy)
         described = [(name, DTYPE_NAMES[leaf.dtype], leaf.shape) for name, leaf in private.items()]
         own_nodes = capture.per_rank | values.own_nodes(apart=found.values_apart)
         return SavePlan(
@@ -221,17 +228,17 @@ class Planner:
         with team.exchange(_PLANNING) as exchange:
             shares = exchange.deal(HeldRegions(regions, self._domain), assign, Shares).by_tensor()
         self._tensors.compare(capture, holdings, shares)
-        self._own_copies = []
+        self._own_versions = []
         for index, holding in enumerate(holdings):
             if holding.name in self._tensors.differing:
                 if any(share.place != 0 for share in shares[index]):
-                    self._own_copies.append(holding.name)
+                    self._own_versions.append(holding.name)
                 shares[index] = [share.of_lowest_alone() for share in shares[index]]
         self._written = partition.cut(holdings, shares)
         return {name: others for form in reversed(forms) for name, others in form.aliases.items()}
 
     def _lay_out(self, shared: Mapping[str, Leaf], own: Mapping[str, Leaf]) -> list[FileLayout]:
-        private = _holdings(own)
+        private = _holdings(own, Held(own, [], [], [], {}))
         traits = [self._traits(leaf) for leaf in (*shared.values(), *own.values())]
         if (private, traits) != self._laid_out_for:
             written = [*self._written, *(list(enumerate(holding.regions)) for holding in private)]
@@ -266,13 +273,13 @@ class Planner:
         return self._defers and leaf.fence is not None, leaf.frozen, sources
 
 
-def _holdings(leaves: Mapping[str, Leaf], held: Held | None = None) -> list[Holding]:
+def _holdings(leaves: Mapping[str, Leaf], held: Held) -> list[Holding]:
     """Also fills `held`, which saves the check a pass of its own."""
-    holdings, tensors, computed = [], held.tensors if held else [], held.computed if held else []
+    holdings, tensors = [], held.tensors
     for name, leaf in leaves.items():
         shape, regions = tuple(leaf.shape), []
         if isinstance(leaf, Computed):
-            computed.append(name)
+            held.computed.append(name)
             regions = [Region(0, count)] if (count := math.prod(shape)) else []
             holdings.append(Holding(name, DTYPE_NAMES[leaf.dtype], shape, False, tuple(regions)))
             continue
@@ -280,5 +287,7 @@ def _holdings(leaves: Mapping[str, Leaf], held: Held | None = None) -> list[Hold
             if count := data.numel():
                 regions.append(region_of(shape, box, start, count))
                 tensors.append(data)
+        if leaf.working_copy is not None:
+            held.working_copies[name] = leaf.working_copy
         holdings.append(Holding(name, DTYPE_NAMES[leaf.dtype], shape, leaf.first_holder, tuple(regions)))
     return holdings

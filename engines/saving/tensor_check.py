@@ -7,6 +7,7 @@ its own beside it.
 
 from __future__ import annotations
 
+import enum
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from engines.state.fingerprints import quick_fingerprints
 from engines.state.sharded import Sharded
 
 _ALONE = -1
+"""In place of a group, for what is sampled only to see whether it is finite."""
 _SMALL_COUNTERS = 1 << 16
 
 
@@ -32,6 +34,7 @@ class TensorReport(NamedTuple):
     replicated: Digests
     apart: Digests
     """Of the tensors that are known to differ, in case they have become equal again."""
+    working_copies: Digests
     nan: list[str]
     infinite: list[str]
 
@@ -46,6 +49,13 @@ class Held(NamedTuple):
     """The leaves that have no pieces yet."""
     private: list[Holding]
     """These may change their form with no new plan."""
+    working_copies: dict[str, torch.Tensor]
+
+
+class _Section(enum.IntEnum):
+    """Which of a report's digests a sample goes into."""
+
+    REPLICATED, APART, WORKING_COPIES = range(3)
 
 
 class _Piece(NamedTuple):
@@ -89,7 +99,7 @@ class TensorCheck:
         self._sampler = Sampler()
         self._aimed_for: object = None
         self._order: list[int] = []
-        self._sections: list[tuple[int, bool, int, int]] = []
+        self._sections: list[tuple[int, _Section, int, int]] = []
         self._were_apart = False
 
     def forget(self) -> None:
@@ -134,14 +144,29 @@ class TensorCheck:
         self._replicas, self._runs = replicas, runs_for_each(verdict.pieces)
         self.turn, self._aimed_for, self._were_apart = 0, None, False
 
+    def compare_working_copies(self, capture: Capture) -> list[str]:
+        """Collective. The tensors whose working copies differ. Nothing is kept, since a step mends those."""
+        copies = {
+            name: leaf.working_copy
+            for name, leaf in capture.tensors.items()
+            if isinstance(leaf, Sharded) and leaf.working_copy is not None
+        }
+        with self._team.exchange(self._purpose) as exchange:
+            prints = zip(copies.items(), quick_fingerprints(copies.values()), strict=True)
+            own = [(name, copy.device.type, value, Concern.DRIFT) for (name, copy), value in prints]
+            return list(exchange.agree(_Fingerprints(own), _differing, _Differing).tensors)
+
     def look(self, capture: Capture, held: Held) -> TensorReport:
-        if held.private != self._aimed_for:
-            self._aim(capture, _pieces(held.leaves))
-            self._aimed_for = held.private
-        samples = self._sampler.take(list(map(held.tensors.__getitem__, self._order)), self.turn)
-        digests: tuple[Digests, Digests] = {}, {}
-        for group, apart, start, end in self._sections:
-            digests[apart][group] = digest(memoryview(samples)[start:end])
+        copies = held.working_copies
+        form = held.private, list(copies), [copy.nbytes for copy in copies.values()]
+        if form != self._aimed_for:
+            self._aim(capture, _pieces(held.leaves), copies)
+            self._aimed_for = form
+        tensors = [*held.tensors, *copies.values()]
+        samples = self._sampler.take(list(map(tensors.__getitem__, self._order)), self.turn)
+        digests: tuple[Digests, Digests, Digests] = {}, {}, {}
+        for group, section, start, end in self._sections:
+            digests[section][group] = digest(memoryview(samples)[start:end])
         return TensorReport(*digests, *self._sampler.not_finite(samples))
 
     def has_changed(self, reports: Sequence[TensorReport]) -> bool:
@@ -149,23 +174,28 @@ class TensorCheck:
         were_apart, self._were_apart = self._were_apart, disagree(report.apart for report in reports)
         return disagree(report.replicated for report in reports) or (were_apart and not self._were_apart)
 
-    def _aim(self, capture: Capture, pieces: Sequence[tuple[str, torch.Tensor]]) -> None:
-        sections: dict[tuple[int, bool], list[int]] = {}
+    def _aim(
+        self, capture: Capture, pieces: list[tuple[str, torch.Tensor]], copies: Mapping[str, torch.Tensor]
+    ) -> None:
+        sections: dict[tuple[int, _Section], list[int]] = {}
         for piece in self._replicas:
+            section = _Section.APART if piece.name in self.differing else _Section.REPLICATED
             # Buffers part ways again at the next step, so it does not matter if they are equal now.
-            if (apart := piece.name in self.differing) and _is_buffer(capture.tensors[piece.name]):
-                continue
-            sections.setdefault((piece.group, apart), []).append(piece.position)
+            if section is _Section.REPLICATED or not _is_buffer(capture.tensors[piece.name]):
+                sections.setdefault((piece.group, section), []).append(piece.position)
         rest = set(range(len(pieces))).difference(*sections.values())
         floats = [n for n in sorted(rest) if pieces[n][1].is_floating_point() or pieces[n][1].is_complex()]
-        sections[_ALONE, False] = sorted(floats, key=lambda position: str(pieces[position][1].dtype))
+        sections[_ALONE, _Section.REPLICATED] = sorted(floats, key=lambda n: str(pieces[n][1].dtype))
+        if copies and self._runs:
+            # The plan knows nothing of these, so their group is the ranks that have the same ones.
+            group = int(digest(dump(list(copies))), 16)
+            sections[group, _Section.WORKING_COPIES] = list(range(len(pieces), len(pieces) + len(copies)))
         runs, sampled = self._runs or runs_for_each(len(pieces)), []
-        for (group, apart), positions in sections.items():
+        pieces += copies.items()
+        for (group, section), positions in sections.items():
             for name, data in (pieces[position] for position in positions):
-                whole = group != _ALONE and _is_plain(capture, name, data)
-                sampled.append(
-                    Sampled(name, data.dtype, data.nbytes, data.nbytes if whole else runs, not apart)
-                )
+                count = data.nbytes if group != _ALONE and _is_plain(capture, name, data) else runs
+                sampled.append(Sampled(name, data.dtype, data.nbytes, count, section is not _Section.APART))
         self._sampler.aim(sampled)
         self._order = [position for positions in sections.values() for position in positions]
         edges = map(self._sampler.start, itertools.accumulate(map(len, sections.values()), initial=0))

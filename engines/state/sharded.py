@@ -46,6 +46,8 @@ class Sharded:
     """Replicas may differ, as buffers do, with no warning. The lowest rank's value is the checkpoint's."""
     identity: Hashable | None = None
     """Equal for two objects that describe the same memory, and so are a tie."""
+    working_copy: torch.Tensor | None = None
+    """All of the tensor, which each rank keeps beside its pieces. It is stored only if the ranks' differ."""
 
     @classmethod
     def of(cls, tensor: torch.Tensor, **options: Any) -> Sharded:

@@ -33,6 +33,8 @@ class Stored:
     omitted: tuple[str, str] | None = None
     """If `trainable_only` left it out, its fingerprints."""
     kind: str = "tensor"
+    working_copy: Stored | None = None
+    """The loading rank's, if the ranks' differed. See `Sharded`."""
 
     @property
     def nbytes(self) -> int:
