@@ -19,7 +19,7 @@ _CONTAINERS = ("dict", "OrderedDict", "Counter", "defaultdict", "deque")
 OWN = "%own"
 """In a piece table, this ends the name of the rank's own version of a tensor or a node."""
 COPY = "%copy"
-"""And this ends the name of the whole copy that the rank worked with, of a tensor that is stored in pieces."""
+"""And this ends the name of its working copy of a tensor that is stored in pieces."""
 
 
 def step_of(key: Any) -> str:

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import engines
+from tests.release import golden_cases_v2
 from tests.soak.ranks import Log, run
 
 
@@ -36,6 +37,9 @@ def live_state(*, stepped=False):
         "own": engines.PerRank({"cursor": torch.ones(3), "array": np.arange(4), "epoch": 2}),
         "rng": engines.RngState(),
         "values": None,
+        "reader": golden_cases_v2.Reader({}),
+        "cursors": {"epoch": 0},
+        "objects": golden_cases_v2.objects(0),
     }
 
 
@@ -54,15 +58,23 @@ def _values():
 def build(home):
     """The folders of the checkpoints, each of step 1."""
     kinds = [("fast", 1, False), ("torch", 1, True), ("fast", 2, False), ("torch", 3, False)]
+    version_2 = [("fast", 1, False), ("fast", 2, False)]
 
     def save(rank):
         state = live_state(stepped=True) | {"values": _values()}
+        if index < len(kinds):
+            del state["objects"]
+        else:
+            own = golden_cases_v2.by_rank(rank)
+            state |= {"objects": golden_cases_v2.objects(1), "cursors": own["cursors"]}
+            state["reader"].state = own["reader"]
+            state["model"][0].bias.data += rank
         if dist.is_initialized():
             mesh = init_device_mesh("cpu", (dist.get_world_size(),))
             state["grid"] = distribute_tensor(state["grid"], mesh, [Shard(1)], src_data_rank=None)
         with engines.Checkpointer(home / str(index), writer=writer, trainable_only=trainable_only) as ckpt:
             ckpt.save(1, state, metrics={"loss": 1}, notes={"model": {"note": [1]}})
 
-    for index, (writer, world, trainable_only) in enumerate(kinds):  # noqa: B007
+    for index, (writer, world, trainable_only) in enumerate(kinds + version_2):  # noqa: B007
         run(save, world, Log(home / "log"))
-    return [home / str(index) / "step-00000001" for index in range(len(kinds))]
+    return [home / str(index) / "step-00000001" for index in range(len(kinds + version_2))]

@@ -40,6 +40,8 @@ _TEXTS += ["1e999999", "f" * 3000, "nan", "<U1000000000", *DTYPES]
 _OTHERS = [None, True, 0.5, 1e308, float("nan"), [], {}, [[]], [0] * 70, [1 << 20] * 3, [1 << 40, 0]]
 _OTHERS += [Raw("[" * depth + "]" * depth) for depth in (95, 400, 5000)]
 _TAGS = ["tensor", "parameter", "variable", "dict", "pairs", "tuple", "int", "float", "per_rank", "codec"]
+_TAGS += ["object"]
+_TEXTS += ["[", "[]", "[1]", "grid%own", "grid%copy", "by_rank"]
 
 
 def _slots(node):

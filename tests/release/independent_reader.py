@@ -1,23 +1,26 @@
-"""A reader of format version 1, written from docs/format.md alone. It shares no code with the library.
+"""A reader of format versions 1 and 2, written from docs/format.md alone. It shares no code with the library.
 
-A tensor comes back as (dtype, shape, bytes), and a codec's value as (name, decoded node).
+A tensor comes back as (dtype, shape, bytes), a codec's value as (name, decoded node), and an object as its data.
 """
 
 import json
 import math
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest as checksum
 
 
-def read(folder):
+def read(folder, as_rank=None):
+    """The whole checkpoint, or the state as one rank saved it."""
     folder = Path(folder)
     text = (folder / "manifest.json").read_bytes()
     manifest = json.loads(text)
     first, second, _ = text.split(b"\n", 2)
-    assert manifest["version"] == 1
+    requires = manifest["summary"].get("requires", [])
+    assert manifest["version"] == (2 if requires else 1) and set(requires) <= {"objects", "by_rank"}
     assert checksum(text[text.index(b'"summary_checksum"') :]) == manifest["checksum"]
     assert (
         checksum(first[first.index(b'"version"') :] + b"\n" + second + b"\n") == manifest["summary_checksum"]
@@ -60,10 +63,55 @@ def read(folder):
                 return [decode(values[value], own) for values, own in ranks]
             case "codec":
                 return value[0], decode(value[1], tensors)
+            case "object":
+                return decode(value[2], tensors)
         assert tag in ("tensor", "variable", "parameter", "frozen_parameter")
         return tensors[value].whole() if value in tensors else "omitted"
 
-    return decode(manifest["tree"], shared)
+    if as_rank is None:
+        return decode(manifest["tree"], shared)
+    values, own = ranks[as_rank]
+    by_rank, tree = manifest.get("by_rank", {"values": [], "keys": []}), manifest["tree"]
+    for path in [*by_rank["values"], *(path for path, _ in by_rank["keys"])]:
+        if (label := compact(path) + "%own") in values:
+            given = values[label]
+            change = (lambda _, given=given: given) if path in by_rank["values"] else partial(only, given)
+            tree = changed(tree, path, change)
+    return decode(tree, shared | {name[:-4]: tensor for name, tensor in own.items() if name.endswith("%own")})
+
+
+def compact(value):
+    return json.dumps(value, separators=(",", ":"))
+
+
+def step_for(key):
+    return key if isinstance(key, str) and not key.startswith("[") else compact([key])
+
+
+def pairs_of(node):
+    return list(node["dict"].items()) if "dict" in node else node["pairs"]
+
+
+def changed(node, path, change):
+    """`node`, with `change` applied to what lies at `path`. A dict's keys are within any codec or object."""
+    inside = path or isinstance(change, partial)
+    if inside and isinstance(node, dict) and "codec" in node:
+        return {"codec": [node["codec"][0], changed(node["codec"][1], path, change)]}
+    if inside and isinstance(node, dict) and "object" in node:
+        return changed(node["object"][2], path, change)
+    if not path:
+        return change(node)
+    step, *rest = path
+    if isinstance(node, list):
+        return [changed(item, rest, change) if str(at) == step else item for at, item in enumerate(node)]
+    if "tuple" in node:
+        return {"tuple": changed(node["tuple"], path, change)}
+    return {"pairs": [(k, changed(v, rest, change) if step_for(k) == step else v) for k, v in pairs_of(node)]}
+
+
+def only(steps, node):
+    by_step = {step_for(key): (key, item) for key, item in pairs_of(node)}
+    return {"pairs": [by_step[step] for step in steps]}
 
 
 class Tensor:

@@ -27,6 +27,7 @@ class Forgery:
 
     def __init__(self, files):
         self.manifest = json.loads(files[names.MANIFEST])
+        self._version = self.manifest["version"]
         for key in ("checksum", "summary_checksum", "version"):
             del self.manifest[key]
         self._parts = list(self.manifest["parts"])
@@ -50,7 +51,8 @@ class Forgery:
             files[name] = garble(name, _dump(table))
             part[1:3] = len(files[name]), digest(files[name])
         members = dict(self.manifest)
-        head = b'"version":1,\n"summary":%s,\n' % garble("summary", _dump(members.pop("summary", None)))
+        summary = garble("summary", _dump(members.pop("summary", None)))
+        head = b'"version":%d,\n"summary":%s,\n' % (self._version, summary)
         body = garble("body", _dump(members)[1:])
         rest = b'"summary_checksum":"%s",%s%s\n' % (digest(head).encode(), head, body)
         files[names.MANIFEST] = b'{"checksum":"%s",%s' % (digest(rest).encode(), rest)
