@@ -81,6 +81,7 @@ def _facts(checkpoint: Checkpoint) -> list[tuple[str, str]]:
         ("By", "@".join(writer[key] for key in ("user", "host") if key in writer)),
         ("With", ", ".join(f"{key} {writer[key]}" for key in ("zero-ckpt", "torch") if key in writer)),
         ("Engine", f"{summary.engine}, on {counted(summary.world_size, 'rank')}"),
+        ("Format", f"version 2, with {', '.join(summary.requires)}" if summary.requires else ""),
         ("Files", size(checkpoint.file_bytes)),
         ("Metrics", metrics_text(summary.metrics)),
         ("Imported from", str(checkpoint.notes.get("model", {}).get("imported_from", ""))),

@@ -352,6 +352,7 @@ class Saver:
                 self._closed = True
                 self.queue.close()
                 self._tiers.close()
+                self._planner = None  # It holds pinned memory.
                 self._release()
 
     def _release(self) -> None:

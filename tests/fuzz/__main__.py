@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import faulthandler
 import gc
 import os
@@ -18,6 +19,13 @@ from pathlib import Path
 import torch
 
 import engines
+from engines.config import CheckpointConfig
+from engines.loading.loader import StateLoader
+from engines.ranks.team import Team
+from engines.reader.session import Session
+from engines.reader.source import SavedFiles
+from engines.reader.transfer import ReadOptions
+from engines.storage.resolve import resolve
 from tests.engines.faults.forgery import Forgery
 from tests.fuzz import corpus
 from tests.fuzz.mutations import write_mutant
@@ -35,7 +43,18 @@ def _load(folder, ckpt, rng):
 
 
 def _load_in_place(folder, ckpt, rng):
-    ckpt.load(corpus.live_state(stepped=rng.random() < 0.3), strict=rng.random() < 0.5)
+    ckpt.load(corpus.live_state(stepped=rng.random() < 0.3), strict=rng.random() < 0.5, optional="objects")
+
+
+def _match_as_second_rank(folder, ckpt, rng):
+    """Only at the world size that saved is a rank's own state taken from its piece table."""
+    team = Team(1)
+    team.rank, team.size = 1, 2
+    loader = StateLoader(team, CheckpointConfig(), corpus.live_state(), strict=False, optional=())
+    with contextlib.closing(Session(SavedFiles([resolve(folder)]), ReadOptions())) as session:
+        match = loader.match(session)
+        match.view.fall_back(match.plan, match.view.displaced(match.plan))
+        session.read(session.plan(match.plan.reads))
 
 
 def _outcome(reader, *args):
@@ -79,7 +98,7 @@ def main():
             write_mutant(rng, rng.choice(samples), folder)
             Path(home, "seed").write_text(str(seed))  # For a case that takes the interpreter with it.
             faulthandler.dump_traceback_later(120, exit=True)
-            for reader in (_verify, _load, _load_in_place):
+            for reader in (_verify, _load, _load_in_place, _match_as_second_rank):
                 peak, before = _peak(), time.process_time()
                 try:
                     outcome = _outcome(reader, folder, ckpt, rng)

@@ -134,7 +134,11 @@ def _write_working_copies(directory):
 
 
 def write_all(folder):
-    jobs = {"objects": (_write_objects, 1), "by_rank": (_write_by_rank, 3), "copies": (_write_working_copies, 2)}
+    jobs = {
+        "objects": (_write_objects, 1),
+        "by_rank": (_write_by_rank, 3),
+        "copies": (_write_working_copies, 2),
+    }
     for name, (job, ranks) in jobs.items():
         if not (folder / name).exists():
             run_ranks(job, ranks, folder / name)

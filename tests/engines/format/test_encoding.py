@@ -17,7 +17,9 @@ def test_a_released_checkpoint_is_encoded_again_byte_for_byte(path):
     data = path.read_bytes()
     saved = manifest.decode(data, str(path))
     index = manifest.encode_index(tensors=saved.tensors, spans=saved.spans, aliases=saved.aliases)
-    body = manifest.encode_body(index, omitted=saved.omitted, notes=saved.notes, tree=saved.tree, by_rank=saved.by_rank)
+    body = manifest.encode_body(
+        index, omitted=saved.omitted, notes=saved.notes, tree=saved.tree, by_rank=saved.by_rank
+    )
     assert manifest.body_of(data) == body
     assert manifest.encode(saved.summary, saved.parts, body) == data
     for part in saved.parts:
