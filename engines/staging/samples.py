@@ -6,6 +6,7 @@ pass over all of it. A small tensor is its own sample.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import sys
@@ -15,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from engines.staging.devices import Copies, HostBuffer
-from engines.state.tensors import byte_view, host_bytes, is_packed, packed_range
+from engines.staging.devices import HostBuffer, SideStreams
+from engines.state.tensors import byte_view, packed_range
 
 RUN = 256
 _RUNS_IN_ALL = 1024
@@ -78,45 +79,35 @@ class Sampler:
             [tensor.data_ptr() if tensor.is_cpu and tensor.is_contiguous() else 0 for tensor in tensors],
             np.int64,
         )[self._tensor]
-        samples, starts = bytearray(self.start(len(self.ends))), addresses + offsets - 1
+        samples, starts = bytearray(self.start(len(self.ends))), addresses + offsets
+        if len(awkward := np.flatnonzero(addresses == 0)):
+            self._to_host(tensors, awkward, offsets, starts)
         for width, runs in self._by_width:
-            if len(here := runs[addresses[runs] != 0]):
-                _copy_runs(samples, self._at[here], starts[here], width)
-        parts = {}
-        awkward = np.stack([self._tensor, self._at, offsets, self._width])[:, addresses == 0]
-        for index, at, offset, width in awkward.T.tolist():
-            tensor = _in_memory_order(tensors[index])
-            parts[at] = packed_range(tensor, offset // tensor.itemsize, (offset + width) // tensor.itemsize)
-        for at, view in self._to_host(parts).items():
-            samples[at : at + len(view)] = view
+            _copy_runs(samples, self._at[runs], starts[runs] - 1, width)
         return samples
 
-    def _to_host(self, parts: dict[int, torch.Tensor]) -> dict[int, memoryview]:
-        views, batches = {}, dict[tuple[torch.device, torch.dtype], list[int]]()
-        for run, part in parts.items():
-            if part.is_cpu:
-                views[run] = host_bytes(part)
-            else:
-                batches.setdefault((part.device, part.dtype), []).append(run)
-        size = sum(parts[run].nbytes for batch in batches.values() for run in batch)
-        if size > len(self._host):
+    def _to_host(self, tensors: Sequence[torch.Tensor], runs: Any, offsets: Any, starts: Any) -> None:
+        """Copy the `runs` that cannot be read where they are, and point their `starts` at the copies."""
+        batches: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+        holders, firsts, widths = self._tensor.tolist(), offsets.tolist(), self._width.tolist()
+        for run in runs.tolist():
+            tensor = tensors[holders[run]]
+            batches.setdefault((tensor.device, tensor.dtype), []).append(run)
+        if (size := int(self._width[runs].sum())) > len(self._host):
             self._host = HostBuffer(2 * size)
-        at = 0
-        for (device, dtype), batch in batches.items():
-            # Not every dtype has a kernel for `cat`.
-            alike = [byte_view(parts[run]) if dtype.itemsize == 1 else parts[run] for run in batch]
-            joined = byte_view(torch.cat(alike).detach())
-            if joined.is_cuda:
-                self._host.pin(device)
-            target = torch.frombuffer(self._host.view, dtype=torch.uint8, offset=at, count=len(joined))
-            target.copy_(joined, non_blocking=joined.is_cuda)
-            for run in batch:
-                views[run] = self._host.view[at : (at := at + parts[run].nbytes)]
-        copies = Copies()
-        for device in {device for device, _ in batches if device.type == "cuda"}:
-            copies.mark(torch.cuda.current_stream(device))
-        copies.wait()
-        return views
+        streams, at = SideStreams(device for device, _ in batches), 0
+        streams.pin(self._host)
+        # Side streams choose the thread's device, and this thread is the user's.
+        keeping = torch.cuda.device(torch.cuda.current_device()) if streams.cuda else contextlib.nullcontext()
+        with keeping, streams.use():
+            for batch in batches.values():
+                joined = byte_view(
+                    torch.cat([_run_of(tensors[holders[r]], firsts[r], widths[r]) for r in batch])
+                )
+                target = torch.frombuffer(self._host.view, dtype=torch.uint8, offset=at, count=len(joined))
+                target.copy_(joined, non_blocking=joined.is_cuda)
+                starts[batch] = target.data_ptr() + np.cumsum(self._width[batch]) - self._width[batch]
+                at += len(joined)
 
     def not_finite(self, samples: bytearray) -> tuple[list[str], list[str]]:
         """The tensors whose samples have a NaN, and those with several elements that have an infinity."""
@@ -154,8 +145,12 @@ def _numbers(data: memoryview, dtype: torch.dtype) -> np.ndarray[Any, Any]:
     return values.to(torch.complex128 if dtype.is_complex else torch.float32).numpy()
 
 
-def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """A transposed or channels-last tensor is packed in this order, and so needs no copy."""
-    if is_packed(tensor):
-        return tensor
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+def _run_of(tensor: torch.Tensor, offset: int, width: int) -> torch.Tensor:
+    size = tensor.itemsize
+    if tensor.is_contiguous():
+        run = tensor.as_strided((width // size,), (1,), tensor.storage_offset() + offset // size)
+    else:
+        # A transposed or channels-last tensor is packed in the order of its memory, and needs no copy then.
+        ordered = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+        run = packed_range(ordered, offset // size, (offset + width) // size)
+    return run.view(torch.uint8) if size == 1 else run  # Not every small dtype has a kernel for `cat`.

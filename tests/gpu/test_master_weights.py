@@ -118,11 +118,11 @@ def _costs(root, stage):
 
 
 def _check_saves_and_loads(zero, model):
-    # The first save has to plan, and the second finds edits.
+    # Two waits, for the masters and the samples. A plan takes two more, and the second save's edits one.
     for number in (1, 2):
         with counting() as counts:
             seen = _waits_at_first_read(partial(zero.save, number))
-        assert seen <= 2, counts
+        assert seen <= 5 - number, counts
         assert counts.kept_device_bytes <= 0
         for param in model.parameters():
             param.data.add_(1)

@@ -1,6 +1,6 @@
 """A reader of format versions 1 and 2, written from docs/format.md alone. It shares no code with the library.
 
-A tensor comes back as (dtype, shape, bytes), a codec's value as (name, decoded node), and an object as its data.
+A tensor is (dtype, shape, bytes), a codec's value as (name, decoded node), and an object as its data.
 """
 
 import json
