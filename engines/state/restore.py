@@ -302,10 +302,17 @@ class LoadContext:
             self.plan.filled[identity] = saved
             if saved.omitted is None:
                 self.plan.reads.append((saved, live.pieces))
+                self._read_working_copy(live.working_copy, saved.working_copy)
             else:
                 self.plan.unchanged.append((saved, live))
         elif first.name != saved.name and saved.omitted is None:
             self._compare_tie(live, saved, first)
+
+    def _read_working_copy(self, live: torch.Tensor | None, saved: Stored | None) -> None:
+        """It is put in place last, once the owner has made its copy anew from the ranks' pieces."""
+        if live is not None and saved is not None and live.shape == saved.shape:
+            values = self.fetch(saved)
+            self.after(lambda: _copy(live, values))
 
     def _compare_tie(self, live: Sharded, saved: Stored, first: Stored) -> None:
         """Tied here but not in the checkpoint, which is harmless only if the two are equal."""

@@ -125,7 +125,7 @@ class ModelState:
         for slot in sharding.slots:
             compared = slot in stored and stored[slot].omitted and stored[slot].dtype == slot.weight.dtype
             part = slot.weight if compared else masters.get(slot, slot.values)
-            targets[slot] = sharded(slot, part, identity=slot)
+            targets[slot] = self._weight(slot, part, identity=slot)
 
         def apply() -> None:
             for slot in trained:
@@ -244,13 +244,19 @@ class ModelState:
         for slot in sharding.slots:
             guard = {"fence": sharding.fence, "watch": slot.param if slot in unchanging else None}
             if slot in masters:
-                described[slot] = sharded(slot, masters[slot], **guard if defer else {})
+                described[slot] = self._weight(slot, masters[slot], **guard if defer else {})
             else:
                 frozen = trains and not slot.trained
-                described[slot] = sharded(
+                described[slot] = self._weight(
                     slot, slot.weight, frozen=frozen, **guard if slot in unchanging else {}
                 )
         return described
+
+    def _weight(self, slot: Slot, part: torch.Tensor, **options: Any) -> Sharded:
+        # Below stage 3 a rank computes with all of a weight, though it saves only its own part.
+        if self._sharding.config.stage < 3 and slot.bounds is not None and slot.share is None:
+            options["working_copy"] = as_tensor(slot.param.detach())
+        return sharded(slot, part, **options)
 
     def _renormalised(self) -> set[Slot | None]:
         return {
