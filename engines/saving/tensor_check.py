@@ -124,7 +124,11 @@ class TensorCheck:
             if share.holders > 1
         )
         with team.exchange(self._purpose) as exchange:
-            prints = quick_fingerprints(tensors[piece.position] for piece in replicas)
+            # A deferred piece may yet take in the edits of its working copy, so that counts as a part of it.
+            copies = _working_copies({piece.name: shared[piece.name] for piece in replicas})
+            found = quick_fingerprints([*(tensors[piece.position] for piece in replicas), *copies.values()])
+            of_copies = dict(zip(copies, found[len(replicas) :], strict=True))
+            prints = [own + of_copies.get(piece.name, 0) for piece, own in zip(replicas, found, strict=False)]
             by_group = itertools.groupby(zip(replicas, prints, strict=True), lambda pair: pair[0].group)
             digests = {group: digest(dump([value for _, value in pairs])) for group, pairs in by_group}
             verdict = exchange.agree(_Whole(digests, len(tensors)), _judge_whole, _Verdict)
@@ -146,11 +150,7 @@ class TensorCheck:
 
     def compare_working_copies(self, capture: Capture) -> list[str]:
         """Collective. The tensors whose working copies differ. Nothing is kept, since a step mends those."""
-        copies = {
-            name: leaf.working_copy
-            for name, leaf in capture.tensors.items()
-            if isinstance(leaf, Sharded) and leaf.working_copy is not None
-        }
+        copies = _working_copies({n: leaf for n, leaf in capture.tensors.items() if n not in self.differing})
         with self._team.exchange(self._purpose) as exchange:
             prints = zip(copies.items(), quick_fingerprints(copies.values()), strict=True)
             own = [(name, copy.device.type, value, Concern.DRIFT) for (name, copy), value in prints]
@@ -186,10 +186,14 @@ class TensorCheck:
         rest = set(range(len(pieces))).difference(*sections.values())
         floats = [n for n in sorted(rest) if pieces[n][1].is_floating_point() or pieces[n][1].is_complex()]
         sections[_ALONE, _Section.REPLICATED] = sorted(floats, key=lambda n: str(pieces[n][1].dtype))
-        if copies and self._runs:
+        places = {name: at for at, name in enumerate(copies, len(pieces)) if name not in self.differing}
+        if places and self._runs:
             # The plan knows nothing of these, so their group is the ranks that have the same ones.
-            group = int(digest(dump(list(copies))), 16)
-            sections[group, _Section.WORKING_COPIES] = list(range(len(pieces), len(pieces) + len(copies)))
+            group = int(digest(dump(list(places))), 16)
+            sections[group, _Section.WORKING_COPIES] = list(places.values())
+        for piece in self._replicas:
+            if piece.name in places:
+                sections[piece.group, _Section.REPLICATED].append(places[piece.name])
         runs, sampled = self._runs or runs_for_each(len(pieces)), []
         pieces += copies.items()
         for (group, section), positions in sections.items():
@@ -214,6 +218,14 @@ def _pieces(leaves: Mapping[str, Leaf]) -> list[tuple[str, torch.Tensor]]:
         for piece in leaf.pieces
         if piece.data.numel()
     ]
+
+
+def _working_copies(leaves: Mapping[str, Leaf]) -> dict[str, torch.Tensor]:
+    return {
+        name: leaf.working_copy
+        for name, leaf in leaves.items()
+        if isinstance(leaf, Sharded) and leaf.working_copy is not None
+    }
 
 
 def _is_buffer(leaf: Leaf) -> bool:

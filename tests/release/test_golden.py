@@ -95,7 +95,7 @@ def agree(independent, ours):
     if isinstance(ours, torch.Tensor):
         assert independent == (str(ours.dtype).removeprefix("torch."), tuple(ours.shape), bytes(raw(ours)))
         return 1
-    if type(ours) is dict:
+    if isinstance(ours, dict) and type(independent) is dict:
         assert [key for key in independent if independent[key] != "omitted"] == list(ours)
         return sum(agree(independent[key], value) for key, value in ours.items())
     if type(ours) in (list, tuple):

@@ -253,8 +253,9 @@ class ModelState:
         return described
 
     def _weight(self, slot: Slot, part: torch.Tensor, **options: Any) -> Sharded:
-        # Below stage 3 a rank computes with all of a weight, though it saves only its own part.
-        if self._sharding.config.stage < 3 and slot.bounds is not None and slot.share is None:
+        # Below stage 3 a rank computes with all of a weight, though it saves a part of it, or its master.
+        saves_other = slot.bounds is not None or slot.master is not None
+        if self._sharding.config.stage < 3 and saves_other and slot.share is None:
             options["working_copy"] = as_tensor(slot.param.detach())
         return sharded(slot, part, **options)
 
