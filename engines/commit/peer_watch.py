@@ -11,6 +11,7 @@ piece table is its receipt, and the going of its marker tells it that the save h
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Collection
@@ -25,8 +26,10 @@ from engines.format.manifest import Part
 from engines.runtime.control import Failure
 from engines.runtime.waiting import Ticker, polls
 from engines.runtime.workers import Workers
+from engines.storage import retry
 from engines.storage.location import Location
 
+log = logging.getLogger("engines")
 CLEARED = "the folder was cleared by someone else while the save was being written"
 _TICK_SECONDS = 0.25
 _LOOK_SECONDS = 5.0
@@ -143,7 +146,18 @@ class PeerWatch:
         if self.waiting:
             self._control.progress += 1  # Its own watchdog is not to judge the others.
             moved = self._board.noted("moved"), len(self.parts)
-            self._moved, self._quiet = moved, self._quiet + passed if moved == self._moved else 0.0
+            quiet = self._quiet + passed if moved == self._moved else 0.0
+            if self._ticket.coordinates and self._quiet <= retry.WARN_SECONDS < quiet:
+                log.warning(
+                    "Still waiting for rank %s to write to %s: no progress for %.0f s of %g (timeout).",
+                    *(
+                        ", ".join(map(str, self.awaited[:16])),
+                        self._folder.path(),
+                        quiet,
+                        self._ticket.timeout,
+                    ),
+                )
+            self._moved, self._quiet = moved, quiet
         elif self._noted != self._control.progress and self._due("note", max(self._spacing, 1)):
             self._noted = self._control.progress
             self._board.note("moved")

@@ -75,10 +75,10 @@ class Transaction:
             self._control.advance()
             if ticket.folder_name and is_linked(self._folder):
                 raise SaveFailed("it is a link to a folder elsewhere. Remove the link, or save another step")
+            if ticket.coordinates and ticket.site.job is not None:
+                Index(self._directory).drop(ticket.folder_name)
             self._start()
             if ticket.coordinates:
-                if ticket.site.job is not None:
-                    Index(self._directory).drop(ticket.folder_name)
                 self._folder.write(self._marker("pending"), b"")
             self._folder.sync()
             if self._on_visible is not None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 
 from engines.ranks.status import SaveStatus
 from engines.runtime.control import Control, Failure
+from engines.storage import retry
 
+log = logging.getLogger("engines")
 _LOOK_SECONDS = 0.05
 _LOOKS_A_SECOND = 500
 """Of all ranks together, since each look is a request to their store."""
@@ -51,7 +54,7 @@ class Watchdog:
         while not self._stopped.wait(interval):
             now = time.monotonic()
             # A long gap means that this process was suspended, and the work along with it.
-            quiet, looked = quiet + min(now - looked, interval + 1), now
+            before, quiet, looked = quiet, quiet + min(now - looked, interval + 1), now
             if control.progress != progress:
                 progress, quiet = control.progress, 0.0
                 self._on_progress()
@@ -60,6 +63,11 @@ class Watchdog:
             if control.failure is None:
                 if quiet > self._timeout:
                     control.abandon(self._stalled())
+                elif before <= retry.WARN_SECONDS < quiet:
+                    log.warning(
+                        "Writing to %s has made no progress for %.0f s. It fails after %g s (timeout).",
+                        *(self._stalled().path or "storage", quiet, self._timeout),
+                    )
             elif not posted:
                 posted, quiet = True, 0.0
                 self._status.decide(control.failure)

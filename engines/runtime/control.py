@@ -6,7 +6,7 @@ import contextlib
 import json
 from typing import NamedTuple
 
-from engines.errors import DirectoryInUse, SaveFailed, printable
+from engines.errors import DirectoryInUse, SaveFailed, StorageError, printable
 
 
 class Failure(NamedTuple):
@@ -24,6 +24,8 @@ class Failure(NamedTuple):
     def of(cls, error: BaseException, rank: int, path: str) -> Failure:
         if isinstance(error, Abandoned):
             return error.failure
+        if isinstance(error, StorageError) and isinstance(error.__cause__, OSError):
+            error = error.__cause__
         if isinstance(error, OSError):
             cause = f"[Errno {error.errno}] {error.strerror}" if error.errno else str(error)
             return cls(rank, cause, str(error.filename or path), error.errno)

@@ -140,8 +140,7 @@ class Destination:
         try:
             yield
         except (OSError, StorageError) as error:
-            cause = error.__cause__ if isinstance(error, StorageError) and error.__cause__ else error
-            failure = Failure.of(cause, self._team.rank, self._places[-1].location.path())
+            failure = Failure.of(error, self._team.rank, self._places[-1].location.path())
             raise failure.error("a checkpoint") from error
 
     def _find_groups(self) -> list[FolderGroup]:

@@ -116,7 +116,7 @@ class Saver:
         places = [Place(self._directory, replace(retention, never_loaded=not self.has_loaded))]
         if tier := self.choice.engine.tier():
             retention = Retention(tier.keep_last, never_loaded=not self.has_loaded)
-            places.insert(0, Place(resolve(tier.path), retention))
+            places.insert(0, Place(resolve(tier.path).within(config.timeout), retention))
         return places
 
     def locations(self, folder: Location | None = None) -> list[Location]:

@@ -142,13 +142,14 @@ class TierManager:
             return None
         trainers = {saver: plan.identities[copier] for saver, copier in enumerate(plan.copiers)}
         coordinator = {0: trainers.pop(0)}
+        known = directory.lifelines
+        lifelines = {saver: known[copier] for saver, copier in enumerate(plan.copiers) if copier in known}
+        site = replace(directory, size=len(plan.copiers), lifelines=lifelines)
         specs = [
             SaveSpec(
                 id=entry.summary.id,
                 rank=saver,
-                site=replace(
-                    directory, size=len(plan.copiers), peers=coordinator if saver else trainers, lifelines={}
-                ),
+                site=replace(site, peers=coordinator if saver else trainers),
                 folder_name=names.step_folder(entry.step or 0),
                 files=(),
                 per_rank=b"",

@@ -39,6 +39,7 @@ class _Job:
     placed: Watermark = field(default_factory=Watermark)
     filled: Watermark = field(default_factory=Watermark)
     starts: list[int] = field(default_factory=list)
+    written: bool = False
 
 
 class _Writer(logging.Handler):
@@ -50,6 +51,7 @@ class _Writer(logging.Handler):
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._job: _Job | None = None
         self._arena = memoryview(b"")
+        self._orphaned = False
 
     def emit(self, record: logging.LogRecord) -> None:
         self._tell("log", record.levelno, record.getMessage())
@@ -92,7 +94,14 @@ class _Writer(logging.Handler):
                     for block in sink.blocks(job.block_size)
                 ),
             )
+            job.written = True
+            self._free_arena(job)
             return transaction.commit()
+
+    def _free_arena(self, job: _Job) -> None:
+        """The wait for the other ranks may be long, and the job that has restarted needs the memory."""
+        if self._orphaned and job.written:
+            self._arena = memoryview(b"")
 
     def _listen(self) -> None:
         cause = "the trainer ended before its snapshot was complete"
@@ -104,7 +113,9 @@ class _Writer(logging.Handler):
         except Exception as error:
             cause = f"the writer process could not take a request: {error!r}"
             logging.getLogger("engines").error(cause)
+        self._orphaned = True
         if self._job is not None:
+            self._free_arena(self._job)
             # A snapshot that is all here is not affected, and goes on to its commit.
             self._stop_filling(
                 self._job, Failure(self._job.ticket.rank, cause, self._job.ticket.folder.path())

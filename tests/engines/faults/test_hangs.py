@@ -13,6 +13,7 @@ import torch.distributed as dist
 import engines
 from engines.ranks import transport
 from engines.saving import run
+from engines.storage import retry
 from engines.testing.ranks import run_ranks
 from tests.engines.faults.disk import DATA, MANIFEST, Disk, until
 from tests.engines.faults.states import (
@@ -145,3 +146,20 @@ def test_a_long_wait_for_a_rank_is_logged_before_the_timeout(tmp_path):
     run_ranks(_rank_1_is_late, 2, tmp_path)
     assert "Still waiting for rank 1 to join" in (tmp_path / "log").read_text()
     assert contents(tmp_path / "run") == {1: 1, 2: 2}
+
+
+def _rank_1_is_stuck(home):
+    retry.WARN_SECONDS = 0.3
+    logging.basicConfig(filename=home / "log", force=True)
+    told = ("Still waiting for rank 1 to write", "step-00000001 has made no progress")
+    with Disk(home) as disk, engines.Checkpointer(disk.root, writer="pinned") as ckpt:
+        if rank() == 1:
+            disk.hold("fsync")
+        ckpt.save(1, make(1))
+        until(lambda: all(text in (home / "log").read_text() for text in told))
+        disk.mend()
+
+
+def test_storage_that_hangs_is_logged_before_the_timeout(tmp_path):
+    run_ranks(_rank_1_is_stuck, 2, tmp_path)
+    assert contents(tmp_path / "run") == {1: 1}

@@ -1,6 +1,7 @@
 """The index saves reading, and never changes what a job resumes from or keeps."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -9,6 +10,7 @@ from engines.catalog import entries, index
 from engines.catalog.entries import list_entries
 from engines.catalog.index import Index
 from engines.storage.resolve import resolve
+from tests.engines.catalog.test_directory import put
 from tests.engines.faults.disk import MANIFEST
 from tests.engines.faults.images import kills, restored
 from tests.engines.faults.states import blank, contents, debris, flip, folder, make, resumed
@@ -118,3 +120,28 @@ def test_killed_at_any_instant_the_index_tells_the_truth(disk, scratch):
         assert [name for name in debris(root) if not name.startswith(index.PREFIX)] == []
         states += 1
     assert states > 20
+
+
+def test_the_work_of_a_resume_is_linear_in_the_checkpoints_kept(tmp_path):
+    def lines_run(kept):
+        directory, lines = tmp_path / str(kept), []
+        for step in range(1, kept):
+            put(resolve(directory), step, step)
+        with engines.Checkpointer(directory) as ckpt:
+            ckpt.save(kept, {"step": kept})
+
+        def trace(*_):
+            lines.append(None)
+            return trace
+
+        with engines.Checkpointer(directory) as ckpt:
+            before = sys.gettrace()
+            sys.settrace(trace)
+            try:
+                assert ckpt.resume({"step": 0}) == kept
+            finally:
+                sys.settrace(before)
+        return len(lines)
+
+    _, few, more, most = map(lines_run, (3, 20, 100, 180))
+    assert most - more <= 1.05 * (more - few)
