@@ -19,7 +19,7 @@ from collections.abc import Collection
 from engines.catalog import liveness
 from engines.catalog.liveness import Heartbeat, HeartbeatReader, Identity
 from engines.commit.spec import SaveSpec
-from engines.errors import SaveFailed
+from engines.errors import CheckpointError
 from engines.format import documents, names, table
 from engines.format.checksums import digest
 from engines.format.manifest import Part
@@ -228,7 +228,7 @@ class PeerWatch:
         ticket = self._ticket
         if ticket.coordinates:
             listing = set(self._folder.names())
-            if self._marker("failed") in listing or self._marker("pending") not in listing:
+            if self._marker("failed") in listing or (self.waiting and self._marker("pending") not in listing):
                 return self.reported() or Failure(ticket.rank, CLEARED, self._folder.path())
             self._read_tables([rank for rank in self.awaited if names.table_file(ticket.id, rank) in listing])
         elif not self.waiting:
@@ -239,7 +239,7 @@ class PeerWatch:
 
     def _read_tables(self, ranks: list[int]) -> None:
         def read(rank: int, _: int) -> None:
-            with contextlib.suppress(SaveFailed):
+            with contextlib.suppress(CheckpointError):
                 self.parts[rank] = read_part(self._folder, self._ticket.id, rank)
 
         self.parts.update({part.rank: part for part in self._board.receipts()})

@@ -255,15 +255,20 @@ class Transaction:
         self._peers.waiting = True
         return polls(max(0.0005, pause / 4), max(0.05, pause))
 
-    def _post(self, name: str, data: bytes, part: Part) -> None:
-        self._posted = True
+    @contextlib.contextmanager
+    def _unless_committed(self) -> Iterator[None]:
+        """Another rank may have found the file all the same, made its name durable, and gone on."""
         try:
-            self._folder.write(name, data, durable=True)
-            self._folder.sync()
+            yield
         except OSError as error:
-            # The coordinator may have found the table all the same, and made its name durable itself.
             if self._board.decide(self._failure(error)).failure is not None:
                 raise
+
+    def _post(self, name: str, data: bytes, part: Part) -> None:
+        self._posted = True
+        with self._unless_committed():
+            self._folder.write(name, data, durable=True)
+            self._folder.sync()
         self._board.post_receipt(part)
 
     def _follow(self) -> None:
@@ -324,11 +329,12 @@ class Transaction:
         # Also makes the names of the new files durable, before the manifest that needs them.
         leftovers.mark_unfinished(folder, *self._replaced, owner=ticket.id)
         self._posted = True
-        folder.write(names.MANIFEST, data, durable=True, owner=ticket.id, provided=self._check_standing)
-        # An object store has no temporary to fence off. If a sweep came in between, nothing older may go.
-        if folder.remote and not folder.exists(names.table_file(ticket.id, ticket.rank)):
-            raise SaveFailed(CLEARED)
-        folder.sync()
+        with self._unless_committed():
+            folder.write(names.MANIFEST, data, durable=True, owner=ticket.id, provided=self._check_standing)
+            # An object store has no temporary to fence off. If a sweep came in between, nothing older may go.
+            if folder.remote and not folder.exists(names.table_file(ticket.id, ticket.rank)):
+                raise SaveFailed(CLEARED)
+            folder.sync()
         self._conclude()
         return len(data)
 

@@ -8,7 +8,14 @@ import pytest
 import torch.distributed as dist
 
 import engines
+from engines.bench.suites.simulated_store import Bucket, SimulatedStore
 from engines.catalog import lease
+from engines.catalog.liveness import Identity
+from engines.catalog.retention import Retention
+from engines.commit.spec import FolderGroup
+from engines.commit.ticket import Ticket
+from engines.format import names
+from engines.format.manifest import Part, Summary
 from engines.testing.ranks import run_ranks
 from tests.engines.faults.states import blank, make, rank, version_of
 
@@ -104,3 +111,22 @@ def test_an_idle_job_writes_nothing(s3, monkeypatch):
             while len(s3.requests) < start + 12:
                 time.sleep(0.01)
     assert {each.method for each in seen} == {"HEAD", "GET"}
+
+
+def test_the_commit_of_4096_ranks_takes_few_enough_requests_for_5_s_at_20_ms():
+    store, others = SimulatedStore(bucket := Bucket()), range(1, 4096)
+    peers = dict.fromkeys(others, Identity("far", "", 1, ""))
+    site = FolderGroup(store, 0, 4096, peers, True, "0" * 8, Retention(1))
+    for step in (1, 2):
+        summary = Summary(save := names.save_id(step, site.job), step, 0.0, "fast", 4096, 0)
+        ticket = Ticket(save, 0, site, names.step_folder(step), [], b"", summary, b'"tree":null', 60)
+        for other in others:
+            data = names.data_file(save, other, 0, "safetensors")
+            files = [names.marker(save, "beat", other), data, names.table_file(save, other)]
+            ticket.folder.files.update(dict.fromkeys(files, b""))
+            ticket.board.post_receipt(Part(other, 1, "0" * 16, 1))
+        before = bucket.requests
+        with ticket.begin() as transaction:
+            transaction.commit()
+    assert bucket.requests - before <= 100
+    assert store.names() == ["step-00000002"] and len(ticket.folder.names()) == 2 * 4096
