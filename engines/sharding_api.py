@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from engines.state.sharded import Spread as Spread
     from engines.state.sharded import is_dtensor as is_dtensor
     from engines.state.stored import Stored as Stored
+    from engines.state.subclasses import wraps_tensors as wraps_tensors
     from engines.state.tokenizers import GivenTokenizer as GivenTokenizer
     from engines.state.wrappers import plain_key as plain_key
     from engines.state.wrappers import wrapped_key as wrapped_key

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from engines.sharding_api import wraps_tensors
 from zero_core.errors import ZeroError
 from zero_core.sharding.base import Sharding
 from zero_core.sharding.cuts import Cut
@@ -173,4 +174,8 @@ def _part(slot: Slot, whole: torch.Tensor, dtype: torch.dtype | None) -> torch.T
     if whole.is_meta:
         # Adagrad fills in its state when it is made. The checkpoint to come has the values.
         return slot.values.new_zeros(slot.part_shape)
+    if wraps_tensors(whole):
+        if slot.is_cut or slot.share is not None:
+            raise ZeroError(f"the state of {slot.name} is a {type(whole).__name__}, which cannot be sliced.")
+        return whole.to(slot.values.device, copy=True)
     return slot.part_of(whole).view(slot.part_shape).to(slot.values.device, dtype, copy=True)

@@ -16,7 +16,7 @@ from engines.errors import SaveFailed, StateMismatch
 from engines.format import features
 from engines.format.documents import MAX_DEPTH, MAX_DIMENSIONS, dump
 from engines.format.tree import mapping
-from engines.state import modules, optimizers, tokenizers
+from engines.state import fsdp1, modules, optimizers, tokenizers
 from engines.state.codecs import Codec, codec_for, is_stateful
 from engines.state.model_configs import model_configs
 from engines.state.objects import Described, describe
@@ -24,10 +24,11 @@ from engines.state.own_code import note_metadata
 from engines.state.parameter_index import ParameterIndex
 from engines.state.paths import child_name
 from engines.state.protocol import SaveContext
-from engines.state.sharded import Computed, PerRank, Sharded, Spread, is_distributed, is_whole
+from engines.state.sharded import Computed, PerRank, Sharded, Spread, is_dtensor, is_whole
 from engines.state.subclasses import describe_subclass, wraps_tensors
 from engines.state.tensors import DTYPE_NAMES, NO_MEMORY, UNINITIALISED, lacks_memory
 from engines.state.wrappers import unwrap
+from engines.torch_private import is_sharded_tensor
 
 Leaf = Sharded | Computed
 Check = Callable[[Callable[[], None]], None]
@@ -127,7 +128,9 @@ class Capture:
             return self._own(value, name, depth)
         if codec := codec_for(value):
             return self._coded(codec, value, name, depth)
-        if is_distributed(value) and not wraps_tensors(value):
+        if is_sharded_tensor(value):
+            return {"tensor": self._leaf(Sharded.of(value), name)}
+        if is_dtensor(value) and not wraps_tensors(value):
             return self._tensor(value, name, depth)
         if described := _described(value, name):
             return self._object(described, name, depth)
@@ -231,6 +234,8 @@ class Capture:
             except StateMismatch as error:
                 raise _refusal(name, str(error)) from None
         elif isinstance(value, nn.Module):
+            if reason := fsdp1.unsupported(value):
+                raise _refusal(name, reason)
             notes.update(model_configs(value))
             try:
                 state = modules.module_state(value, self._index)
@@ -244,6 +249,8 @@ class Capture:
                 state = optimizers.optimizer_state(value, context, self._index.fence_of(value))
             except StateMismatch as error:
                 raise _refusal(name, str(error)) from None
+            if fsdp1.has_slices(value, self._index.modules):
+                state = PerRank(state)
         elif is_stateful(value):
             state = value.state_dict()
         elif tokenizers.is_tokenizer(value):

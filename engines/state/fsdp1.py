@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +12,8 @@ from torch.optim import Optimizer
 
 from engines.torch_private import is_flattened
 
+_FIRST = 64
+
 
 def _wrappers(module: nn.Module) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")  # None can exist before its slow import.
@@ -19,15 +22,17 @@ def _wrappers(module: nn.Module) -> list[Any]:
 
 def has_slices(optimizer: Optimizer, modules: Iterable[nn.Module]) -> bool:
     """Whether its state is each rank's own. `modules` are those of the same state."""
-    if not any(is_flattened(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+    if not any(
+        is_flattened(parameter) for group in optimizer.param_groups for parameter in group["params"][:_FIRST]
+    ):
         return False
     strategies = {wrapper.sharding_strategy.name for module in modules for wrapper in _wrappers(module)}
     return strategies != {"NO_SHARD"}
 
 
 def unsupported(module: nn.Module) -> str | None:
-    """Asked before `state_dict()`, which is a collective."""
-    if not any(is_flattened(parameter) for parameter in module.parameters()):
+    # A walk through the whole model would slow every save, and one that FSDP1 has wrapped shows it early.
+    if not any(map(is_flattened, itertools.islice(module.parameters(), _FIRST))):
         return None
     advice = "Use StateDictType.SHARDED_STATE_DICT"
     for wrapper in _wrappers(module)[:1]:

@@ -18,10 +18,12 @@ from engines.state.parameter_index import ParameterIndex
 from engines.state.sharded import Sharded, Spread, is_dtensor
 from engines.state.subclasses import describe_subclass, wraps_tensors
 from engines.state.wrappers import plain_key
-from engines.torch_private import EXTRA_STATE_KEY, storage_identity
+from engines.torch_private import EXTRA_STATE_KEY, is_sharded_tensor, storage_identity
 
 
 def is_dense(value: object) -> bool:
+    if type(value) is not torch.Tensor and is_sharded_tensor(value):
+        return False
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_quantized:
         return False
     plain_dispatch = type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

@@ -64,6 +64,10 @@ class ParameterIndex(Mapping[int, str]):
             return False
         return value.grad is None and id(value) not in self._stepped
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [found for _, found in self._objects if isinstance(found, nn.Module)]
+
     @cached_property
     def _objects(self) -> list[tuple[str, nn.Module | Optimizer]]:
         return list(_find(self._state, "", 0))

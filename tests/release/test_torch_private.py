@@ -25,6 +25,7 @@ ENGINES_USES = {
     *("_local_tensor", "_functional_collectives", "_StridedShard", "_C", "_cuda_hasPrimaryContext"),
     *("_save_to_state_dict", "_state_dict_hooks", "_state_dict_pre_hooks", "_fully_shard", "_checkpoint"),
     *("_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+    *("_shard", "_is_flat_param", "_fsdp_flattened"),
     *("_utils", "_rebuild_tensor_v2", "_rebuild_tensor_v3"),
     *("_config", "_staging_future", "_storage_utils", "_storage_setup"),
     *("_nested_dict", "_StorageInfo", "_async_process_executor", "_CHECKPOINT_PROCESS"),
@@ -32,7 +33,7 @@ ENGINES_USES = {
 }
 OF_OTHER_LIBRARIES = {
     *("_replace", "_make", "_fields", "_asdict", "_exit", "_register_atexit", "_run_exitfuncs", "_target"),
-    *("_strip_protocol", "_call_s3", "_init_weights", "_start_method", "_forkserver"),
+    *("_strip_protocol", "_call_s3", "_init_weights", "_start_method", "_forkserver", "_field_defaults"),
 }
 # These subclass other trainers, whose private methods they check themselves.
 HOSTS = ROOT / "engines" / "hosts"

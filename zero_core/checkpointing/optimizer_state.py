@@ -40,6 +40,7 @@ class _SlotPieces(ParameterPieces):
             GroupMember(slot.name, tuple(slot.whole_shape), slot.param.requires_grad), slot.param
         )
         self._slot, self._from_torch, self.is_held = slot, from_torch, slot.is_mine
+        self.is_cut = slot.is_mine and (slot.is_cut or slot.share is not None)
 
     @property
     def identity(self) -> Hashable:

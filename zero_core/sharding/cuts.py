@@ -52,6 +52,7 @@ _OTHERS = {
     "galore_torch": Cut.PER_PARAMETER,
     "lion_pytorch": Cut.ELEMENTWISE,
     "prodigyopt": Cut.NONE,
+    "torchao.optim.adam": Cut.PER_PARAMETER,
     "transformers.optimization": Cut.PER_PARAMETER,
 }
 

@@ -125,10 +125,11 @@ def under_zero(folder, stage, precision, optimizer, quantized=None, seeds=(0, 1)
                 train(model, wrapped, range(2))
                 zero.save(2)
             whole = wrapped.state_dict()
+            moment = whole["state"][0]["exp_avg"].dequantize().tolist()
             wrapped.load_state_dict(whole)
             losses.append(train(model, wrapped, range(2, 5)))
     assert losses[0] == losses[-1]
-    return {key: entry["exp_avg"].dequantize().tolist() for key, entry in whole["state"].items() if key == 0}
+    return moment
 
 
 def fsdp2(seed):
