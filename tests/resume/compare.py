@@ -23,8 +23,10 @@ SETTINGS = [(None, "fp32"), *((stage, precision) for stage in range(4) for preci
 
 def seen(value):
     """All that a program could tell of `value`, in a form that compares with `==`."""
-    if isinstance(value, engines.PerRank | Holder | argparse.Namespace) or dataclasses.is_dataclass(value):
-        content = seen(vars(value)) if hasattr(value, "__dict__") else value
+    if isinstance(value, engines.PerRank | Holder | argparse.Namespace):
+        content = seen(vars(value))
+    elif dataclasses.is_dataclass(value):
+        content = [seen(getattr(value, field.name)) for field in dataclasses.fields(value)]
     elif isinstance(value, TwoTensor):
         content = seen([value.a, value.b])
     elif isinstance(value, torch.Tensor | np.ndarray):
@@ -42,6 +44,10 @@ def seen(value):
     else:
         content = value
     return type(value), content
+
+
+def same(ours, expected, what):
+    assert seen(ours) == seen(expected), f"{what}: {ours!r} in the place of {expected!r}"
 
 
 def by_torch(state):
@@ -90,9 +96,9 @@ def check_plain(job, folder):
     # A scheduler wraps the optimizer's `step`, and the inner one that torch loads is a copy with its own.
     theirs["scheduler"].__dict__.get("then", [theirs["scheduler"]])[0].optimizer = theirs["optimizer"]
     for key in job.extra(0, rank):
-        assert seen(ours[key]) == seen(theirs[key]), key
-    assert seen(ours["model"].state_dict()) == seen(theirs["model"].state_dict())
-    assert train(ours, later) == train(theirs, later)
+        same(ours[key], theirs[key], key)
+    same(ours["model"].state_dict(), theirs["model"].state_dict(), "model")
+    same(train(ours, later), train(theirs, later), "losses")
 
 
 def check_sharded(job, folder, stage, precision):
@@ -111,9 +117,9 @@ def check_sharded(job, folder, stage, precision):
                 assert zero.resume(extra) == job.steps
                 load_by_torch(theirs := job.extra(0, rank), saved)
                 for key in theirs:
-                    assert seen(extra[key]) == seen(theirs[key]), key
+                    same(extra[key], theirs[key], key)
             traces.append(train(state, later, sharded=True))
-    assert traces[0] == traces[1]
+    same(traces[1], traces[0], "losses")
     # What was saved is also a state dict that the unwrapped model takes.
     plain = job.start(2)["model"]
     with engines.FolderWriter() as writer:
@@ -122,7 +128,7 @@ def check_sharded(job, folder, stage, precision):
 
 
 def check(folder, cases):
-    """Each case is a seed with a stage and a precision. Returns how many ran."""
+    """Each case is a seed with a stage and a precision."""
     warnings.simplefilter("ignore")
     for seed, stage, precision in cases:
         job, place = Job.draw(seed), folder / f"{seed}-{stage}-{precision}"
@@ -131,4 +137,3 @@ def check(folder, cases):
         except BaseException as error:
             error.add_note(f"Seed {seed}, stage {stage}, {precision}: {job}")
             raise
-    return len(cases)
