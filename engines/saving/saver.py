@@ -29,6 +29,7 @@ from engines.saving.handle import SaveHandle, Unstarted
 from engines.saving.planner import Findings, Planner, Report, SavePlan
 from engines.saving.queue import SaveQueue
 from engines.saving.request import SaveRequest
+from engines.saving.retention_warnings import RetentionWarnings
 from engines.saving.run import SaveRun, Work
 from engines.saving.tickets import specs_for
 from engines.staging.snapshot import CheckedSnapshot, Snapshot
@@ -77,6 +78,7 @@ class Saver:
         self.base: Commit | None = None
         """The last checkpoint that was saved, or else the first that was loaded."""
         self.has_loaded = False
+        self._warnings = RetentionWarnings()
         self._goes_on = config.on_failure == "warn"
         self._last: SaveHandle | None = None
         """Under `on_failure: warn`, the one save whose failure is raised, at the end."""
@@ -143,6 +145,7 @@ class Saver:
                 run.await_reads(run.outcome.ended)
                 if not self._goes_on:
                     handle.wait()
+            self._warnings.give()
             return handle
 
     def _unstarted(self, request: SaveRequest, failure: SaveFailed) -> SaveHandle:
@@ -209,6 +212,10 @@ class Saver:
             job_is_ending=lambda: self.queue.flushing,
         )
         self.queue.launch(run, work)
+        if team.rank == 0 and self._directory is not None:
+            self._warnings.see(
+                spec.summary, self._directory, () if self.has_loaded else destination.earlier_steps
+            )
         return run, handle
 
     def _plan(self, request: SaveRequest, team: Team, *, saving: bool) -> tuple[SavePlan, Destination, Any]:
