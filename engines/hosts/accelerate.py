@@ -181,7 +181,8 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
             if num_batches >= len(dataloader):
                 return rest  # A save at a pass's last batch has counted that pass already.
         if hasattr(rest, "iteration"):
-            rest.skips_batches_of, dataloader.iteration = dataloader, rest.iteration + 1
+            rest.skips_batches_of, rest.iteration = dataloader, dataloader.iteration
+            dataloader.iteration += 1
         return rest
 
     def _engine_team(self) -> Team:

@@ -202,7 +202,7 @@ def source_for(path: str, options: Mapping[str, Any] | None, timeout: float) -> 
     """What to load for `path`, once any save to it has ended."""
     if path.startswith(("http://", "https://")) and not options:
         return Source(path, is_ours=False)
-    folder = resolve(path, options).within(timeout)
+    folder = resolve(path, options, timeout=timeout)
     if settled(folder, timeout) is not None:
         return Source(path, is_ours=True)
     parent, _, name = path.rpartition("/")

@@ -67,8 +67,8 @@ class WriterPool:
         return self.config.storage_options if "://" in path.removeprefix("file://") else {}
 
     def locate(self, path: str) -> Location:
-        folder = resolve(path, self.options_for(path), follow_links=self.config.follow_links)
-        return folder.within(self.config.timeout)
+        config = self.config
+        return resolve(path, self.options_for(path), follow_links=config.follow_links, timeout=config.timeout)
 
     def save(
         self, state: Any, path: str, which: int, on_commit: Callable[[SaveHandle], object] | None = None

@@ -48,6 +48,10 @@ state, steps = {"model": model}, 100
 def train_one_step():
     signal.raise_signal(signal.SIGTERM)
 """
+LAUNCHED = """
+import os
+os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", LOCAL_WORLD_SIZE="1")
+"""
 LIGHTNING = """
 import lightning, torch
 class MyModule(lightning.LightningModule):
@@ -118,6 +122,12 @@ SCENES = {
         "import engines\nstep, state = 1, {}\n"
         "ckpt = engines.Checkpointer('checkpoints', writer={'type': 'nebula', 'local_path': 'tier'})",
         SAVED,
+        1,
+    ),
+    "EngineAccelerator(": (TOY + LAUNCHED, "assert 'optimizer' in engines.load('state')", 1),
+    "EngineModelParallelStrategy(": (
+        LAUNCHED + LIGHTNING + "MyModule.configure_model = lambda self: None",
+        "import engines\nassert engines.load(trainer.checkpoint_callback.best_model_path)['epoch'] == 2",
         1,
     ),
     "EngineCheckpointIO": (LIGHTNING, "assert isinstance(model, MyModule)", 1),
