@@ -316,10 +316,12 @@ class Transaction:
         data = manifest.encode(ticket.summary, parts, ticket.body)
         _check_size(names.MANIFEST, data)
         readable.check_manifest(ticket, data)
+        vacant = False
         # Files that no manifest names are marked only after the commit, as a mark alone makes them leftovers.
         try:
             if earlier := committed_id(folder):
                 self._replaced = saves_in(folder.names()).keys() & {earlier} - {ticket.id}
+            vacant = earlier is None
         except UnsupportedVersion:
             raise
         except CheckpointError as error:
@@ -330,13 +332,35 @@ class Transaction:
         leftovers.mark_unfinished(folder, *self._replaced, owner=ticket.id)
         self._posted = True
         with self._unless_committed():
-            folder.write(names.MANIFEST, data, durable=True, owner=ticket.id, provided=self._check_standing)
-            # An object store has no temporary to fence off. If a sweep came in between, nothing older may go.
-            if folder.remote and not folder.exists(names.table_file(ticket.id, ticket.rank)):
-                raise SaveFailed(CLEARED)
+            if folder.remote:
+                self._put_manifest(data, vacant=vacant)
+            else:
+                self._write_manifest(data)
             folder.sync()
         self._conclude()
         return len(data)
+
+    def _write_manifest(self, data: bytes, *, exclusive: bool = False) -> None:
+        owner, check = self._ticket.id, self._check_standing
+        self._folder.write(
+            names.MANIFEST, data, durable=True, exclusive=exclusive, owner=owner, provided=check
+        )
+
+    def _put_manifest(self, data: bytes, *, vacant: bool) -> None:
+        """An object store has no temporary to fence off, so a sweep can come after the last check."""
+        ticket, folder = self._ticket, self._folder
+        before = folder.read(names.MANIFEST, documents.MAX_BYTES) if self._replaced else None
+        try:
+            # Under a lease, only a job that has taken over can have filled the folder since.
+            self._write_manifest(data, exclusive=vacant and ticket.site.job is not None)
+        except FileExistsError:
+            raise SaveFailed(CLEARED) from None
+        if not folder.exists(names.table_file(ticket.id, ticket.rank)):
+            if before is not None and self._is_published():
+                folder.write(names.MANIFEST, before)
+            elif vacant and self._is_published():
+                folder.delete(names.MANIFEST)
+            raise SaveFailed(CLEARED)
 
     def _check_standing(self) -> None:
         """The last word before the manifest goes in."""

@@ -9,9 +9,10 @@ import pytest
 import engines
 from engines.catalog import leftovers
 from engines.storage.local import LocalLocation
+from engines.storage.remote.s3 import S3Location
 from engines.storage.resolve import resolve
 from tests.engines.faults.disk import MANIFEST
-from tests.engines.faults.states import make, version_of
+from tests.engines.faults.states import blank, make, version_of
 
 RENAMED = [".beat-0", ".pending", "-rank00000.json", "manifest.json"]
 DEAD = "000009-0123abcd"
@@ -164,3 +165,25 @@ def test_a_writer_that_was_swept_just_before_its_manifest_harms_nothing(tmp_path
         with pytest.raises(engines.SaveFailed, match="cleared by someone else"):
             ckpt.save(step, make(2))
     assert holds_only(tmp_path / "step-00000001", 1) and len(os.listdir(tmp_path)) == 1
+
+
+@pytest.mark.parametrize(("step", "successor"), [(1, False), (2, False), (2, True)])
+def test_a_writer_that_is_swept_after_its_last_check_harms_no_object_store(s3, monkeypatch, step, successor):
+    write = S3Location.write
+
+    def swept_first(folder, name, data, **options):
+        if name == "manifest.json":
+            monkeypatch.undo()
+            options.pop("provided")()
+            leftovers.sweep_folder(folder, owned=True)
+            if successor:
+                engines.save(make(3), folder.path(), storage_options=s3.options)
+        write(folder, name, data, **options)
+
+    with engines.Checkpointer(s3.url, storage_options=s3.options, keep_last=1) as ckpt:
+        ckpt.save(1, make(1))
+        monkeypatch.setattr(S3Location, "write", swept_first)
+        with pytest.raises(engines.SaveFailed, match="cleared by someone else"):
+            ckpt.save(step, make(2))
+        assert (ckpt.resume(state := blank()), version_of(state)) == ((2, 3) if successor else (1, 1))
+    assert len(s3.keys()) == 3 * (1 + successor)
