@@ -13,8 +13,8 @@ from typing import NamedTuple
 from engines.errors import printable
 from engines.format.manifest import Summary
 
-# It is not finite at each step that fp16 skips. Where it does mean divergence, the weights show that too.
-_GRADIENT_NORM = re.compile(r"grad(ient)?.?norm", re.IGNORECASE)
+# A gradient norm overflows at each step that fp16 skips, and a best value is inf until there is one.
+_SAYS_NOTHING = re.compile(r"grad(ient)?.?norm|best", re.IGNORECASE)
 
 
 class Divergence(NamedTuple):
@@ -51,7 +51,7 @@ class Baseline:
         metrics = {
             name
             for name, value in summary.metrics.items()
-            if value is None and not _GRADIENT_NORM.search(name)
+            if value is None and not _SAYS_NOTHING.search(name)
         }
         self._never_finite = metrics if self._never_finite is None else metrics & self._never_finite
         return Divergence(

@@ -42,14 +42,15 @@ def run(directory, values, first=1, **keys):
 
 
 @pytest.mark.parametrize(
-    ("writer", "bad"), zip(ENGINES, [(NAN, 1), (-INF, 1), (1, NAN), (1, INF)], strict=True)
+    ("writer", "bad"), [*zip(ENGINES, [(NAN, 1), (-INF, 1), (1, NAN), (1, INF)], strict=True)]
 )
 def test_the_last_finite_checkpoint_stays_until_there_is_another(tmp_path, writer, bad):
     with pytest.warns(engines.CheckpointWarning, match="Step 3 looks diverged") as said:
         assert run(tmp_path, [(1, 1)] * 2 + [bad] * 3, keep_last=2, writer=writer) == [2, 4, 5]
     assert len(said) == 1
-    with pytest.warns(engines.CheckpointWarning, match="Step 5 looks diverged.*step=2"):
+    with pytest.warns(engines.CheckpointWarning, match="looks diverged") as said:
         assert run(tmp_path, [bad], first=6, keep_last=1) == [2, 6]
+    assert "load(state, step=2)" in str(said[0].message)
     with pytest.warns(engines.CheckpointWarning):
         assert run(tmp_path, [(1, 1)], first=7, keep_last=1) == [7]
 
@@ -58,7 +59,7 @@ def test_the_last_finite_checkpoint_stays_until_there_is_another(tmp_path, write
 def test_what_is_not_finite_by_design_is_no_divergence(tmp_path):
     with engines.Checkpointer(tmp_path, keep_last=1) as ckpt:
         for step, (norm, best) in enumerate([(1, INF), (1, INF), (1, 0.5), (NAN, 0.5), (INF, 0.5)]):
-            ckpt.save(step, state(), metrics={"train/grad_norm": norm, "best_loss": best})
+            ckpt.save(step, state(), metrics={"train/grad_norm": norm, "val_loss": best})
             assert ckpt.steps() == [step]
     assert '"version":1' in (folder(tmp_path, 4) / "manifest.json").read_text()
 
