@@ -6,6 +6,7 @@ Each trial follows from its seed, so a range of seeds repeats or splits a run. T
 
 import argparse
 import collections
+import contextlib
 import functools
 import gc
 import itertools
@@ -17,12 +18,14 @@ import sys
 import tempfile
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 import engines
-import engines.storage.remote.urls
+import engines.entry_points
 from tests import s3
 from tests.engines.faults.states import ENGINES, blank, make
 from tests.soak import corruptions, hiccups, kills
@@ -61,7 +64,7 @@ def _run_group(args, kind, number, seeds):
 
 
 def _in_parallel(calls, count):
-    """Each in a process of its own, forked from this one, which has no threads. Yields what they return."""
+    """Each in a process of its own, forked from this one. Yields what they return."""
     context, running, calls = multiprocessing.get_context("fork"), {}, list(calls)
     while calls or running:
         while calls and len(running) < count:
@@ -76,25 +79,30 @@ def _in_parallel(calls, count):
 
 
 def _warm_up(folder):
-    """So that no rank has anything left to import, or botocore's descriptions of S3 to parse."""
-    import botocore.loaders
+    """So that no rank has anything left to import, look up or parse."""
     import botocore.session
-    import s3fs  # noqa: F401
 
-    for writer in ENGINES:
-        with (
-            tempfile.TemporaryDirectory(dir=folder) as home,
-            engines.Checkpointer(home, writer=writer) as ckpt,
-        ):
-            ckpt.save(1, make(1))
+    def job(directory, options, writer, group):
+        settings = {"storage_options": options, "writer": writer, "process_group": group, "keep_last": 1}
+        with engines.Checkpointer(directory, **settings) as ckpt:
+            for step in (1, 2):
+                ckpt.save(step, make(step))
             ckpt.resume(blank())
-    server = s3.Server()
-    server.client.create_bucket(Bucket="warm")
-    server.close()
-    # Only now that moto has its own copy, since a client edits what it loads.
-    loader = botocore.loaders.JSONFileLoader
-    loader.load_file = staticmethod(functools.cache(loader().load_file))
-    botocore.session.Session().create_client("s3", "us-east-1")
+
+    def two_ranks(*arguments):
+        store = dist.HashStore()
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(lambda rank: job(*arguments, dist.ProcessGroup(store, rank, 2)), range(2)))
+
+    engines.entry_points.entry_points = functools.cache(engines.entry_points.entry_points)
+    for writer in ENGINES:
+        with tempfile.TemporaryDirectory(dir=folder) as home:
+            two_ranks(home, {}, writer)
+    with contextlib.closing(s3.Server()) as server:
+        bucket = s3.Bucket(server)
+        # Only now that moto has its own copy of S3's description, since a client edits what it loads.
+        botocore.session.create_loader = functools.cache(botocore.session.create_loader)
+        two_ranks(bucket.url, bucket.options, "fast")
     gc.freeze()
 
 
@@ -105,7 +113,7 @@ def main():
     parser.add_argument("--corruptions", type=_seeds, default="1000", help="likewise")
     parser.add_argument("--storage", choices=STORAGES, help="only this one; by default they take turns")
     parser.add_argument(
-        "--jobs", type=int, default=4 * os.cpu_count(), help="groups at once; they mostly wait"
+        "--jobs", type=int, default=6 * os.cpu_count(), help="groups at once; they mostly wait"
     )
     parser.add_argument("--dir", help="where to write; by default the temporary folder")
     args = parser.parse_args()

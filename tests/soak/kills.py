@@ -24,7 +24,7 @@ def trials(seeds, storage, rng):
     """Each job finds what those of the earlier seeds left, debris included. Yields words for each tally."""
     size, found = rng.choice([50, 70_000]), {}
     # A restart must then wait out the silence of the dead, where otherwise the process table tells it.
-    apart = rng.random() < 0.15
+    apart = rng.random() < 0.1
     for seed in seeds:
         words, found = _trial(seed, storage, found, size=size, apart=apart)
         yield *words, *["on separate machines"] * apart

@@ -156,6 +156,7 @@ class FaultyS3(LocalDisk):
             assert endpoint, "the S3 front did not start"
             self.truth = "s3://soak/run"
             self.options = {"endpoint_url": endpoint, "key": s3.KEY, "secret": s3.SECRET}
+            self.options["client_kwargs"] = {"verify": False}  # Plain HTTP needs no certificates loaded.
             yield self
 
     def watch(self, rank):

@@ -1,5 +1,7 @@
 """Stores that speak S3 with rules of their own, as models in front of moto."""
 
+import itertools
+
 import pytest
 
 from engines.storage import retry
@@ -8,11 +10,12 @@ from engines.storage.remote.urls import open_url
 from tests.engines.storage.remote.test_s3 import DATA, PART, upload
 from tests.rigs import dialects
 
+_jobs = itertools.count(1)
+
 
 def new_job(s3, **options):
     """With a client of its own, which knows nothing of the store yet."""
-    new_job.count = getattr(new_job, "count", 0) + 1
-    return open_url(s3.url, s3.options_for(f"job-{new_job.count}") | options)
+    return open_url(s3.url, s3.options | {"default_block_size": next(_jobs)} | options)
 
 
 @pytest.mark.parametrize("dialect", [dialects.express, dialects.minio])
