@@ -87,7 +87,8 @@ def _warm_up(folder):
         with engines.Checkpointer(directory, **settings) as ckpt:
             for step in (1, 2):
                 ckpt.save(step, make(step))
-            ckpt.resume(blank())
+            if not options:  # On S3 the ranks would share their reads, which takes a backend.
+                ckpt.resume(blank())
 
     def two_ranks(*arguments):
         store = dist.HashStore()
