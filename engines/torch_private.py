@@ -118,7 +118,8 @@ def split_factor(placement: object) -> int:
 
 def child_module(module: object, name: str) -> nn.Module | None:
     """Unlike `getattr`, this does not look into the module inside a wrapper."""
-    return module._modules.get(name) if isinstance(module, nn.Module) else None
+    # A scripted module's table has no `get`.
+    return module._modules[name] if isinstance(module, nn.Module) and name in module._modules else None
 
 
 def runs_step_hooks(optimizer: Optimizer) -> bool:

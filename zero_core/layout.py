@@ -58,6 +58,8 @@ class Layout:
     """The stages that hold each parameter that this stage has in common with others."""
     keys: dict[str, str] = field(default_factory=dict)
     """Under a pipeline, each key of the whole state dict, with the first key that has the same value."""
+    outline: dict[str, None] = field(default_factory=dict)
+    """Under a pipeline, the whole state dict with its metadata, and none of its values."""
     trained: dict[str, bool] = field(default_factory=dict)
     """Under a pipeline, whether each parameter of the whole model has ever been trained."""
     groups: dict[torch.optim.Optimizer, list[list[GroupMember]]] = field(default_factory=dict)

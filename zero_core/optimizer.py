@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,13 @@ from zero_core.torch_private import mark_stepped, optimizer_hooks, support_hooks
 
 if TYPE_CHECKING:
     from engines.sharding_api import LoadContext, SaveContext
+
+
+class _Call(NamedTuple):
+    """The arguments of the user's optimizer's `step`, as its hooks get them."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class ZeroOptimizer(torch.optim.Optimizer):
@@ -89,38 +96,52 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Average, clip, update this rank's part and share it. Collective."""
-        args, kwargs = (self._inner.optimizer,), {} if closure is None else {"closure": closure}
-        for hook in self._inner.hooks("step_pre"):
-            # It may edit weights or state that a save is still copying.
-            self._sharding.fence.wait()
-            args, kwargs = hook(args, kwargs) or (args, kwargs)
-        loss = self._step(*args[1:], **kwargs)
-        # A GradScaler, too, leaves them out with the step.
-        for hook in [] if self.step_was_skipped else self._inner.hooks("step_post"):
-            hook(args, kwargs)
-        return loss
-
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
-        inner, sharding = self._inner, self._sharding
-        if closure is not None and inner.cut is Cut.NONE and _needs_closure(inner.optimizer):
-            return self._step_with(closure)
+        inner = self._inner
+        call = _Call((inner.optimizer,), {} if closure is None else {"closure": closure})
+        # As in torch, they come before a closure, and otherwise after clipping.
+        if not (hooks_due := closure is None):
+            call = self._run_pre_hooks(call)
+            closure = call.args[1] if len(call.args) > 1 else call.kwargs.get("closure")
         loss = None
-        if closure is not None:
+        if closure is None:
+            self._update(call, hooks_due=hooks_due)
+        elif inner.cut is Cut.NONE and _needs_closure(inner.optimizer):
+            loss = self._step_with(closure)
+        else:
             with torch.enable_grad():
                 loss = closure()
+            self._update(_Call((inner.optimizer,), {}), hooks_due=False)
+        # A GradScaler, too, leaves them out with the step.
+        for hook in [] if self.step_was_skipped else inner.hooks("step_post"):
+            hook(*call)
+        return loss
+
+    def _update(self, call: _Call, *, hooks_due: bool) -> None:
+        inner, sharding = self._inner, self._sharding
         with sharding.gradients():
             if self._judge():
+                if hooks_due and inner.hooks("step_pre"):
+                    sharding.show()
+                    call = self._run_pre_hooks(call)
+                    sharding.complete_gradients()
                 slots = self._prepare([slot for slot in inner.slots() if slot.grad is not None])
                 try:
                     self._lend_gradients(slots)
                     with inner.on_parts(), torch.enable_grad():
-                        inner.optimizer.step()
+                        inner.optimizer.step(*call.args[1:], **call.kwargs)
                     self._log_memory()
                 finally:
                     _take_back_gradients(slots)
                 sharding.publish(inner.slots() if self._may_move_any() else slots)
         collectives.broadcast(sharding.saved_buffers(), sharding.topology)
-        return loss
+
+    def _run_pre_hooks(self, call: _Call) -> _Call:
+        for hook in self._inner.hooks("step_pre"):
+            # It may edit weights or state that a save is still copying.
+            self._sharding.fence.wait()
+            with torch.enable_grad():
+                call = _Call(*hook(*call) or call)
+        return call
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters that were in the model at `configure`, frozen or not."""

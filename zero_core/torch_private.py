@@ -213,6 +213,19 @@ def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def intercept_casts(module: nn.Module, allows: Callable[..., bool] | None) -> None:
+    """Have `to()` and its kind do nothing unless `allows(module, convert)`. None undoes that."""
+    if allows is None:
+        vars(module).pop("_apply", None)
+    else:
+        vars(module)["_apply"] = functools.partial(_apply_if, allows, module)
+
+
+def _apply_if(allows: Callable[..., bool], module: nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
+    apply: Any = type(module)._apply
+    return apply(module, fn, *args, **kwargs) if allows(module, fn) else module
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 

@@ -2,7 +2,8 @@
 
 Weights are half and buffers are not, so an operation may get both, as in `spectral_norm`. Others have no half
 kernel, as an FFT. Each is tried as it is, and repeated in fp32 only if it raises, so what runs without this
-gives the same result with it.
+gives the same result with it. A layer that casts itself to fp32 in forward, as some routers do, stays half,
+and its operations are then repeated like any others.
 
 Watching operations takes time. It is done for a model's first passes, and in the modules that have wide
 buffers. A model that turns out to need it elsewhere is watched from then on.
@@ -11,7 +12,7 @@ buffers. A model that turns out to need it elsewhere is watched from then on.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,7 +20,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from zero_core.torch_private import is_compiled, tree_leaves, tree_map_only
+from zero_core.torch_private import intercept_casts, is_compiled, tree_leaves, tree_map_only
 
 _HALF = (torch.bfloat16, torch.float16)
 # These give NaN where they ought to raise.
@@ -87,7 +88,7 @@ class _Watch(threading.local):
         self.calls: list[object] = []
         """The watched modules that are running on this thread, outermost first."""
         self.misses = 0
-        """Counts the operations that a trial has repeated outside of any watched module."""
+        """Counts what a trial has had to repeat outside of any watched module, or to refuse."""
 
 
 _watch = _Watch()
@@ -108,6 +109,14 @@ def _leave(module: object, *_: Any) -> None:
             pass
         if not _watch.calls:
             _Retry().__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+
+def _allows_cast(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    """In forward, no weight may leave the memory and the dtype that ZeRO has given it."""
+    half = [p for p in module.parameters(recurse=False) if p.dtype in _HALF] if _watch.calls else []
+    refused = any(convert(torch.empty(0, dtype=p.dtype, device=p.device)).dtype != p.dtype for p in half)
+    _watch.misses += refused
+    return not refused
 
 
 class Widening:
@@ -136,14 +145,20 @@ class Widening:
             yield
             return
         misses = _watch.misses
+        for part in parts:
+            intercept_casts(part, _allows_cast)
         _enter(_TRIAL)
         try:
             yield
+            self._untried.discard(training)
         finally:
             _leave(_TRIAL)
-        self._untried.discard(training)
-        if _watch.misses > misses:
-            self._watch(parts)
+            if _watch.misses > misses:
+                self._watch(parts)
+                self._untried.clear()
+            else:
+                for part in parts:
+                    intercept_casts(part, None)
 
     def _watch(self, parts: list[nn.Module]) -> None:
         for part in parts:

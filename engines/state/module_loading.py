@@ -73,9 +73,7 @@ class ModuleLoad:
         context.fill_keys(direct, rest | dict.fromkeys(adopted))
         for key in adopted:
             state[key] = context.at(key).adopt(state[key], saved[key])
-        for key in saved if self.handed else ():
-            if key in self.handed:
-                state[key] = self._source(key, targets.get(key), weights)
+        state |= {key: self._source(key, targets.get(key), weights) for key in saved if key in self.handed}
         if takes(self._module, "load_state_dict", "strict") or self._judged:
             for key in keys.keys() - saved.keys():
                 del state[key]
@@ -92,7 +90,7 @@ class ModuleLoad:
 
     def _source(self, key: str, target: Any, weights: ShardedWeights | None) -> Any:
         context, saved = self._context.at(key), self._saved[key]
-        live = self._live[self._keys[key]] if key in self._keys else None
+        live: Any = self._live[self._keys[key]] if key in self._keys else None
         is_tensor = isinstance(target, Sharded) or (is_dense(target) and not wraps_tensors(target))
         if not isinstance(saved, Stored) or (key in self._keys and not is_tensor):
             return context.adopt(None if is_lazy(live) else live, saved)
@@ -155,7 +153,7 @@ class ModuleLoad:
         return content
 
     def _has_same_keys(self, prefix: str) -> bool:
-        return not any(key.startswith(prefix) for key in self._differing - self._ties)
+        return not any(key.startswith(prefix) and key not in self._ties for key in self._differing)
 
     def _run_own_code(self, state: dict[str, Any], weights: ShardedWeights | None) -> None:
         module, context = self._module, self._context
@@ -166,7 +164,8 @@ class ModuleLoad:
         )
         with ExitStack() as stack:
             for part in {part for prefix, part in prefixed_modules(module) if self._is_loaded(prefix)}:
-                stack.enter_context(part.register_load_state_dict_pre_hook(partial(self._fit, weights)))
+                if not isinstance(part, torch.jit.ScriptModule):
+                    stack.enter_context(part.register_load_state_dict_pre_hook(partial(self._fit, weights)))
             if weights:
                 stack.enter_context(weights.loading())
             result = module.load_state_dict(state, **{} if judges else {"strict": False})

@@ -24,6 +24,7 @@ from engines.torch_private import (
 )
 
 _NOTE = "module_metadata"
+_UNVERSIONED = {"version": 1}
 
 
 class OwnCode(NamedTuple):
@@ -56,18 +57,27 @@ def prefixed_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield name and f"{name}.", part
 
 
-def note_metadata(module: nn.Module | None, state: object, notes: dict[str, Any], name: str) -> None:
+def note_metadata(
+    module: nn.Module | None, state: Mapping[Any, Any], notes: dict[str, Any], name: str
+) -> None:
     """Keep what `state_dict()` attached to `state`: for each value, as a literal, the prefixes that have it.
 
     JSON would not tell a version `(1, 2)` from `[1, 2]`.
     """
-    by_prefix = {
-        plain_key(module, path and f"{path}."): repr(dict(own))
-        for path, own in (module_versions(state) or {}).items()
-    }
+    if not (versions := module_versions(state)):
+        return
+    # A module with no keys may stand in the place of another pipeline stage's, whose version it is not.
+    holders = {""}
+    for owner in {key[: key.rfind(".") + 1] for key in state if type(key) is str}:
+        prefix = plain_key(module, owner)
+        while prefix not in holders:
+            holders.add(prefix)
+            prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
+    by_prefix = {plain_key(module, path and f"{path}."): own for path, own in versions.items()}
     grouped: dict[str, list[str]] = {}
-    for prefix, text in by_prefix.items():
-        grouped.setdefault(text, []).append(prefix)
+    for prefix, own in by_prefix.items():
+        if prefix in holders or own != _UNVERSIONED:
+            grouped.setdefault(repr(dict(own)), []).append(prefix)
     for text in [text for text in grouped if not _is_literal(text)]:
         loads = () if module is None else OwnCode.of(module).loads
         if read := [prefix for prefix in grouped.pop(text) if prefix.startswith(loads)]:

@@ -27,7 +27,7 @@ def follow(optimizer, seen):
 
     def halve(hooked, *_):
         for param in hooked.param_groups[0]["params"]:
-            param.grad *= 0.5
+            param.grad.nan_to_num_().mul_(0.5)
 
     return [
         optimizer.register_step_pre_hook(note),
@@ -57,7 +57,8 @@ def _steps():
 
 def _once_for_each_step_that_is_taken():
     calls, (model, original) = [], plain()
-    original.register_step_post_hook(lambda *_: calls.append("own"))
+    original.register_step_pre_hook(lambda *_: calls.append("before"))
+    original.register_step_post_hook(lambda *_: calls.append("after"))
     model, optimizer = plugin(stage=2, precision="fp16").configure(model, original)
     optimizer.backward(mse(model, 0) * torch.inf)
     optimizer.step(), optimizer.zero_grad()
@@ -66,6 +67,15 @@ def _once_for_each_step_that_is_taken():
     with register_optimizer_step_post_hook(lambda hooked, *_: calls.append(hooked)):
         zero_steps(model, optimizer, range(2))
     assert calls == [optimizer] * 2
+
+
+def _before_a_closure():
+    calls, (model, original) = [], plain()
+    original.register_step_pre_hook(lambda *_: calls.append("before"))
+    original.register_step_post_hook(lambda *_: calls.append("after"))
+    model, optimizer = plugin(stage=2).configure(model, original)
+    optimizer.step(lambda: calls.append("closure") or optimizer.backward(mse(model, 0)))
+    assert calls == ["before", "closure", "after"]
 
 
 def _state_dicts(root):
@@ -112,6 +122,7 @@ def _state_dicts(root):
 def _all(root):
     _steps()
     _once_for_each_step_that_is_taken()
+    _before_a_closure()
     _state_dicts(root)
 
 

@@ -16,6 +16,7 @@ from tests.zero_core.reference import (
     batch,
     case,
     plain,
+    plugin,
     reference_steps,
     wrap,
     zero_steps,
@@ -203,10 +204,74 @@ def _writes_while_saving(root):
             )
 
 
+def _takes_its_own_local_state_dict():
+    def make():
+        return nn.Sequential(odd.Split(7), odd.Versioned(7))
+
+    (_, model, _), (_, other, _) = (wrap(make, seed=seed, stage=3) for seed in (0, 5))
+    other.load_state_dict(model.state_dict())
+    assert_equal(other.full_state_dict(), model.full_state_dict())
+
+
+def _observers(root):
+    from torch.ao.quantization import FakeQuantize, MovingAveragePerChannelMinMaxObserver
+
+    def make():
+        fake = FakeQuantize(
+            MovingAveragePerChannelMinMaxObserver, qscheme=torch.per_channel_affine, ch_axis=1
+        )
+        return nn.Sequential(nn.Linear(7, 7), fake, nn.Linear(7, 5))
+
+    _resumes(root / "observers", make, [3], "bf16")
+
+
 def _others(root):
+    _takes_its_own_local_state_dict()
+    _observers(root)
     for check in (_upgrades, _gathers_only_what_is_changed, _refusals, _writes_while_saving):
         check(root)
 
 
 def test_upgrades_counts_and_refusals(tmp_path):
     run_ranks(_others, 2, tmp_path)
+
+
+class Transposed(nn.Linear):
+    """Is stored as (inputs, outputs)."""
+
+    _version = 3
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "kernel"] = destination.pop(prefix + "weight").T.contiguous()
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        assert metadata["version"] == 3
+        state[prefix + "weight"] = state.pop(prefix + "kernel").T
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def _hybrid(root):
+    def make():
+        return nn.Sequential(Transposed(7, 8), Transposed(8, 5))
+
+    ways = [
+        ({"tp_size": 2}, {"tp_plan": {"0": "colwise", "1": "rowwise"}}),
+        ({"pp_size": 2}, {"pipeline": ["1"]}),
+    ]
+    for number, (sizes, plan) in enumerate(ways):
+        with case(sizes):
+            for seed in (0, 1):
+                net, optimizer = plain(make, seed=seed)
+                folder = root / str(number)
+                with plugin(stage=1, precision="bf16", checkpoint={"directory": folder}, **sizes) as zero:
+                    model, _ = zero.configure(net, optimizer, **plan)
+                    if not zero.resume():
+                        zero.save(1)
+                    assert_close(model, plain(make)[0], 0)
+            (net := make()).load_state_dict(engines.load(folder / "step-00000001")["model"])
+            assert_equal(net.state_dict(), plain(make)[0].state_dict())
+
+
+def test_under_tensor_and_pipeline_parallelism(tmp_path):
+    run_ranks(_hybrid, 2, tmp_path)

@@ -78,6 +78,7 @@ LAYERS = {
     "recomputed fft": lambda: Between(Own(_fourier, False), recompute=True),
     "inverse": lambda: Between(Own(lambda m, x: x @ (m.weight / 4 + torch.eye(8).to(x)).inverse(), False)),
     "made in forward": lambda: Between(Own(lambda m, x: (x + torch.ones(8)) @ m.weight, False)),
+    "casts itself": lambda: Between(nn.Linear(8, 8), lambda layer, x: layer.float()(x.float()).to(x.dtype)),
     "recurrent": lambda: Between(nn.LSTM(8, 8), _in_sequence),
 }
 
@@ -94,6 +95,7 @@ def _trains_like_fp32():
                 for each, its in ((model, optimizer), (reference, sgd(reference))):
                     for _ in range(2):
                         each(x).float().square().mean().backward()
+                        each(x).float().mean().backward()
                         its.step(), its.zero_grad()
                 with torch.no_grad():
                     found, expected = model.eval()(x).float(), reference.eval()(x)

@@ -68,7 +68,7 @@ class ModelState:
         own_code = saves_itself(self._module)
         live = self._live(own_code)
         entries = self._entries(live)
-        note_metadata(self._module, live, context.notes, context.name)
+        note_metadata(self._module, sharding.layout.outline or live, context.notes, context.name)
         if own_code:
             check_loadable(self._module, {key: value for key, (_, value) in entries.items()})
         for slot in sharding.slots:
@@ -161,7 +161,9 @@ class ModelState:
                 state[key] = precision.to_host(value)
         collectives.broadcast(copies, sharding.topology)
         joined = OrderedDict(join_stages(state, sharding.layout, sharding.topology))
-        copy_versions(live, joined, lambda path: plain_key(self._module, f"{path}.")[:-1])
+        copy_versions(
+            sharding.layout.outline or live, joined, lambda path: plain_key(self._module, f"{path}.")[:-1]
+        )
         return joined
 
     @torch.no_grad()

@@ -34,6 +34,10 @@ _OF_FORM = {
     *("shape", "size", "ndim", "dim", "numel", "dtype", "device", "layout", "is_floating_point"),
     *("is_meta", "is_cuda", "is_sparse", "is_quantized", "is_nested", "element_size"),
 }
+# By the position of the argument whose dtype each takes.
+_TAKES_DTYPE = {"dtype": 0, "to": 1, "type_as": 1} | {
+    name.format(fill): 0 for name in ("{}_like", "new_{}") for fill in ("empty", "zeros", "ones", "full")
+}
 
 
 def best_values(slot: Slot) -> torch.Tensor:
@@ -182,6 +186,7 @@ class Loading(_Lending):
         self._exact = exact
         self._wide: dict[Slot, torch.Tensor] = {}
         """What was copied into a gathered weight, in the master's dtype. NaN where nothing was."""
+        self._written: set[Slot] = set()
         self._partly_written: dict[Slot, None] = {}
         """Every rank holds these whole, and has written only its own part."""
 
@@ -195,7 +200,7 @@ class Loading(_Lending):
             if sharding.slot_of(param)
         }
 
-        def keep(part: nn.Module, name: str, new: nn.Parameter) -> nn.Parameter:
+        def keep(part: nn.Module, name: str, new: nn.Parameter) -> Any:
             """The optimizer and the buckets hold the old parameter, so that takes a new one's values."""
             if (old := places.get((part, name), new)) is not new:
                 old.data = new
@@ -213,11 +218,19 @@ class Loading(_Lending):
             broadcasts = name == "copy_" and source.shape != slot.whole_shape
             self._assign(slot, source.expand(slot.whole_shape) if broadcasts else source)
             return args[0] if name == "copy_" else None
+        if len(args) > (at := _TAKES_DTYPE.get(name, len(args))):
+            args = (*args[:at], self._for_dtype(args[at]), *args[at + 1 :])
         result = super().__torch_function__(func, types, args, kwargs)
         if name in ("copy_", "__setitem__"):
             target, *rest = (_gathered(self._lend(arg)) for arg in args)
             self._widen(func, target, rest)
         return result
+
+    def _for_dtype(self, value: Any) -> Any:
+        """Until a weight is loaded it gives its master's dtype, so that a cast to it loses nothing."""
+        if (slot := self._slot_behind(value)) is None or slot in self._written:
+            return value
+        return slot.weight.new_empty((), dtype=slot.values.dtype).expand(slot.whole_shape)
 
     def _slot_behind(self, target: Any) -> Slot | None:
         if isinstance(target, _StandIn) and self._wholes.get(target.whole.slot) is target.whole:
@@ -231,6 +244,7 @@ class Loading(_Lending):
 
     @torch.no_grad()
     def _assign(self, slot: Slot, source: Any) -> None:
+        self._written.add(slot)
         if self._slot_behind(source) is slot:
             return
         if getattr(source, "shape", None) != slot.whole_shape:
@@ -239,9 +253,11 @@ class Loading(_Lending):
                 f"the model's loading code gives {slot.name} {found}, but it was sharded with shape "
                 f"{tuple(slot.whole_shape)}. Give it its final shape before configure()."
             )
-        if slot in self._wholes and self._wholes[slot].is_gathered:
-            whole = self._wholes[slot].tensor
-            source = source.full_tensor() if is_dtensor(source) else _gathered(source)
+        is_gathered = slot in self._wholes and self._wholes[slot].is_gathered
+        if is_dtensor(source) and (is_gathered or not _is_cut_alike(source, slot)):
+            source = source.full_tensor()
+        if is_gathered:
+            whole, source = self._wholes[slot].tensor, _gathered(source)
             self._widen(torch.Tensor.copy_, whole.copy_(source), [source])
             return
         origin = source.whole if isinstance(source, _StandIn) else None
@@ -283,6 +299,10 @@ class Loading(_Lending):
         torch.autograd.graph.increment_version([slot.param for slot in written])
         sharding.spread(list(self._partly_written))
         sharding.wait_for_weights()
+
+
+def _is_cut_alike(source: Any, slot: Slot) -> bool:
+    return slot.share is None and source.placements == getattr(slot.param, "placements", None)
 
 
 def _write_weight(slot: Slot, whole: torch.Tensor) -> None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from engines.sharding_api import GroupMember, ParameterIndex, ZeroConfig, is_dtensor, plain_key
+from engines.sharding_api import GroupMember, ParameterIndex, ZeroConfig, is_dtensor, map_leaves, plain_key
 from zero_core import precision
 from zero_core.errors import ZeroError, ZeroWarning
 from zero_core.hybrid import batches, plan, tensor
@@ -125,7 +125,9 @@ def _watch_first_batch(model: nn.Module, topology: Topology) -> None:
 def _note_whole(layout: Layout, model: nn.Module, given: Optimizers) -> None:
     names = layout.names = plain_names(model)
     layout.trained = {name: param.requires_grad for param, name in names.items()}
-    for key, value in ParameterIndex(model).state_dict(model).items():
+    state = ParameterIndex(model).state_dict(model)
+    layout.outline = map_leaves(state, lambda _: None)
+    for key, value in state.items():
         plain = plain_key(model, key)
         layout.keys[plain] = names.get(value, plain) if isinstance(value, nn.Parameter) else plain
 

@@ -12,7 +12,7 @@ from zero_core.errors import ZeroError
 from zero_core.torch_private import tensor_without_data, tree_leaves
 
 _LINEAR = {"zero_", "mul_", "div_", "neg_"}
-_ELEMENTWISE = {"clamp_", "clamp_min_", "clamp_max_"}
+_ELEMENTWISE = {"clamp_", "clamp_min_", "clamp_max_", "nan_to_num_", "sign_"}
 
 
 class Holder(Protocol):

@@ -28,7 +28,7 @@ class Split(nn.Module):
         if prefix + "gate" in state and prefix + "up" in state:
             pair = [state.pop(prefix + "gate"), state.pop(prefix + "up")]
             both = torch.stack(pair, 1).flatten(0, 1) if self.interleaved else torch.cat(pair)
-            state[prefix + "both"] = both
+            state[prefix + "both"] = both.to(self.both.dtype)
 
     def forward(self, x):
         gate, up = (x @ self.both.T).chunk(2, -1)

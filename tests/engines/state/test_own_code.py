@@ -101,6 +101,20 @@ def test_metadata_comes_back_as_it_was_wherever_the_module_is(tmp_path):
     assert [each._metadata for each in whole] == [each.state_dict()._metadata for each in saved["all"]]
 
 
+def test_a_stub_for_another_ranks_layer_does_not_give_it_a_version(tmp_path):
+    run_ranks(_stages, 2, tmp_path)
+
+
+def _stages(directory):
+    def make():
+        layers = [odd.Versioned(2) if at == torch.distributed.get_rank() else nn.Identity() for at in (0, 1)]
+        return nn.Sequential(*layers)
+
+    saved, live = make(), make()
+    reload(directory, {"model": saved}, {"model": live})
+    assert_same(live.state_dict(), saved.state_dict())
+
+
 def test_metadata_that_cannot_be_kept_is_refused_at_the_save(tmp_path):
     layer = odd.Versioned(2)
     layer.register_state_dict_post_hook(lambda *args: args[3].update(kind=object()))
@@ -275,6 +289,15 @@ def test_only_the_keys_of_own_code_are_read_into_new_memory(tmp_path, monkeypatc
     monkeypatch.setattr(LoadContext, "_fetch_leaf", lambda self, x: fetched.append(x.name) or fetch(self, x))
     reload(tmp_path, {"model": make()}, {"model": make()})
     assert fetched == ["model/3.gate", "model/3.up"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_layer_inside_own_code(tmp_path):
+    def make():
+        (outer := odd.Upgrading(6)).proj = torch.jit.script(nn.Linear(6, 6))
+        return outer
+
+    agree_with_torch(tmp_path, make)
 
 
 def _wrapped(directory):
