@@ -3,6 +3,7 @@ VENV ?= .venv
 # The release that the tests and the published figures were run with. The package itself takes a range.
 TORCH ?= torch==2.13.0
 OLDEST ?= .venv-oldest
+SWEEP ?= .venv-sweep
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 # Tests start hundreds of interpreters, and each would compile the sources again.
@@ -13,7 +14,7 @@ AZURITE := $(VENV)/azurite/node_modules/.bin/azurite-blob
 INSTALL := $(BIN)/python -m pip install --quiet
 ADD_ONS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-gpu test-slow test-storage test-nfs test-deepspeed test-torchtitan test-oldest test-package test-resume soak fuzz lint dist
+.PHONY: demo test test-gpu test-slow test-storage test-nfs test-deepspeed test-torchtitan test-oldest test-package test-resume sweep soak fuzz lint dist
 
 demo: $(VENV)/.core
 	$(BIN)/python docs/examples/demo.py
@@ -60,6 +61,9 @@ test-resume: $(VENV)/.dev
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak $(SOAK)
 
+sweep: $(SWEEP)/.ready
+	$(SWEEP)/bin/python -m tests.sweep $(ONLY)
+
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.fuzz
 
@@ -93,4 +97,12 @@ $(OLDEST)/.ready: pyproject.toml $(addsuffix /pyproject.toml,$(ADD_ONS))
 		--override-channels --channel conda-forge python=3.12 pip "pytorch-cpu$${torch#torch}"
 	pins=$$($(PYTHON) tests/oldest/bounds.py) && $(OLDEST)/bin/python -m pip install --quiet $$pins \
 		hatchling hypothesis jsonschema "moto[server]" omegaconf pytest-timeout pytest-xdist -e . $(addprefix -e ,$(ADD_ONS))
+	touch $@
+
+# timm imports torchvision, which has to be built for the very torch beside it.
+$(SWEEP)/.ready: pyproject.toml
+	$(if $(CONDA),,$(error make sweep takes torch from conda-forge. Install micromamba, mamba or conda, or give its path in CONDA=))
+	test -x $(SWEEP)/bin/python || $(CONDA) create --yes --quiet --prefix $(abspath $(SWEEP)) \
+		--override-channels --channel conda-forge python=3.12 pip pytorch-cpu "torchvision=*=cpu*"
+	$(SWEEP)/bin/python -m pip install --quiet scipy timm "transformers>=5.27" -e .
 	touch $@

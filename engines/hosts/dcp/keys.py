@@ -57,7 +57,11 @@ def state_dicts(state: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def gives_state_dict(value: object) -> bool:
     """Our own objects, such as a ZeRO model, say where their pieces are, and need not gather them."""
-    return type(value) is not torch.Tensor and is_stateful(value) and not hasattr(type(value), "checkpoint_state")
+    return (
+        type(value) is not torch.Tensor
+        and is_stateful(value)
+        and not hasattr(type(value), "checkpoint_state")
+    )
 
 
 def own_chunks(name: str, tensor: Any) -> Sharded | None:
