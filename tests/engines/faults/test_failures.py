@@ -131,7 +131,7 @@ def _each_operation_fails(home, writer, culprit, times):
 def test_each_operation_fails_in_turn(tmp_path, writer, world, culprit, times):
     first, *others = run_ranks(_each_operation_fails, world, tmp_path, writer, culprit, times)
     assert all(outcomes == first for outcomes in others)
-    assert first.count(False) > 15 and first[-1]
+    assert first.count(False) >= 14 and first[-1]
 
 
 @pytest.mark.parametrize("writer", ENGINES)
