@@ -130,7 +130,7 @@ class DcpFolder:
     def _decoded(self, item: Item, data: bytes) -> Any:
         from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-        transforms = self._transforms or FileSystemReader("").transforms
+        transforms: Any = self._transforms or FileSystemReader("").transforms
         try:
             return transforms.transform_load_stream(None, item.extensions, io.BytesIO(data))
         except ValueError as error:

@@ -29,7 +29,7 @@ class _Both(CheckpointException):
 
 
 @functools.cache
-def _both(kind: type[CheckpointError]) -> type[_Both]:
+def _both(kind: type) -> type[_Both]:
     return type(kind.__name__, (_Both, kind), {"__module__": kind.__module__})
 
 
@@ -41,7 +41,8 @@ def for_dcp(error: CheckpointError) -> CheckpointException:
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     # A copy, which holds no frames, and so no tensors.
     plain = copy.copy(error)
-    both = _both(type(error))(plain, {rank: (plain, traceback.extract_tb(error.__traceback__))})
+    kind: type = type(error)
+    both = _both(kind)(plain, {rank: (plain, traceback.extract_tb(error.__traceback__))})
     both.__cause__, both.__suppress_context__ = error.__cause__, True
     return both.with_traceback(error.__traceback__)
 

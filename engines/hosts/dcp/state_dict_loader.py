@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed import ProcessGroup
@@ -70,7 +70,7 @@ def load(
             torch_loader.load(live, storage_reader=ItemReader(items, reader), **how)
         else:
             writer = own.writer(group, no_dist=no_dist, engine="fast", options=folder.options)
-            writer.load(_Wanted(live, planner or DefaultLoadPlanner()), folder.path)
+            writer.load(_Wanted(live, cast(DefaultLoadPlanner, planner or DefaultLoadPlanner())), folder.path)
     for key in order:
         if key in objects:
             objects[key].load_state_dict(live[key])
@@ -167,9 +167,10 @@ class _Wanted(dict[Any, Any]):
 
 def _with_memory(entry: keys.Entry) -> keys.Entry:
     """DCP's planner puts an empty tensor in the place of one on the meta device."""
-    if not (isinstance(entry.value, torch.Tensor) and entry.value.is_meta):
+    value = entry.value
+    if not isinstance(value, torch.Tensor) or torch_private.is_sharded_tensor(value) or not value.is_meta:
         return entry
-    DefaultLoadPlanner().set_up_planner(holder := {"tensor": entry.value}, Metadata({}))
+    DefaultLoadPlanner().set_up_planner(holder := {"tensor": value}, Metadata({}))
     entry.parent[entry.key] = holder["tensor"]
     return entry._replace(value=holder["tensor"])
 

@@ -113,8 +113,8 @@ def uneven(root):
     whole = torch.arange(24.0).view(4, 6)
 
     def state(scale, dim):
-        spec = ChunkShardingSpec(dim, [f"rank:{rank}/cpu" for rank in range(3)])
-        (sharded := sharded_tensor.ones(spec, 6, 6)).local_shards()[0].tensor.mul_(scale)
+        spec = ChunkShardingSpec(dim, ["rank:0/cpu", "rank:1/cpu", "rank:0/cpu"])
+        sharded = sharded_tensor.full(spec, (6, 6), scale)
         rows = LocalShardsWrapper([whole[rank : rank + 1] * scale], [(rank, 0)])
         return {
             "split": distribute_tensor(whole * scale, mesh, [Shard(dim)]),
@@ -135,8 +135,8 @@ def uneven(root):
         metadata = saver.save(state(1, 0) | own, checkpoint_id=root / name, use_collectives=collectives)
         assert not collectives or {"stage2.w", "loader.dp_rank_0"} <= metadata.state_dict_metadata.keys()
         dcp.load(live := state(0, 1) | {key: torch.full((2,), 7) for key in own}, checkpoint_id=root / name)
-        assert (
-            torch.equal(live["split"].full_tensor(), whole) and live["sharded"].local_shards()[0].tensor.all()
+        assert torch.equal(live["split"].full_tensor(), whole) and all(
+            shard.tensor.all() for shard in live["sharded"].local_shards()
         )
         assert rank == 2 or torch.equal(live["some"].full_tensor(), whole)
         assert torch.equal(live["rows"].to_local().local_shards()[0][0], whole[rank])
