@@ -101,9 +101,8 @@ class Sampler:
         keeping = torch.cuda.device(torch.cuda.current_device()) if streams.cuda else contextlib.nullcontext()
         with keeping, streams.use():
             for batch in batches.values():
-                joined = byte_view(
-                    torch.cat([_run_of(tensors[holders[r]], firsts[r], widths[r]) for r in batch])
-                )
+                parts = [_run_of(tensors[holders[run]], firsts[run], widths[run]) for run in batch]
+                joined = byte_view(torch.cat(parts) if parts[1:] else parts[0].resolve_conj().resolve_neg())
                 target = torch.frombuffer(self._host.view, dtype=torch.uint8, offset=at, count=len(joined))
                 target.copy_(joined, non_blocking=joined.is_cuda)
                 starts[batch] = target.data_ptr() + np.cumsum(self._width[batch]) - self._width[batch]

@@ -25,7 +25,8 @@ def assert_reported(races, *words):
 @pytest.mark.parametrize("name", INSTALLED)
 def test_a_save_that_does_not_wait_for_the_callers_stream(tmp_path, name):
     with own_stream(), engines.Checkpointer(tmp_path / "run", writer=writer(name, tmp_path)) as checkpointer:
-        checkpointer.save(1, state := {"w": torch.zeros(1000, device="cuda")}).wait()
+        # Integers, since the samples that are taken of floats would be the first to race.
+        checkpointer.save(1, state := {"w": torch.zeros(1000, dtype=torch.int32, device="cuda")}).wait()
         state["w"] += 1
         with watching() as races, streams_never_wait():
             checkpointer.save(2, state).wait()
