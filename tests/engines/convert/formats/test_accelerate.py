@@ -81,14 +81,19 @@ def test_a_model_that_a_hook_has_saved_is_found(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_fsdps_sharded_folders(tmp_path):
+@pytest.mark.parametrize("sharded", [True, False])
+def test_fsdps_files(tmp_path, sharded):
     """Laid out as accelerate does it, since it turns FSDP on only with a GPU."""
     old, new = parts(), parts()
     trained(*old)
     Accelerator(cpu=True).save_state(tmp_path / "old")
     model, optimizer = get_state_dict(old[0], old[1])
-    dcp.save({"model": model}, checkpoint_id=tmp_path / "old/pytorch_model_fsdp_0")
-    dcp.save({"optimizer": optimizer}, checkpoint_id=tmp_path / "old/optimizer_0")
+    if sharded:
+        dcp.save({"model": model}, checkpoint_id=tmp_path / "old/pytorch_model_fsdp_0")
+        dcp.save({"optimizer": optimizer}, checkpoint_id=tmp_path / "old/optimizer_0")
+    else:
+        torch.save(model, tmp_path / "old/pytorch_model_fsdp.bin")
+        torch.save(optimizer, tmp_path / "old/optimizer.bin")
     torch.save(old[2].state_dict(), tmp_path / "old/scheduler.bin")
     import_checkpoint(tmp_path / "old", tmp_path / "run")
     with engines.Checkpointer(tmp_path / "run") as ckpt:
