@@ -273,7 +273,7 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         loaders = _numbered("dataloader", registered.dataloaders)
         state = _numbered("model", models) | self._engine_training_state()
         with self._engine_schedules(
-            progress.get("processes", self.num_processes), progress.get("schedules", [])
+            int(progress.get("processes") or self.num_processes), progress.get("schedules", [])
         ):
             result = self._engine_folders().load(state, path, strict=strict, optional=loaders)
             # accelerate's strict=False excuses only a model's keys.
