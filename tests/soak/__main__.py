@@ -37,7 +37,7 @@ _FAULTS = {hiccups.Failed: "failed", kills.Lost: "lost", AssertionError: "wrong"
 # The storages take turns by group. A kill on S3 costs several times as much as one on a disk.
 _TURNS = {
     "hiccups": ("mount", "s3", "mount", "s3", "disk"),
-    "kills": ("disk", "mount", "s3", "disk", "mount"),
+    "kills": ("disk", "mount", "s3", *("disk", "mount") * 3),
     "corruptions": ("disk", "mount", "s3"),
 }
 

@@ -135,7 +135,7 @@ class _SharedWeather(Weather):
 class FaultyS3(LocalDisk):
     """One request in fifty is refused, and the answer to another one is lost."""
 
-    name, pace, changes = "s3", 10, 25
+    name, pace, changes = "s3", 6, 18
     hiccups = ("outage", "silence")
 
     @contextlib.contextmanager

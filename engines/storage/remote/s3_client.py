@@ -88,7 +88,7 @@ class S3Client:
         """MinIO lists only those of one exact key. The first upload finds out."""
 
     def call(
-        self, method: str, at: Address, provided: Callable[[], None] = lambda: None, **parameters: Any
+        self, method: str, at: Address, provided: Callable[[], None] = lambda: None, /, **parameters: Any
     ) -> Any:
         """One request about the object `at`, with retries."""
         bucket, key = self.split(at)
@@ -110,6 +110,7 @@ class S3Client:
         at: Address,
         write_id: str,
         provided: Callable[[], None] = lambda: None,
+        /,
         **parameters: Any,
     ) -> None:
         """A request that cannot be repeated. If its answer got lost, the object itself tells."""
