@@ -57,9 +57,15 @@ class ZeroModel(nn.Module):
         if self._input_dtype or self._input_device:
             args, kwargs = precision.cast((args, kwargs), self._input_dtype, self._input_device)
         autocast = torch.autocast(sharding.topology.device.type, self._autocast) if self._autocast else None
-        trial = self._widening.trial() if self._widening and self._widening.is_due else None
+        trial = self._widening.trial() if self._widening and self._is_trial((args, kwargs)) else None
         with autocast or nullcontext(), trial or nullcontext():
             return self.module(*args, **kwargs)
+
+    def _is_trial(self, inputs: Any) -> bool:
+        if self._widening is None or not self._widening.is_due:
+            return False
+        # Whoever turns `cast_inputs` off and gives wide inputs casts them in the model, or wants to be told.
+        return precision.cast(inputs, precision.DTYPES[self._sharding.config.precision]) is inputs
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_forward(self, compiling: bool) -> None:
