@@ -60,6 +60,7 @@ class Directory(RuleBasedStateMachine):
         if self.ckpt is not None:
             self.ckpt.close()
         self.rules, self.skipped = (last, every, best), []
+        self.inherited, self.loaded = self.version, False  # Whether it loaded before its first save.
         keys = {"keep_last": last, "keep_every": every, "keep_best": best, "incremental": incremental}
         self.ckpt = engines.Checkpointer(
             self.disk.root, writer=self.writers[writer % len(self.writers)], **keys
@@ -77,9 +78,11 @@ class Directory(RuleBasedStateMachine):
         self.saved.pop(step, None)
         self.saved[step] = Saved(self.version, loss)
         last, every, best = self.rules
-        sound = [step for step, saved in self.saved.items() if not saved.known]
+        reached = max(step for step, saved in self.saved.items() if saved.version > self.inherited)
+        ahead = {step for step in self.saved if step > reached and not self.loaded}
+        sound = [step for step, saved in self.saved.items() if not saved.known and step not in ahead]
         recent = sound[-(last or 1) :]
-        kept = {*recent, *(step for step in self.saved if every and step % every == 0)}
+        kept = {*ahead, *recent, *(step for step in self.saved if every and step % every == 0)}
         if best:
             kept.add(min(reversed(sound), key=lambda step: self.saved[step].loss))
         oldest = self.saved[recent[0]].version if len(recent) == (last or 1) else 0
@@ -140,6 +143,7 @@ class Directory(RuleBasedStateMachine):
             found = self.ckpt.resume(state), version_of(state)
         step, saved = newest_first[sound] if self.saved else (0, Saved(-1, 0))
         assert found == (step, saved.version)
+        self.loaded |= bool(self.saved) and self.version == self.inherited
         assert sum(w.category is engines.CheckpointWarning for w in caught) == (sound or 0)
 
     @rule(step=STEPS)
@@ -147,6 +151,7 @@ class Directory(RuleBasedStateMachine):
         if (saved := self.saved.get(step)) and not saved.harm:
             self.ckpt.load(state := blank(40), step)
             assert version_of(state) == saved.version
+            self.loaded |= self.version == self.inherited
             return
         self.skipped += [saved] if saved else []
         with pytest.raises(engines.CorruptCheckpoint if saved else engines.CheckpointNotFound):
