@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from engines.convert import live
 from engines.format.manifest import Summary
+from engines.hosts import dcp
 from engines.registry import load_engine
 from zero_core.data import Loader, make
 from zero_core.sharding.cuts import Cut
@@ -56,6 +57,9 @@ def surface():
     for name in COMMANDS:
         lines.update(_flags(_parser(name)))
     lines.update(_reached())
+    for name in ("save", "async_save", "load", "save_state_dict", "load_state_dict", "configure", "close"):
+        lines.update(_describe(f"engines.hosts.dcp.{name}", getattr(dcp, name)))
+    lines.update(_without_importing("engines.hosts.torchtitan"))
     return lines | set(_without_importing("engines.hosts.deepspeed"))
 
 

@@ -113,8 +113,8 @@ def uneven(root):
     whole = torch.arange(24.0).view(4, 6)
 
     def state(scale, dim):
-        spec = ChunkShardingSpec(dim, ["rank:0/cpu", "rank:1/cpu", "rank:0/cpu"])
-        sharded = sharded_tensor.full(spec, (6, 6), scale)
+        spec = ChunkShardingSpec(dim, [f"rank:{holder}/cpu" for holder in (0, 1, 2, 0)])
+        sharded = sharded_tensor.full(spec, (8, 8), scale)
         rows = LocalShardsWrapper([whole[rank : rank + 1] * scale], [(rank, 0)])
         return {
             "split": distribute_tensor(whole * scale, mesh, [Shard(dim)]),
