@@ -200,6 +200,8 @@ class LoadContext:
             for key, value in saved.items():
                 adopted[key] = self.at(key).adopt(known.get(key), value)
             return adopted
+        if type(live) in values.NAMESPACES and type(saved) is type(live):
+            return type(live)(**self.adopt(vars(live), vars(saved)))
         if is_container(saved):
             self.classes.add(live)
             return values.adopt_sequence(self, live, saved)

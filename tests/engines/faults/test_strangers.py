@@ -71,7 +71,8 @@ REFUSED = {
     "an unknown tensor": value({"tensor": ESCAPE}),
     "an unknown tag": value({ESCAPE: 1}),
     "an unknown key": put("manifest", "tree", "dict", "model", "dict", ESCAPE, {"tensor": "?"}),
-    "a function for a codec": value({"codec": ["os.system", "true"]}),
+    "an object of no kind": value({"object": ["pickle", "os:system", "true", None]}),
+    "a tensor subclass with no shape": value({"object": ["tensor", "a:B", {"dict": {}}, None]}),
     "a factory": value({"codec": ["defaultdict", {"tuple": ["eval", {"dict": {}}]}]}),
     "an array of objects": value(
         {"codec": ["numpy.array", {"tuple": ["|O", [1], {"codec": ["bytes", "AAAAAAAAAAA="]}]}]}
@@ -98,6 +99,17 @@ def test_malformed_contents_are_refused_in_plain_words(step, name):
         with pytest.raises(engines.CheckpointError) as error:
             load()
         assert str(error.value).replace("\n", "").isprintable() and len(str(error.value)) < 3000
+
+
+def test_a_function_for_a_codec_is_only_a_name(step):
+    forgery = Forgery(Forgery.read(step))
+    value({"codec": ["os.system", "true"]})(forgery)
+    forgery.write(step)
+    alone, into_live_state = loads(step)
+    with pytest.warns(engines.CheckpointWarning, match="No codec is registered for os.system"):
+        assert "true" in alone().values()
+    with pytest.raises(engines.StateMismatch, match="not registered"):
+        into_live_state()
 
 
 def test_a_per_rank_entry_cannot_be_used_twice(step):

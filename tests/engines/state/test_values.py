@@ -402,6 +402,12 @@ def test_a_module_inside_an_object_is_loaded_in_place_and_an_absent_one_is_repor
         resumed(saved, {"ema": Holder(None)})
 
 
+def test_an_object_in_a_namespace_in_an_object_is_loaded_in_place(resumed):
+    inner = Holder(0)
+    live = resumed(*({"outer": Holder(argparse.Namespace(inner=each))} for each in (Holder(1), inner)))
+    assert live["outer"].value.inner is inner and inner.value == 1
+
+
 def _own_values(folder):
     rank = torch.distributed.get_rank()
 
