@@ -74,7 +74,9 @@ def hf(kind, name, inputs, settings=None, **more):
 
 
 def from_timm(name, size=32, **settings):
-    make = partial(timm.create_model, name, num_classes=3, **settings)
+    """`name` is a registered model's, or a class's where that takes no other sizes."""
+    create = partial(timm.create_model, name) if timm.is_model(name) else getattr(timm.models, name)
+    make = partial(create, num_classes=3, **settings)
     return f"timm/{name}", Architecture("vision", make, lambda: {"x": torch.randn(2, 3, size, size)})
 
 
@@ -229,7 +231,7 @@ ARCHITECTURES = dict(
         from_timm("test_mambaout"),
         from_timm("test_vit3", img_size=32, depth=2),
         from_timm("eva02_tiny_patch14_224", 28, img_size=28, embed_dim=24, depth=2),
-        from_timm("mixer_s16_224", img_size=32, embed_dim=16, num_blocks=2),
+        from_timm("MlpMixer", img_size=32, embed_dim=16, num_blocks=2),
         from_timm(
             "swin_tiny_patch4_window7_224",
             img_size=32,
