@@ -49,7 +49,7 @@ def _uses_server(process: BaseProcess) -> bool:
 def _start_shielded(process: BaseProcess, start: Callable[[BaseProcess], None]) -> None:
     global _shielded_server
     vars(process)["_target"] = functools.partial(_work, os.getpid(), vars(process)["_target"])
-    server = vars(multiprocessing.forkserver._forkserver)  # type: ignore[attr-defined]  # noqa: SLF001
+    server = vars(multiprocessing.forkserver._forkserver)  # noqa: SLF001
     if (served := _uses_server(process)) and server["_forkserver_pid"] != _shielded_server:
         server["_forkserver_pid"] = None  # Starts another. The earlier one goes on serving its children.
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)

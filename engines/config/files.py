@@ -143,11 +143,11 @@ class _Loader(yaml.SafeLoader):
         self._checked: set[yaml.Node] = set()
         self._composed = self._unfolded = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         self._composed += 1
         _check_count(self._composed)
         node = super().compose_node(parent, index)
-        if node and node.tag in (_TAG + "int", _TAG + "float") and len(node.value) > _LONGEST_NUMBER:
+        if node.tag in (_TAG + "int", _TAG + "float") and len(node.value) > _LONGEST_NUMBER:
             raise _Malformed(f"the number on line {node.start_mark.line + 1} has too many digits")
         return node
 

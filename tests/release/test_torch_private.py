@@ -34,6 +34,7 @@ ENGINES_USES = {
 OF_OTHER_LIBRARIES = {
     *("_replace", "_make", "_fields", "_asdict", "_exit", "_register_atexit", "_run_exitfuncs", "_target"),
     *("_strip_protocol", "_call_s3", "_init_weights", "_start_method", "_forkserver", "_field_defaults"),
+    *("_keys_to_ignore_on_save", "_set_session"),
 }
 # These subclass other trainers, whose private methods they check themselves.
 HOSTS = ROOT / "engines" / "hosts"

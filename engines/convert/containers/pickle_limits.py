@@ -45,7 +45,7 @@ def check_pickle(file: IO[bytes], path: Path) -> None:
 
 def _skeleton(file: IO[bytes]) -> tuple[list[Any], int, int]:
     """Also counts the values, and the most integers that would collide as keys."""
-    stack, marks, memo = list[Any](), list[int](), dict[int, Any]()
+    stack, marks, memo = list[Any](), list[int](), dict[Any, Any]()
     dropped, huge, count = list[Any](), set[str](), 0
     for opcode, argument, _ in pickletools.genops(file):
         name, before = opcode.name, opcode.stack_before
