@@ -65,7 +65,7 @@ class Team:
 
     def status_of(self, name: str, *, coordinator: int = 0, members: int | None = None) -> SaveStatus:
         """A new board. By default its folder group is the whole team."""
-        store = self.transport.store if self.transport else None
+        store = self.transport.background_store if self.transport else None
         status = SaveStatus(store, self.size, name, coordinator=coordinator, members=members)
         self._statuses.append(status)
         return status

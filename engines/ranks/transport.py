@@ -8,6 +8,7 @@ ranks that did not come. A long value is stored under its digest, so it travels 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
 import secrets
@@ -71,6 +72,18 @@ class Transport(ABC):
         while isinstance(store, PrefixStore):
             store = store.underlying_store
         return store.host if isinstance(store, TCPStore) else None
+
+    @functools.cached_property
+    def background_store(self) -> Store | None:
+        """The store for saves in flight. Ask just after an exchange: connecting waits for a missing server.
+
+        A TCP client makes one call at a time. The training thread may be blocked in one, as in `new_group`,
+        waiting for a rank that waits for a save.
+        """
+        if self.store is not None and self.store_host is not None:
+            with contextlib.suppress(RuntimeError):
+                return self.store.clone()
+        return self.store
 
     def linger(self) -> None:  # noqa: B027
         """Before rank 0 exits, and perhaps takes the store with it: let the others read the last answer."""

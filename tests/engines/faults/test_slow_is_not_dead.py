@@ -65,6 +65,29 @@ def test_a_paused_rank_is_waited_for(tmp_path, writer, how, victim):
     assert run_ranks(_pauses, 2, tmp_path, writer, how, victim) == [([2], [])] * 2
 
 
+def _waits_in_the_store(home):
+    own = rank()
+    server = None if own else dist.TCPStore("127.0.0.1", 0, 2, True, wait_for_workers=False)
+    dist.broadcast_object_list(port := [server and server.port])
+    dist.barrier()
+    dist.destroy_process_group()
+    store = server or dist.TCPStore("127.0.0.1", port[0], 2)
+    dist.init_process_group("gloo", store=store, rank=own, world_size=2)
+    with engines.Checkpointer(home, writer="pinned") as ckpt:
+        for waiter in range(2):
+            saving = ckpt.save(waiter, make(1))
+            if own == waiter:
+                saving.wait(20)
+            dist.new_group()
+        ckpt.wait()
+        dist.barrier()
+        return ckpt.steps()
+
+
+def test_a_save_goes_on_while_its_trainer_is_blocked_in_a_call_to_the_store(tmp_path):
+    assert run_ranks(_waits_in_the_store, 2, tmp_path, timeout=60) == [[0, 1]] * 2
+
+
 def _dies(home, culprit):
     own_machine()
     with Disk(home) as disk, engines.Checkpointer(disk.root) as ckpt:
