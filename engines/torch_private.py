@@ -127,6 +127,12 @@ def runs_step_hooks(optimizer: Optimizer) -> bool:
     return "_optimizer_step_pre_hooks" in vars(optimizer) and hasattr(type(optimizer).step, "hooked")
 
 
+def step_pre_hook_last(optimizer: Optimizer, handle_id: int) -> None:
+    """It may be called from a global hook, since torch runs those before it turns to the optimizer's own."""
+    if handle_id in optimizer._optimizer_step_pre_hooks:
+        optimizer._optimizer_step_pre_hooks.move_to_end(handle_id)  # type: ignore[attr-defined]
+
+
 def step_post_hook_first(optimizer: Optimizer, hook: Callable[..., None]) -> None:
     """Unlike torch's other hooks, those of a step have no `prepend`."""
     handle = optimizer.register_step_post_hook(hook)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,19 +14,30 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from engines.errors import SaveFailed
 from engines.state.codecs import is_stateful
 from engines.state.sharded import PerRank, is_dtensor
-from engines.torch_private import local_tensor, runs_step_hooks, step_post_hook_first, storage_identity
+from engines.torch_private import (
+    local_tensor,
+    runs_step_hooks,
+    step_post_hook_first,
+    step_pre_hook_last,
+    storage_identity,
+)
 
 _clock = itertools.count(1)
 
 
 class _Steps:
-    def __init__(self) -> None:
-        self.under_way = False
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.under_way = self.due = False
         self.began = 0
+        # The user's own hooks lie outside these two, so they may save, or raise before anything has changed.
+        self.last_hook = optimizer.register_step_pre_hook(_before_update).id
+        step_post_hook_first(optimizer, self.end)
+        optimizer.register_load_state_dict_post_hook(self.end)
 
     def begin(self) -> None:
         self.under_way, self.began = True, next(_clock)
@@ -36,7 +46,8 @@ class _Steps:
         self.under_way = False
 
 
-_steps: weakref.WeakKeyDictionary[Optimizer, _Steps] = weakref.WeakKeyDictionary()
+_steps: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+"""The `_Steps` of each optimizer, which need not be hashable."""
 
 
 @functools.cache
@@ -44,14 +55,21 @@ def watch_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _before_step(optimizer: Optimizer, *_: object) -> None:
     # A compiled step is left alone, since breaking its graph could fail a healthy job.
     if torch.compiler.is_compiling() or not runs_step_hooks(optimizer):
-        return None
+        return
     if (steps := _steps.get(optimizer)) is None:
-        steps = _steps[optimizer] = _Steps()
-        step_post_hook_first(optimizer, steps.end)  # The user's own hooks may save.
-        optimizer.register_load_state_dict_post_hook(steps.end)
+        steps = _steps[optimizer] = _Steps(optimizer)
+    steps.due = True
+    step_pre_hook_last(optimizer, steps.last_hook)
+
+
+def _before_update(optimizer: Optimizer, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    # It is not due where a wrapper, such as ZeRO's, runs the hooks of the optimizer inside.
+    if torch.compiler.is_compiling() or (steps := _steps.get(optimizer)) is None or not steps.due:
+        return None
+    steps.due = False
     # Nothing changes before a closure has returned, and some trainers run forward and backward in one.
     if callable(keywords.get("closure")):
         return args, {**keywords, "closure": _Closure(keywords["closure"], steps)}
@@ -63,11 +81,18 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], keywords: dict[str
 
 class _Closure:
     def __init__(self, closure: Callable[..., Any], steps: _Steps) -> None:
-        self.__wrapped__, self._steps = closure, steps
+        self.__wrapped__, self._steps, self._again = closure, steps, False
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        loss = self.__wrapped__(*args, **keywords)
-        self._steps.begin()
+        """It may save in any call: one step of L-BFGS can be a whole training run."""
+        if self._again:
+            self._steps.end()
+        try:
+            loss = self.__wrapped__(*args, **keywords)
+            self._again = True
+        finally:
+            if self._again:
+                self._steps.begin()
         return loss
 
     def __getattr__(self, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -83,6 +84,47 @@ def test_a_failed_closure_has_changed_nothing_and_a_hook_may_save(job):
     optimizer.register_step_post_hook(lambda *_: ckpt.save(2, state))
     assert optimizer.step(lambda: 3.0) == 3.0
     assert ckpt.steps() == [1, 2]
+
+
+def test_a_hook_before_the_step_may_save_or_raise(job):
+    ckpt, _, optimizer, state = job
+    optimizer.step()
+    optimizer.register_step_pre_hook(lambda *_: ckpt.save(1, state).wait())
+    optimizer.register_step_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step()
+    ckpt.save(2, state)
+    assert ckpt.steps() == [1, 2]
+
+
+def test_every_call_of_a_closure_may_save_and_a_late_failure_interrupts(job):
+    ckpt, model, _, _ = job
+    optimizer, calls = torch.optim.LBFGS(model.parameters()), itertools.count(1)
+
+    def closure():
+        ckpt.save(step := next(calls), {"model": model})
+        if step == 3:
+            raise KeyboardInterrupt
+        optimizer.zero_grad()
+        (loss := (model(torch.ones(4)) + 5).pow(4).sum()).backward()
+        return loss
+
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step(closure)
+    with refused():
+        ckpt.save(4, {"model": model})
+    assert ckpt.steps() == [1, 2, 3]
+
+
+def test_an_optimizer_that_cannot_be_hashed_still_steps(job):
+    class Comparable(torch.optim.SGD):
+        __hash__ = None
+
+    ckpt, model, _, _ = job
+    before = model.bias.clone()
+    Comparable(model.parameters(), lr=1).step()
+    assert torch.equal(model.bias, before - 1)
+    ckpt.save(1, {"model": model})
 
 
 @pytest.mark.slow
