@@ -20,7 +20,8 @@ from engines.errors import CheckpointError
 from engines.format import documents, manifest, names
 from engines.storage.location import Location
 
-PREFIX = ".zero-ckpt-index-"
+# Version 0.1 saves without keeping the index up. As it takes the lease, it removes names that begin so.
+PREFIX = ".zero-ckpt-site-index-"
 _NAME = re.compile(re.escape(PREFIX) + r"[0-9a-f]{8}-[0-9a-f]{8}")
 # Up to this many folders, reading them all costs about what the index does.
 _FEW_REMOTE, _FEW_LOCAL = 4, 32

@@ -82,8 +82,8 @@ class Lease:
                 await_writers(folders, timeout)
             sweep_directory(directory, folders)
             stale = [name for name in directory.names() if name.startswith((ELECTION_PREFIX, _PREFIX))]
-            stale = [name for name in stale if not _NAME.fullmatch(name)]
-            stale += [n for n in directory.temporaries() if n.startswith((ELECTION_PREFIX, index.PREFIX))]
+            stale = [name for name in stale if not (_NAME.fullmatch(name) or name.startswith(index.PREFIX))]
+            stale += [name for name in directory.temporaries() if name.startswith(ELECTION_PREFIX)]
             directory.delete(*map(_name, earlier), *stale)
         except BaseException:
             self.release()

@@ -73,11 +73,18 @@ def discard(folder: Location, save: str, *, lost: bool = False, writing: Collect
         folder.remove_if_empty()
 
 
-def remove_checkpoint(folder: Location) -> None:
-    """Remove the committed checkpoint in a folder. Foreign files and saves in flight stay."""
-    saves = finished_saves(folder.names())
+def remove_checkpoint(folder: Location, only: str | None = None) -> None:
+    """Remove the committed checkpoint in a folder. Foreign files and saves in flight stay.
+
+    `only` is the save that a listing showed there, which may be out of date by now.
+    """
+    saves, committed = finished_saves(folder.names()), None
     with contextlib.suppress(CheckpointError):
-        saves.update(filter(None, [committed_id(folder)]))
+        committed = committed_id(folder)
+    if committed is not None:
+        if only not in (None, committed):
+            raise CheckpointError("It holds another checkpoint than it did when it was listed.")
+        saves.add(committed)
     try:
         mark_unfinished(folder, *saves)
     except FileNotFoundError:

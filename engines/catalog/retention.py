@@ -113,7 +113,7 @@ def prune(
 def remove(entry: Entry) -> None:
     """Also on a disk with no room for one more file."""
     try:
-        remove_checkpoint(entry.folder)
+        remove_checkpoint(entry.folder, entry.id if entry.summary else None)
     except OSError as error:
         if not is_full(error) or entry.folder.remote or entry.id is None:
             raise

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import engines
-from engines.catalog import entries, index
+from engines.catalog import entries, index, retention
 from engines.catalog.entries import list_entries
 from engines.catalog.index import Index
 from engines.storage.resolve import resolve
@@ -71,6 +71,20 @@ def test_an_old_step_that_is_saved_again_is_the_newest(tmp_path, monkeypatch, by
             patch.setattr(index, "_FEW_LOCAL", 99)
             save(run, [2] if by == "hand" else [7, 2], 9)
     assert resumed(run, 40) == (2, 9, []) and agrees(run)
+
+
+def test_version_0_1_removes_the_index_as_it_takes_the_lease(tmp_path):
+    save(tmp_path, range(1, 6))
+    assert index_files(tmp_path) == list(tmp_path.glob(".zero-ckpt-site-*")) != []
+
+
+def test_a_step_that_was_saved_again_since_the_listing_is_not_pruned(tmp_path):
+    save(tmp_path, [1, 2, 3])
+    listed = list_entries(resolve(tmp_path))[0]
+    save(tmp_path, [1], 9, keep_last=1)
+    with pytest.raises(engines.CheckpointError, match="another checkpoint"):
+        retention.remove(listed)
+    assert contents(tmp_path) == {1: 9}
 
 
 @pytest.mark.parametrize("harm", ["flipped", "cut", "emptied", "doubled"])
