@@ -30,6 +30,7 @@ class SaveStatus(Board):
             return super().ask(operation, key, value)
         if os.getpid() != self._pid:  # A forked writer would garble its trainer's connection.
             self.attached = False
+        if not self.attached:  # Also before the lock, which a call that was given up may still hold.
             return None
         with self._lock:
             if not self.attached or (self._left and key in GROUP_KEYS):
@@ -39,8 +40,12 @@ class SaveStatus(Board):
                     store, operation, f"{self._group if key in GROUP_KEYS else self._name}/{key}", value
                 )
             except RuntimeError:
-                self.attached, self.lost = False, True
+                self.give_up()
                 return None
+
+    def give_up(self) -> None:
+        """The store has gone, or has stopped answering. No later call waits for it."""
+        self.attached, self.lost = False, True
 
     def count(self, counter: str, add: int = 0) -> int | None:
         """The value of a counter that all ranks share, or `None` if the store has gone."""
@@ -57,7 +62,7 @@ class SaveStatus(Board):
         """This rank has its verdict. The last of the group to leave takes its keys out of the store."""
         if self._relay is not None:
             self._relay.close()
-        if (store := self._store) is None:
+        if (store := self._store) is None or not self.attached:
             return
         with self._lock, contextlib.suppress(RuntimeError):
             left, self._left = self._left, True

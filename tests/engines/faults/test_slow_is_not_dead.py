@@ -65,7 +65,8 @@ def test_a_paused_rank_is_waited_for(tmp_path, writer, how, victim):
     assert run_ranks(_pauses, 2, tmp_path, writer, how, victim) == [([2], [])] * 2
 
 
-def _waits_in_the_store(home):
+def meet_again_over_tcp():
+    """As without torchrun: rank 0 serves the store."""
     own = rank()
     server = None if own else dist.TCPStore("127.0.0.1", 0, 2, True, wait_for_workers=False)
     dist.broadcast_object_list(port := [server and server.port])
@@ -73,10 +74,14 @@ def _waits_in_the_store(home):
     dist.destroy_process_group()
     store = server or dist.TCPStore("127.0.0.1", port[0], 2)
     dist.init_process_group("gloo", store=store, rank=own, world_size=2)
+
+
+def _waits_in_the_store(home):
+    meet_again_over_tcp()
     with engines.Checkpointer(home, writer="pinned") as ckpt:
         for waiter in range(2):
             saving = ckpt.save(waiter, make(1))
-            if own == waiter:
+            if rank() == waiter:
                 saving.wait(20)
             dist.new_group()
         ckpt.wait()
@@ -86,6 +91,34 @@ def _waits_in_the_store(home):
 
 def test_a_save_goes_on_while_its_trainer_is_blocked_in_a_call_to_the_store(tmp_path):
     assert run_ranks(_waits_in_the_store, 2, tmp_path, timeout=60) == [[0, 1]] * 2
+
+
+def _store_is_frozen(home):
+    meet_again_over_tcp()
+    dist.broadcast_object_list(pids := [os.getpid()])
+    with Disk(home) as disk, engines.Checkpointer(disk.root, writer="pinned") as ckpt:
+        ckpt.save(1, make(1)).wait()
+        ckpt._saver.team.timeout = 2
+        gate = disk.hold("fsync")
+        saving = ckpt.save(2, make(2))
+        disk.reached(gate)
+        dist.barrier()
+        if rank() == 0:
+            time.sleep(60)
+        os.kill(pids[0], signal.SIGSTOP)
+        disk.mend()
+        try:
+            with pytest.raises(engines.SaveFailed, match="store gave no answer"):
+                saving.wait(30)
+            ckpt.close()
+        finally:
+            os.kill(pids[0], signal.SIGKILL)
+        return ckpt.steps()
+
+
+@slow
+def test_a_save_ends_after_the_timeout_though_the_store_never_answers(tmp_path):
+    assert run_ranks(_store_is_frozen, 2, tmp_path, killed=True) == [None, [1]]
 
 
 def _dies(home, culprit):
