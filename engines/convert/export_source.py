@@ -41,6 +41,11 @@ def opened(location: Location, exporter: Exporter, model: str | None) -> Iterato
         entry = run[-1].entry
         if entry is None and location.remote:
             raise ConversionError(f"{run[-1].path} is in the Trainer's own format. Copy it to a local path.")
+        if {"config.json", "adapter_config.json"} & set(location.names()):
+            warn(
+                f"{location.path()} stands for its newest checkpoint, {run[-1].path}. The model that was "
+                "saved beside the checkpoints, which may be the best one, is not what is exported."
+            )
         location = location if entry else resolve(run[-1].path)
     if entry is None:
         with _foreign(location, exporter, model) as foreign:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
@@ -25,6 +25,7 @@ from engines.convert.formats.interface import (
     is_state_dict,
     refuse_subclasses,
 )
+from engines.convert.formats.peft import CONFIG as ADAPTER_CONFIG
 from engines.convert.merging import merge
 from engines.convert.publish import publishing, uploading
 from engines.convert.registry import exporters, load_exporter
@@ -137,7 +138,7 @@ def export(
     owned = None if exporter.one_file else exporter.owned(options) if exporter.owned else ""
     if isinstance(out, Path):
         shown, own_name = str(out), out.name
-        resolve(out)  # It refuses a URL that has been through `Path`.
+        folder = resolve(out)  # It refuses a URL that has been through `Path`.
         _refuse_to_damage(resolve(out.parent), own_name)
         publisher = publishing(out, owned)
     else:
@@ -181,6 +182,8 @@ def export(
             files = sorted(file for file in [staged, *staged.rglob("*")] if file.is_file())
             names = tuple(own_name if file == staged else str(file.relative_to(staged)) for file in files)
             nbytes = sum(file.stat().st_size for file in files)
+        if "tokenizer" in exporter.options and not exporter.one_file:
+            _warn_of_leftovers(folder, names)
         meter.finish()
         return ExportResult(shown, options.to, step, nbytes, names)
 
@@ -192,7 +195,21 @@ def _refuse_to_damage(folder: Location, name: str) -> None:
 
 def _joined(older: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
     """Files of two tokenizers must not mix, but a chat template goes with either."""
-    return {**older, **newer} if all(name.endswith(".jinja") for name in newer) else dict(newer)
+    return tokenizers.overlaid(older if all(name.endswith(".jinja") for name in newer) else {}, newer)
+
+
+def _warn_of_leftovers(folder: Location, written: Collection[str]) -> None:
+    """transformers would read these files of an earlier export together with the new ones."""
+    has_tokenizer, is_whole = any(map(tokenizers.is_tokenizer_file, written)), "config.json" in written
+    if left := [
+        name
+        for name in sorted(set(folder.names()) - set(written))
+        if (has_tokenizer and tokenizers.is_tokenizer_file(name)) or (is_whole and name == ADAPTER_CONFIG)
+    ]:
+        warn(
+            f"{folder.path()} also has {printable(', '.join(left))}, which this export did not write, and "
+            "which from_pretrained would use with it. Remove what belongs to an earlier export."
+        )
 
 
 def _write_tokenizer(folder: Path, files: Mapping[str, Any]) -> None:

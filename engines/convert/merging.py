@@ -12,29 +12,28 @@ import importlib.util
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from engines.convert.containers.batches import Batches
-from engines.convert.containers.files import parsing
 from engines.convert.containers.lazy import Lazy
 from engines.convert.errors import ConversionError
-from engines.convert.formats import huggingface
 from engines.convert.formats import huggingface_models as models
-from engines.convert.formats.interface import ExportOptions, Imported, Source
-from engines.errors import ConfigError, printable, warn
-from engines.state.fingerprints import MODULUS, additive_fingerprints
-from engines.state.hub import local_folder
-from engines.state.sharded import Piece
+from engines.convert.formats.interface import ExportOptions
+from engines.convert.merging_base import BaseFolder
+from engines.errors import printable, warn
 from engines.state.stored import Stored
-from engines.state.tokenizers import Files, files_in
+from engines.state.tokenizers import Files
 
 _OUTER = "base_model.model."
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
 _COPY = re.compile(r"\.modules_to_save\.([^.]+)(?=\.)")
+_OTHER_CLASS = (
+    "If training loaded the base as another class, such as a classifier, give that model's config.json with "
+    "config= (--config)."
+)
 # These change a base model, or import a module by name, while the adapter is being made.
 _UNWANTED = (
     "loftq_config",
@@ -59,7 +58,9 @@ def merge(
     adapters = _adapters(notes)
     if not (models.installed() and importlib.util.find_spec("peft")):
         raise ConversionError("Merging takes PEFT and transformers. Install zero-ckpt[lora].")
-    base = _Base(options.base, notes, {_plain(key.removeprefix(_OUTER)): s for key, s in omitted.items()})
+    base = BaseFolder(
+        options.base, notes, {_plain(key.removeprefix(_OUTER)): s for key, s in omitted.items()}
+    )
     notes = notes if "hf_config" in notes else base.imported.notes | notes
     if (skeleton := models.own_skeleton(notes)) is None:
         raise ConversionError(
@@ -74,6 +75,7 @@ def merge(
     layers = _adapted_layers(skeleton, {name: adapters[name] for name in pending})
     saved = _with_tied_adapters(saved, skeleton)
     for name, layer in layers.items():
+        weights |= base.rewritten(name, layer, {adapter: adapters[adapter] for adapter in pending})
         keys = [f"{name}.{key}" for key in layer.state_dict()]
         inputs = {key: _input(key, saved, weights) for key in keys}
         outputs = {_plain(key): key for key in keys if _plain(key) in weights}
@@ -118,66 +120,12 @@ def _plain(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
-class _Base:
-    """The base model's folder, which is read only if the checkpoint lacks some of it."""
-
-    def __init__(self, given: str | None, notes: Mapping[str, Any], omitted: Mapping[str, Stored]) -> None:
-        named = [config.get("base_model_name_or_path") for config in notes["peft_config"].values()]
-        self._given, self._name = given, given or next(filter(None, named), "")
-        self._omitted = omitted
-        self._folder: Path | None = None
-
-    @functools.cached_property
-    def imported(self) -> Imported:
-        self._folder = local_folder(self._name, "config.json") if self._name else None
-        if self._folder is None or not huggingface.detect(Source(path=self._folder)):
-            raise ConfigError(
-                f"The checkpoint lacks its base model, and {printable(self._name)!r} is no folder of weights "
-                "here, nor in this machine's Hugging Face cache. Give the folder with base= (--base)."
-            )
-        with parsing(self._folder, "a Hugging Face folder"):
-            return huggingface.read(Source(path=self._folder, weights_only=True))
-
-    def weight(self, key: str, shape: tuple[int, ...]) -> Lazy:
-        found = self.imported.state["model"].get(key)
-        if not isinstance(found, Lazy) or found.shape != shape:
-            raise ConversionError(
-                f"Neither the checkpoint nor the base model in {self._folder} has {printable(key)} of shape "
-                f"{shape}, unquantized. Give the model that training started from with base= (--base)."
-            )
-        stored = self._omitted.get(key)
-        # A quantized weight's fingerprint says nothing of the one that it was made from.
-        if stored is None or stored.shape != shape or not stored.dtype.is_floating_point:
-            return found
-        return Lazy(shape, found.dtype, functools.partial(self._verified, key, found, stored))
-
-    def _verified(self, key: str, weight: Lazy, stored: Stored) -> torch.Tensor:
-        value = weight.compute()
-        ((exact, _),) = additive_fingerprints([(weight.shape, Piece(value.to(stored.dtype)))])
-        if stored.omitted and f"{exact % MODULUS:016x}" != stored.omitted[0]:
-            raise ConversionError(
-                f"{printable(key)} in {self._folder} is not the weight that the adapter was trained on. Give "
-                "the model that training started from with base= (--base)."
-            )
-        return value
-
-    def check_used(self) -> None:
-        if self._given and self._folder is None:
-            warn("base has no effect: the checkpoint holds all of its base model.")
-
-    def tokenizer(self, config: Mapping[str, Any]) -> Files:
-        if self._folder is None:
-            return {}
-        sizes = {huggingface.vocabulary(each) for each in (config, self.imported.notes.get("hf_config", {}))}
-        return files_in(self._folder) if len(sizes) == 1 else {}
-
-
 def _base_weights(
     saved: Mapping[str, Any],
     live: Mapping[str, torch.Tensor],
     ties: Mapping[str, str],
     active: list[str],
-    base: _Base,
+    base: BaseFolder,
 ) -> dict[str, Lazy]:
     """The plain model's weights before the merge. A module in `modules_to_save` has its trained copy's."""
     own = {_plain(key): value for key, value in saved.items()}
@@ -207,8 +155,8 @@ def _adapted_layers(skeleton: nn.Module, adapters: Mapping[str, Any]) -> dict[st
         if "init_lora_weights" in fields:
             fields["init_lora_weights"] = True
         try:
-            # Its warnings are advice on training.
-            with warnings.catch_warnings(action="ignore"), torch.device("meta"):
+            # Its warnings are advice on training. Not on the meta device: some methods compute buffers.
+            with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
                 config = peft.PeftConfig.from_peft_type(**fields)
                 peft.inject_adapter_in_model(config, skeleton, name, low_cpu_mem_usage=True)
         except Exception as error:
@@ -230,7 +178,9 @@ def _with_tied_adapters(saved: Mapping[str, Any], adapted: nn.Module) -> dict[st
 def _input(key: str, saved: Mapping[str, Any], weights: Mapping[str, Lazy]) -> Lazy:
     found = weights.get(_plain(key)) or saved.get(key)
     if not isinstance(found, Lazy):
-        raise ConversionError(f"The checkpoint lacks {printable(key)}, which its adapter's config calls for.")
+        raise ConversionError(
+            f"The checkpoint lacks {printable(key)}, which its adapter's config calls for. {_OTHER_CLASS}"
+        )
     return found
 
 
@@ -245,6 +195,7 @@ def _merged_layer(
     try:
         with torch.no_grad():
             layer.load_state_dict(values, assign=True)
+            _check_filled(layer)
             for part in list(layer.modules()):
                 if isinstance(part, BaseTunerLayer):
                     held = {word for key in part.state_dict() for word in key.split(".")}
@@ -253,6 +204,15 @@ def _merged_layer(
         raise ConversionError(f"PEFT cannot merge the adapter of {printable(name)}: {error!r}") from error
     merged = layer.state_dict()
     return {plain: merged[key[inner:]] for plain, key in outputs.items()}
+
+
+def _check_filled(layer: Any) -> None:
+    """Indexing with a meta tensor does nothing, and raises no error."""
+    of_base = set(layer.get_base_layer().buffers())
+    for key, buffer in layer.named_buffers():
+        # Trainable tokens keep the original rows, only to undo a merge.
+        if buffer.is_meta and buffer not in of_base and "trainable_tokens_original" not in key:
+            raise ValueError(f"its buffer {key} is in no checkpoint")
 
 
 def _widened(compute: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -273,7 +233,7 @@ def _check_all_used(
             and set(active) & set(key.split("."))
         ):
             raise ConversionError(
-                f"{printable(key)} has no place in the base model, so a merge would lose it."
+                f"{printable(key)} has no place in the base model, so a merge would lose it. {_OTHER_CLASS}"
             )
 
 

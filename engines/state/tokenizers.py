@@ -6,6 +6,7 @@ leaves the live object alone, since the script that resumes has built it.
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import tempfile
@@ -50,7 +51,7 @@ class GivenTokenizer:
     def files(self) -> Files:
         """A later part's file takes the place of an earlier one's."""
         each = [part if isinstance(part, dict) else files_of(part) for part in self._parts]
-        return {name: data for files in each for name, data in files.items()}
+        return functools.reduce(overlaid, each)
 
     def add_to(self, state: Any) -> Any:
         if not isinstance(state, Mapping):
@@ -60,6 +61,12 @@ class GivenTokenizer:
                 f'The state has the key "{KEY}", which {KEY}= is saved under. Rename that entry.'
             )
         return {**state, KEY: self}
+
+
+def overlaid(older: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
+    """A processor reads its template from the older JSON file if it finds one, so that must give way too."""
+    outdated = "chat_template.json" if _TEMPLATE in newer else None
+    return {name: data for name, data in older.items() if name != outdated} | dict(newer)
 
 
 def is_tokenizer(value: object) -> bool:

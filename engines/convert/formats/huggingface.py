@@ -52,8 +52,9 @@ def detect(source: Source) -> bool:
     )
 
 
-def read(source: Source) -> Imported:
-    imported = Imported({}, notes=read_configs(source.path))
+def read(source: Source, hf_class: str | None = None) -> Imported:
+    """`hf_class` is the class to read the weights for, where that is not the one that the config names."""
+    imported = Imported({}, notes=read_configs(source.path) | ({"hf_class": hf_class} if hf_class else {}))
     weights = read_weights(chosen := _weights_file(source), source.ignore_classes)
     imported.state["model"] = names.live_weights(weights, imported)
     read_trainer_files(source, imported)

@@ -340,12 +340,30 @@ def test_a_trainer_s_output_stands_for_its_newest_checkpoint(tmp_path):
     (run / "checkpoint-200").mkdir()
     assert export_checkpoint(run, tmp_path / "out.pt", to="torch").step == 100
     assert_same(torch.load(tmp_path / "out.pt"), {"model": {"w": torch.tensor([100])}, "step": 100})
+    (run / "config.json").write_text("{}")
+    with pytest.warns(engines.CheckpointWarning, match="saved beside the checkpoints"):
+        export_checkpoint(run, tmp_path / "out.pt", to="torch")
+    (run / "config.json").unlink()
     # The run has gone on under the plain Trainer.
     save_file({"w": torch.tensor([200])}, run / "checkpoint-200/model.safetensors")
     (run / "checkpoint-200/trainer_state.json").write_text('{"global_step": 200}')
     os.utime(run / "checkpoint-200/trainer_state.json", (time.time() + 1,) * 2)
     assert export_checkpoint(run, tmp_path / "out", to="hf").step == 200
     assert load_file(tmp_path / "out/model.safetensors")["w"] == 200
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint has no Hugging Face config")
+def test_a_new_chat_template_is_not_shadowed_by_an_older_kind_of_file(tmp_path):
+    (processor := tmp_path / "processor").mkdir()
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        (processor / name).write_text("{}")
+    with engines.Checkpointer(tmp_path / "run", tokenizer=processor) as checkpointer:
+        checkpointer.save(1, {"model": {"w": torch.ones(2)}})
+    for given in ("{{ new }}", [processor, "{{ new }}"]):
+        files = export_checkpoint(tmp_path / "run", tmp_path / "out", to="hf", tokenizer=given).files
+        assert files == ("chat_template.jinja", "model.safetensors", "tokenizer_config.json")
+    with pytest.warns(engines.CheckpointWarning, match="also has chat_template.jinja"):
+        export_checkpoint(tmp_path / "run", tmp_path / "out", to="hf")
 
 
 def test_folders_that_a_host_has_named_are_not_chosen_among(tmp_path):

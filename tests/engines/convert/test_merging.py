@@ -24,6 +24,8 @@ ADAPTERS = {
         "MixtralForCausalLM",
         peft.LoraConfig(**ATTENTION, target_parameters=["experts.gate_up_proj", "experts.down_proj"]),
     ),
+    "pissa": ("GPT2LMHeadModel", peft.LoraConfig(r=2, init_lora_weights="pissa")),
+    "olora": (LLAMA, peft.LoraConfig(**ATTENTION, init_lora_weights="olora")),
     "ia3": (LLAMA, peft.IA3Config()),
 }
 
@@ -96,6 +98,46 @@ def test_the_active_adapter_is_merged_once(tmp_path):
     model.merge_adapter()
     engines.save({"model": model}, tmp_path / "saved")
     assert_computes_the_same(merged(tmp_path / "saved", tmp_path / "out"), model)
+
+
+@pytest.mark.parametrize(
+    "change", [{"init_lora_weights": "pissa_niter_2"}, {"layer_replication": [(0, 1), (0, 1)]}]
+)
+def test_a_change_to_the_base_that_cannot_be_repeated_is_refused(change, tmp_path):
+    build(LLAMA).save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    peft.get_peft_model(base, peft.LoraConfig(**ATTENTION, **change)).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ConversionError, match=next(iter(change))):
+        merged(tmp_path / "adapter", tmp_path / "out")
+
+
+def test_a_method_that_computes_its_buffers(tmp_path):
+    model = moved(peft.get_peft_model(build(LLAMA), peft.OFTConfig(r=0, oft_block_size=4)))
+    engines.save({"model": model}, tmp_path / "saved")
+    assert_computes_the_same(merged(tmp_path / "saved", tmp_path / "out"), model)
+
+
+def test_a_base_that_training_loaded_as_another_class(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertModel(transformers.BertConfig(vocab_size=16, **sizes)).save_pretrained(tmp_path / "base")
+    load, tokens = transformers.AutoModelForSequenceClassification.from_pretrained, torch.arange(9)[None]
+    model = load(tmp_path / "base", num_labels=3)
+    model = moved(peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="SEQ_CLS")))
+    engines.save({"model": model}, tmp_path / "saved", trainable_only=True)
+    out = merged(tmp_path / "saved", tmp_path / "out")
+    torch.testing.assert_close(load(out)(tokens).logits, model(tokens).logits)
+    model.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ConversionError, match="--config"):
+        merged(tmp_path / "adapter", tmp_path / "again")
+    again = merged(tmp_path / "adapter", tmp_path / "again", config=out)
+    assert_same(weights_in(again), weights_in(out))
+
+
+def test_an_adapter_that_is_left_beside_the_merged_model_is_named(tmp_path):
+    engines.save({"model": trained("plain", tmp_path)}, tmp_path / "saved")
+    export_checkpoint(tmp_path / "saved", tmp_path / "out", to="peft")
+    with pytest.warns(engines.CheckpointWarning, match="also has adapter_config.json"):
+        merged(tmp_path / "saved", tmp_path / "out")
 
 
 def test_a_plain_model_has_nothing_to_merge(tmp_path):
