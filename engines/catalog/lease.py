@@ -19,6 +19,7 @@ from engines.catalog import index, liveness
 from engines.catalog.index import Index
 from engines.catalog.leftovers import await_writers, sweep_directory
 from engines.catalog.liveness import Heartbeat, HeartbeatReader, Identity, read_beat
+from engines.catalog.retention import is_full
 from engines.errors import DirectoryInUse, printable
 from engines.runtime.waiting import Ticker, polls
 from engines.storage.location import Location
@@ -179,7 +180,12 @@ def _answers(directory: Location, name: str, first: Heartbeat) -> bool:
     """An unanswered knock stays for whoever takes the lease: its going would pass for an answer."""
     knock, lease = name + _KNOCK, HeartbeatReader(directory, name)
     if knock not in directory.names():
-        directory.write(knock, b"")
+        try:
+            directory.write(knock, b"")
+        except OSError as error:
+            if not is_full(error) or directory.remote:
+                raise
+            directory.link(directory, name, knock)  # A full XFS has no room even for an empty file.
     pause = liveness.SILENCE_SECONDS / 10
     for _ in polls(pause, pause):
         answered = knock not in directory.names()

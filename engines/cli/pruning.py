@@ -54,7 +54,9 @@ def run(args: argparse.Namespace, out: Output) -> int:
             index.forget(place)
         stuck = set()
         for entry in () if args.dry_run else expired:
-            if leased := leased or _lease(place, job, config.timeout, stack):
+            if not leased and entry is not expired[0]:  # A removal may have made room.
+                leased = _lease(place, job, config.timeout, stack)
+            if leased:
                 check_lease(place, job)
             try:
                 remove(entry)

@@ -1,7 +1,9 @@
 """An owner on another machine is asked whether it lives, and clocks have no say."""
 
+import errno
 import os
 import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -60,6 +62,15 @@ def test_an_owner_that_does_not_answer_is_replaced_and_finds_out(directory, monk
     assert owner.held
     owner.catch_up()
     assert not owner.held
+
+
+def test_a_disk_with_no_room_for_a_file_still_tells_a_live_owner_from_a_dead_one(directory, monkeypatch):
+    owner = take_from_afar(directory)
+    monkeypatch.setattr(LocalLocation, "write", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    monkeypatch.setattr(liveness, "SILENCE_SECONDS", 1)
+    assert has_live_owner(directory)
+    owner._ticker.stop()
+    assert not has_live_owner(directory)
 
 
 def test_an_owner_notices_in_the_background_that_its_lease_has_gone(directory, monkeypatch):
