@@ -23,6 +23,7 @@ from engines.trees import unfold
 
 _LIMIT = 2 << 20
 _MOST_YAML_VALUES = 50_000
+_IF_LARGE = "If it is yours, read it yourself and pass it as a dict"
 _LONGEST_NUMBER = 100
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 # tomllib takes quadratic time and memory over the parts of one key.
@@ -49,7 +50,9 @@ def read_file(path: str | os.PathLike[str]) -> Any:
         raise ConfigError(f"The config {printable(name)} cannot be read: {error.strerror}. {hint}") from None
     try:
         if len(data) > _LIMIT:
-            raise _Malformed(f"the file is too large to be a config; the limit is {_LIMIT >> 20} MiB")
+            raise _Malformed(
+                f"the file is too large to be a config; the limit is {_LIMIT >> 20} MiB. {_IF_LARGE}"
+            )
         text = _decode(data)
         return _PARSERS.get(Path(name).suffix.lower(), _guess(text))(text)
     except _Malformed as error:
@@ -131,7 +134,7 @@ def _check_count(values: int) -> None:
     if values > _MOST_YAML_VALUES:
         raise _Malformed(
             f"the file has more than the limit of {_MOST_YAML_VALUES:,} values, counting those of an alias "
-            "each time that it is used"
+            f"each time that it is used. {_IF_LARGE}"
         )
 
 
