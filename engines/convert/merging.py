@@ -31,8 +31,8 @@ _OUTER = "base_model.model."
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
 _COPY = re.compile(r"\.modules_to_save\.([^.]+)(?=\.)")
 _OTHER_CLASS = (
-    "If training loaded the base as another class, such as a classifier, give that model's config.json with "
-    "config= (--config)."
+    "If training loaded the base as another class, such as a classifier, or resized its vocabulary, give "
+    "that model's config.json with config= (--config)."
 )
 # These change a base model, or import a module by name, while the adapter is being made.
 _UNWANTED = (
@@ -69,7 +69,7 @@ def merge(
         )
     saved = {key.removeprefix(_OUTER): value for key, value in model.items()}
     ties = dict(skeleton.all_tied_weights_keys)
-    weights = _base_weights(saved, skeleton.state_dict(), ties, list(adapters), base)
+    weights = _base_weights(saved, skeleton.state_dict(), list(adapters), base)
     whole, batches = dict(weights), Batches()
     pending = [name for name in adapters if name not in notes.get("peft_merged", ())]
     layers = _adapted_layers(skeleton, {name: adapters[name] for name in pending})
@@ -91,7 +91,8 @@ def merge(
     _check_all_used(saved, weights, layers, pending)
     base.check_used()
     config = {key: value for key, value in notes["hf_config"].items() if key != "quantization_config"}
-    if any(
+    # In T5 and its kin the setting also scales the output. transformers leaves weights that differ untied.
+    if not skeleton.config.is_encoder_decoder and any(
         whole[alias] is not whole[owner] for alias, owner in ties.items() if {alias, owner} <= whole.keys()
     ):
         config = _untied(config)
@@ -123,7 +124,6 @@ def _plain(key: str) -> str:
 def _base_weights(
     saved: Mapping[str, Any],
     live: Mapping[str, torch.Tensor],
-    ties: Mapping[str, str],
     active: list[str],
     base: BaseFolder,
 ) -> dict[str, Lazy]:
@@ -132,16 +132,19 @@ def _base_weights(
     for key, value in saved.items():
         if (copied := _COPY.search(key)) and copied[1] in active:
             own[_plain(_COPY.sub("", key))] = value
-    weights = {}
+    # bitsandbytes keeps scales under a quantized weight's key, and may pack its bits into floats.
+    weights, quantized = {}, {key.rpartition(".")[0] for key in own}
     for key, like in live.items():
-        found = own.get(key)
+        found = None if key in quantized else own.get(key)
         if isinstance(found, Lazy) and (found.is_plain_float or not like.is_floating_point()):
+            if found.shape != like.shape:
+                raise ConversionError(
+                    f"{printable(key)} has the shape {found.shape}, and the model's config calls for "
+                    f"{tuple(like.shape)}. {_OTHER_CLASS}"
+                )
             weights[key] = found
         else:
             weights[key] = base.weight(key, tuple(like.shape))
-    for alias, owner in ties.items():
-        if alias not in own and owner not in own and {alias, owner} <= weights.keys():
-            weights[alias] = weights[owner]
     return weights
 
 

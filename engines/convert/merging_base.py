@@ -38,6 +38,7 @@ class BaseFolder:
         self._omitted = omitted
         self._folder: Path | None = None
         self._taken: dict[str, Lazy] = {}
+        self._shared: dict[Lazy, Lazy] = {}
 
     @functools.cached_property
     def imported(self) -> Imported:
@@ -72,7 +73,9 @@ class BaseFolder:
                 f"{shape}, unquantized. Give the model that training started from with base= (--base)."
             )
         self._taken[key] = found
-        return Lazy(shape, found.dtype, functools.partial(self._verified, key))
+        # One object for weights that the folder ties. Its config may claim more, as Flan-T5's does.
+        verified = Lazy(shape, found.dtype, functools.partial(self._verified, key))
+        return self._shared.setdefault(found, verified)
 
     def rewritten(self, name: str, layer: Any, adapters: Mapping[str, Any]) -> dict[str, Lazy]:
         """The layer's weight, if it is from this folder and making an adapter has changed it."""

@@ -198,7 +198,9 @@ def _fill_tensor(entry: keys.Entry, saved: Stored, context: LoadContext) -> None
 
 def _replace(entry: keys.Entry, saved: Any, context: LoadContext) -> None:
     live = entry.value
-    if isinstance(live, PerRank | Sharded | torch.Tensor) or hasattr(type(live), "restore_state"):
+    if type(live) is torch.Tensor and isinstance(saved, int | float | str | None):
+        value = saved  # As in DCP, where a step or a learning rate was saved before it became a tensor.
+    elif isinstance(live, PerRank | Sharded | torch.Tensor) or hasattr(type(live), "restore_state"):
         value = context.fill_at(entry.name, live, saved)
     elif isinstance(saved, Stored):
         raise StateMismatch(

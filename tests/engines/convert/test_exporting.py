@@ -294,8 +294,8 @@ def test_a_dcp_folder_s_model_can_be_chosen(tmp_path):
     assert_same(load_file(tmp_path / "hf/model.safetensors"), state["ema"])
     export_checkpoint(tmp_path / "in", tmp_path / "out.pt", to="torch", model="ema", dtype="bf16")
     assert_same(torch.load(tmp_path / "out.pt"), state | {"ema": {"w": torch.ones(2).bfloat16()}})
-    dcp.save(state | {"args": argparse.Namespace()}, checkpoint_id=tmp_path / "pickled")
-    with pytest.raises(ConversionError, match=r"Namespace.*import first"):
+    dcp.save(state | {"args": argparse.FileType()}, checkpoint_id=tmp_path / "pickled")
+    with pytest.raises(ConversionError, match=r"FileType.*import first"):
         export_checkpoint(tmp_path / "pickled", tmp_path / "hf", to="hf")
 
 

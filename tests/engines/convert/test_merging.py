@@ -1,4 +1,5 @@
 import copy
+import json
 
 import peft
 import pytest
@@ -7,6 +8,7 @@ import transformers
 
 import engines
 from engines.convert import ConversionError, export_checkpoint
+from engines.state.model_configs import model_configs
 from tests.engines.convert.formats.test_huggingface_original import build, weights_in
 from tests.engines.convert.peers import assert_same
 
@@ -131,6 +133,55 @@ def test_a_base_that_training_loaded_as_another_class(tmp_path):
         merged(tmp_path / "adapter", tmp_path / "again")
     again = merged(tmp_path / "adapter", tmp_path / "again", config=out)
     assert_same(weights_in(again), weights_in(out))
+
+
+@pytest.mark.parametrize("tied", [True, False], ids=["T5", "Flan-T5"])
+def test_t5_keeps_its_own_head_and_its_scale(tied, tmp_path):
+    base = build("T5ForConditionalGeneration", tie_word_embeddings=tied)
+    if not tied:
+        base.lm_head.weight = torch.nn.Parameter(torch.randn_like(base.lm_head.weight))
+    base.save_pretrained(tmp_path / "base")
+    of_the_hub = base.config.to_dict() | {"tie_word_embeddings": tied}
+    of_the_hub.pop("scale_decoder_outputs", None)
+    (tmp_path / "base/config.json").write_text(json.dumps(of_the_hub))
+    load, tokens = type(base).from_pretrained, torch.arange(1, 9)[None]
+    config = peft.LoraConfig(r=2, target_modules=["q", "lm_head"] if tied else ["q"])
+    model = moved(peft.get_peft_model(load(tmp_path / "base"), config))
+    engines.save({"model": model}, tmp_path / "saved", trainable_only=True)
+    model.save_pretrained(tmp_path / "adapter")
+    for source in ("saved", "adapter"):
+        whole = load(merged(tmp_path / source, tmp_path / "out"))
+        torch.testing.assert_close(
+            *(each(tokens, decoder_input_ids=tokens).logits for each in (whole, model))
+        )
+
+
+def test_a_resized_vocabulary_needs_its_config(tmp_path):
+    build(LLAMA).save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(44)
+    model = moved(peft.get_peft_model(base, peft.LoraConfig(**ATTENTION)))
+    model.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ConversionError, match="resized its vocabulary"):
+        merged(tmp_path / "adapter", tmp_path / "out")
+    assert_computes_the_same(
+        merged(tmp_path / "adapter", tmp_path / "out", config=base.config.to_dict()), model
+    )
+
+
+def test_a_quantized_weight_that_is_packed_into_floats_comes_from_the_base(tmp_path):
+    model = trained("plain", tmp_path)
+    key = "base_model.model.model.layers.0.mlp.up_proj.weight"
+    state = model.state_dict() | {key: torch.randn(48, 1), f"{key}.absmax": torch.ones(6)}
+    with engines.Checkpointer(tmp_path / "saved") as checkpointer:
+        checkpointer.save(1, {"model": state}, notes={"model": model_configs(model)})
+    assert_computes_the_same(merged(tmp_path / "saved", tmp_path / "out"), model)
+
+
+def test_tied_weights_of_the_base_s_folder_are_written_once(tmp_path):
+    engines.save({"model": trained("plain", tmp_path)}, tmp_path / "saved", trainable_only=True)
+    out = merged(tmp_path / "saved", tmp_path / "out")
+    assert weights_in(out).keys() == weights_in(tmp_path / "base").keys()
 
 
 def test_an_adapter_that_is_left_beside_the_merged_model_is_named(tmp_path):

@@ -60,6 +60,13 @@ def varied(seed):
     }
 
 
+@EITHER
+def test_a_saved_number_takes_the_place_of_a_tensor(saver, tmp_path):
+    saver.save({"step": 3}, checkpoint_id=tmp_path)
+    dcp.load(live := {"step": torch.tensor(0)}, checkpoint_id=tmp_path)
+    assert repr(live) == "{'step': 3}"
+
+
 def test_signatures_and_other_names_are_torchs():
     for name in ("save", "async_save", "load", "save_state_dict", "load_state_dict"):
         ours, torchs = (inspect.signature(getattr(module, name)).parameters for module in (dcp, torch_dcp))
