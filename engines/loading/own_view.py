@@ -7,7 +7,7 @@ rank's piece table has what it needs to turn that into its own. At any other, a 
 from __future__ import annotations
 
 import functools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,20 +16,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from engines.errors import printable
+from engines.errors import SaveFailed, printable
 from engines.format import tree
 from engines.format.documents import damaged
 from engines.format.regions import Region, region_of
 from engines.format.tree import COPY, OWN, Path
 from engines.reader.source import RankTable, SavedFiles
+from engines.state.capture import Capture
 from engines.state.codecs import is_stateful
 from engines.state.paths import child_name, name_of
 from engines.state.restore import LoadPlan
 from engines.state.sharded import Piece, Sharded
 from engines.state.stored import Stored
+from engines.state.values import NAMESPACES, live_kind
 from engines.trees import walk
-
-_STEP_KEYS = (str, int, bool, type(None))
 
 
 class _Live(NamedTuple):
@@ -40,13 +40,28 @@ class _Live(NamedTuple):
     """It is a part of some object's `state_dict()`, whose form may depend on what the object has done."""
 
     def items(self) -> dict[str, Any]:
-        """By step."""
+        """By step, as its node in a tree would have them."""
         value = self.value
+        if type(value) is defaultdict:
+            value = None, dict(value)
+        elif type(value) is deque:
+            value = list(value), value.maxlen
+        elif type(value) in NAMESPACES:
+            value = vars(value)
+        elif (kind := live_kind(value)) and not isinstance(value, dict):
+            value = kind.split(value)[0]
         if isinstance(value, Mapping):
-            return {tree.step_of(key): item for key, item in value.items() if type(key) in _STEP_KEYS}
-        if isinstance(value, list | tuple | deque):
+            return {step: item for key, item in value.items() if (step := _step_of(key)) is not None}
+        if isinstance(value, list | tuple):
             return {str(index): item for index, item in enumerate(value)}
         return {}
+
+
+def _step_of(key: Any) -> str | None:
+    try:
+        return tree.step_of(key if type(key) is str else Capture(key).tree())
+    except SaveFailed:  # No checkpoint has such a key.
+        return None
 
 
 class OwnView:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from engines.errors import printable, warn
 from engines.state.capture import Capture, Holder
 from engines.state.sharded import Sharded
+from engines.torch_private import EXTRA_STATE_KEY
 
 Digests = dict[int, str]
 """For each group of ranks that this rank is in, a digest of what that group holds in common."""
@@ -28,18 +29,23 @@ def disagree(ranks: Iterable[Digests]) -> bool:
 
 
 def concern_about_value(capture: Capture, name: str) -> Concern:
-    own = capture.holder_of(name) in (Holder.OBJECT, Holder.MODULE, Holder.BROADCASTER)
+    """Also of a tensor whose shape or dtype differs."""
+    holder, leaf = capture.holder_of(name), capture.tensors.get(name)
+    if holder is Holder.MODULE and isinstance(leaf, Sharded) and not leaf.first_holder:
+        return Concern.EXPECTED if EXTRA_STATE_KEY in name else Concern.DRIFT
+    own = holder in (Holder.OBJECT, Holder.MODULE, Holder.BROADCASTER)
     return Concern.EXPECTED if own and "param_groups" not in name else Concern.DRIFT
 
 
 def concern_about_tensor(capture: Capture, name: str, *, once_equal: bool) -> Concern:
     leaf, holder = capture.tensors[name], capture.holder_of(name)
-    if name in capture.plain:
+    if name in capture.plain or EXTRA_STATE_KEY in name:
         return concern_about_value(capture, name)
     if isinstance(leaf, Sharded) and leaf.first_holder:
         return Concern.NONE if holder is Holder.BROADCASTER else Concern.EXPECTED
     # An object may hold a model's state dict, whose weights look like this.
-    if holder is Holder.OBJECT and not (once_equal and leaf.dtype.is_floating_point and len(leaf.shape) > 1):
+    is_matrix = leaf.dtype.is_floating_point and len(leaf.shape) > 1
+    if holder is Holder.OBJECT and not (is_matrix and (once_equal or name.endswith(("/weight", ".weight")))):
         return concern_about_value(capture, name)
     return Concern.DRIFT
 

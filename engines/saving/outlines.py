@@ -28,6 +28,8 @@ class Item(NamedTuple):
     """If it is closed and holds tensors: a digest of it, and of their dtypes and shapes."""
     opened: bool = False
     spread: bool = False
+    vacant: Sequence[str] = ()
+    """As in `Spread`, by step."""
 
 
 class Outline(NamedTuple):
@@ -82,7 +84,8 @@ def outline(capture: Capture, to_open: Container[Path]) -> tuple[Outline, Values
             holds = any(holds for holds, _ in below)
             opens = spread or not path or path in to_open or any(opens for _, opens in below)
             if opens or (holds and not tree.is_sealed(node)):
-                found[at] = Item(len(path), step, kind, opened=True, spread=spread), node
+                vacant = list(map(tree.step_of, getattr(capture.spreads.get(id(node)), "vacant", ())))
+                found[at] = Item(len(path), step, kind, opened=True, spread=spread, vacant=vacant), node
                 return holds, opens
         del found[at + 1 :]
         if holds:
@@ -135,7 +138,7 @@ class Comparison:
         self.own: dict[Path, bool] = {}
         """The units that differ within their groups, and whether their keys do."""
         self.keys: list[tuple[Path, list[str]]] = []
-        """Each open dict whose keys differ though it is no `Spread`, with the keys that some rank lacks."""
+        """Each open dict whose keys differ, with those that some rank lacks: of a `Spread`, the vacant."""
         self.units: list[list[Unit]] = [[] for _ in outlines]
         """For each outline, as its lowest rank sees them."""
         self.sent: list[list[Path]] = [[] for _ in outlines]
@@ -180,7 +183,10 @@ class Comparison:
         for holder in node.holders:
             self.cut[holder].append(path)
         lacked = [step for step, child in node.children.items() if child.holders != node.holders]
-        if lacked and not any(item.spread for item in node.items):
+        if any(item.spread for item in node.items):
+            vacant = {step for item in node.items for step in item.vacant}
+            lacked = [step for step in lacked if step in vacant]
+        if lacked:
             self.keys.append((path, lacked))
         for step, child in node.children.items():
             if child.holders[0] != node.holders[0]:

@@ -57,8 +57,8 @@ class Capture:
         self.private: dict[str, Leaf] = {}
         """The tensors under a `PerRank`."""
         self.per_rank: dict[str, Any] = {}
-        self.spreads: set[int] = set()
-        """The `id()` of each `Spread`'s node."""
+        self.spreads: dict[int, Spread] = {}
+        """By the `id()` of its node."""
         self.plain: set[str] = set()
         """The tensors that stand for plain values: numpy arrays and generators."""
         self.notes: dict[str, dict[str, Any]] = {}
@@ -76,7 +76,7 @@ class Capture:
         self._leaves, self._in_codec = self.tensors, False
         self._refusals: list[str] = []
         self._owners = 0
-        """How many objects' own state dicts the walk is in."""
+        """How many objects the walk is in, by their fields or their state dicts."""
         self._tree = self._part(state, "", 0)
         if self._refusals:
             more = len(self._refusals) - _LISTED
@@ -118,7 +118,7 @@ class Capture:
         if kind is dict or kind is Spread:
             node = mapping([self._item(key, item, name, depth) for key, item in value.items()])
             if kind is Spread:
-                self.spreads.add(id(node))
+                self.spreads[id(node)] = value
             return node
         if kind is list or kind is tuple:
             prefix = f"{name}/" if name else ""
@@ -138,7 +138,9 @@ class Capture:
 
     def _object(self, described: Described, name: str, depth: int) -> Any:
         self.requires.add(features.OBJECTS)
-        data = self._encode(described.data, name, depth)
+        self._owners += 1
+        data = self._part(described.data, name, depth)
+        self._owners -= 1
         details = self._encode(described.details, f"{name}/%details", depth)
         return {"object": [described.kind, described.name, data, details]}
 

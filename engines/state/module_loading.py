@@ -166,12 +166,20 @@ class ModuleLoad:
             for part in {part for prefix, part in prefixed_modules(module) if self._is_loaded(prefix)}:
                 if not isinstance(part, torch.jit.ScriptModule):
                     stack.enter_context(part.register_load_state_dict_pre_hook(partial(self._fit, weights)))
+            if judges and context.world_size > 1:
+                stack.enter_context(module.register_load_state_dict_post_hook(self._take_unexpected))
             if weights:
                 stack.enter_context(weights.loading())
             result = module.load_state_dict(state, **{} if judges else {"strict": False})
             state.clear()
         if not judges:
             self._report(result)
+
+    def _take_unexpected(self, module: nn.Module, found: Any) -> None:
+        """Before a strict load raises for them: they may be another rank's, as its experts are."""
+        for key in found.unexpected_keys:
+            self._context.unexpected(plain_key(module, key))
+        found.unexpected_keys.clear()
 
     def _is_loaded(self, prefix: str) -> bool:
         return plain_key(self._module, prefix).startswith(self.code.loads)

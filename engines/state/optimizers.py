@@ -130,6 +130,9 @@ class OptimizerState:
                 state[number] = entry
             elif (described := pieces.describe(pieces.flattened(entry, fence), fence)) is not None:
                 state[pieces.member.name] = described
+        state.vacant = [
+            p.member.name for p in self.pieces.values() if p.is_held and p.member.name not in state
+        ]
         groups = [
             {**group, "params": [member.name for member in members]}
             for group, members in zip(self.packed["param_groups"], self.groups(), strict=True)

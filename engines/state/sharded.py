@@ -81,6 +81,9 @@ class Spread(dict[Any, Any]):
     A load sees all of the entries, where of any other dict it sees those that its own rank saved.
     """
 
+    vacant: Sequence[str | int] = ()
+    """Keys that this rank could have, and has not. It is not to get another rank's entries for them."""
+
 
 class PerRank:
     """Marks state that differs by rank. `value` is anything that a state can hold."""

@@ -4,8 +4,10 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import enum
 import itertools
 import random
+import types
 import warnings
 
 import numpy as np
@@ -309,3 +311,93 @@ def replicas_job(directory):
 
 def test_replicas_of_a_shard_are_compared_and_never_mixed(tmp_path):
     run_ranks(replicas_job, 4, tmp_path)
+
+
+Side = enum.Enum("Side", "LEFT RIGHT", module=__name__)
+
+
+def odd_keys(owner, value):
+    def own(key):
+        return {key: torch.full((2,), float(value))}
+
+    def layer():
+        return nn.ParameterList([torch.tensor(float(value))])
+
+    return {
+        "tuple": own((0, owner)),
+        "enum": own(list(Side)[owner]),
+        "float": own(owner + 0.5),
+        "defaults": collections.defaultdict(list, own(owner)),
+        "queue": collections.deque([own(owner)]),
+        "record": Cursor({f"part {owner}": layer()}),
+        "namespace": types.SimpleNamespace(parts={owner: layer()}),
+    }
+
+
+def odd_keys_job(directory):
+    def values(state):
+        layers = [*state["record"].offset.values(), *state["namespace"].parts.values()]
+        dicts = [state["queue"][0], *(state[key] for key in ("tuple", "enum", "float", "defaults"))]
+        return [layer[0].item() for layer in layers] + [int(t[0]) for own in dicts for t in own.values()]
+
+    rank = dist.get_rank()
+    with engines.Checkpointer(directory) as ckpt, warned() as told:
+        if dist.get_world_size() == 2:
+            ckpt.save(1, odd_keys(rank, 10 + rank))
+        owner = rank if dist.get_world_size() == 2 else 1
+        ckpt.resume(live := odd_keys(owner, 0))
+    assert values(live) == [10 + owner] * 7
+    return told
+
+
+def test_any_key_in_any_container_finds_its_rank(tmp_path):
+    assert run_ranks(odd_keys_job, 2, tmp_path) == [[], []]
+    (told,) = run_ranks(odd_keys_job, 1, tmp_path)
+    assert len(told) == 1 and "not restored" in told[0]
+
+
+class Strict(nn.ModuleDict):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+def local_experts_job(directory):
+    rank = dist.get_rank()
+
+    def start(*, trained):
+        torch.manual_seed(trained)
+        model = Strict({"idle": nn.Linear(2, 2), f"expert{rank}": nn.Linear(2, 2)})
+        optimizer = torch.optim.Adam(model.parameters())
+        for name, parameter in model.named_parameters() if trained else ():
+            parameter.grad = torch.ones_like(parameter) if rank or "idle" not in name else None
+        optimizer.step()
+        return {"model": model, "optimizer": optimizer}
+
+    state, live = start(trained=True), start(trained=False)
+    with engines.Checkpointer(directory) as ckpt, warned():
+        ckpt.save(1, state)
+        ckpt.resume(live)
+        assert len(live["optimizer"].state) == (4 if rank else 2)
+        for key, saved in state.items():
+            assert_same(live[key].state_dict(), saved.state_dict())
+        del live["model"]["idle"]
+        with pytest.raises(
+            engines.StateMismatch, match=r"Unexpected in the checkpoint: model/idle\.weight, \S+\n"
+        ):
+            ckpt.resume({"model": live["model"]})
+
+
+def test_a_rank_gets_neither_the_experts_nor_the_moments_of_another(tmp_path):
+    run_ranks(local_experts_job, 2, tmp_path)
+
+
+def unequal_models_job(directory):
+    torch.manual_seed(rank := dist.get_rank())
+    state = {"uneven": nn.Linear(2, 2 + rank, bias=False), "app": Holder(nn.Linear(2, 2).state_dict())}
+    with engines.Checkpointer(directory) as ckpt, warned() as told:
+        ckpt.save(1, state)
+    assert [message.partition(":")[0] for message in told] == ["uneven/weight, app/weight"]
+
+
+def test_weights_that_never_were_equal_bring_a_warning(tmp_path):
+    run_ranks(unequal_models_job, 2, tmp_path)
