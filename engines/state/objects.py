@@ -11,6 +11,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import itertools
 import sys
 from typing import Any
 
@@ -273,18 +274,30 @@ class _DictSubclass(Kind):
         return dict(value), {name: item for name, item in attributes.items() if name not in value}
 
     def is_mutable(self, value: Any) -> bool:
-        return True
+        return type(value).__hash__ is None
 
     def make(self, cls: Any, like: Any, data: Any, details: Any) -> Any:
         return super().make(cls, None, data, details)
 
     def put(self, value: Any, data: Any, details: Any) -> None:
-        for key in value.keys() - data.keys():
-            del value[key]
+        base = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+
+        def change(method: str, *args: Any) -> None:
+            """By the class's own method, which may keep attributes in step, unless that is read-only."""
+            try:
+                getattr(value, method)(*args)
+            except Exception:
+                getattr(base, method)(value, *args)
+
+        attributes = getattr(value, "__dict__", {})
+        attributes.update(details or {})  # Its methods may need these, as a cache needs its size.
+        # Keys that are out of order go too, since a cache evicts by that order.
+        in_order = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(value, data, strict=False))
+        for key in list(value)[len(list(in_order)) :]:
+            change("__delitem__", key)
         for key, item in data.items():
-            value[key] = item
-        if details:
-            vars(value).update(details)
+            change("__setitem__", key, item)
+        attributes.update(details or {})
 
 
 # The first that covers a class is its kind. A model's output is both a dict and a dataclass.

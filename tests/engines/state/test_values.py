@@ -425,3 +425,41 @@ def _own_values(folder):
 
 def test_on_several_ranks(tmp_path):
     assert run_ranks(_own_values, 2, tmp_path) == [0, 5]
+
+
+class Cache(collections.OrderedDict):
+    def __init__(self, size, keys):
+        self.size = size
+        super().__init__(dict.fromkeys(keys, size))
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        while len(self) > self.size:
+            self.popitem(last=False)
+
+
+class ReadOnly(dict):
+    def __setitem__(self, *_):
+        raise TypeError("read-only")
+
+    __delitem__ = __setitem__
+
+
+def test_a_dict_subclass_gets_its_order_back_whatever_its_methods_need(tmp_path):
+    with engines.Checkpointer(tmp_path, writer="fast") as checkpointer:
+        checkpointer.save(1, {"cache": Cache(3, "acb"), "fixed": ReadOnly(a=1, b=2)})
+        checkpointer.resume({"cache": (cache := Cache(2, "ab")), "fixed": (fixed := ReadOnly(c=0, a=0))})
+    assert (cache.size, list(cache.items())) == (3, [("a", 3), ("c", 3), ("b", 3)])
+    assert list(fixed.items()) == [("a", 1), ("b", 2)]
+
+
+@dataclasses.dataclass
+class Averaging:
+    average: torch.nn.Module | None = None
+
+
+def test_a_field_whose_object_is_yet_to_be_made_brings_a_warning(tmp_path):
+    with engines.Checkpointer(tmp_path, writer="fast") as checkpointer:
+        checkpointer.save(1, {"run": Averaging(torch.nn.Linear(1, 1))})
+        with pytest.warns(engines.CheckpointWarning, match="run/average was a Linear, and there is none"):
+            checkpointer.resume({"run": Averaging()})
