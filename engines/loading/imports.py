@@ -69,7 +69,8 @@ class Import:
         unclaimed = [self._saved[other] for other in self._unclaimed]
         for _, live in walk(self._state[key], _is_plain):
             if isinstance(live, nn.Module):
-                found = next(live.parameters(), None) is not None
+                has_weights = next(live.parameters(), None) is not None
+                found = has_weights and ("model" not in self._saved or any(map(_may_be_weights, unclaimed)))
             elif isinstance(live, Optimizer):
                 found = any(map(is_optimizer_state, unclaimed))
             elif isinstance(live, LRScheduler):
@@ -117,6 +118,11 @@ class Import:
 
 def _is_plain(node: Any) -> bool:
     return isinstance(node, dict | list | tuple) and not loads_itself(node)
+
+
+def _may_be_weights(entry: Any) -> bool:
+    holds_tensors = any(isinstance(leaf, Stored) and len(leaf.shape) > 0 for _, leaf in walk(entry))
+    return holds_tensors and not is_optimizer_state(entry)
 
 
 def _is_displaced(key: Any, live: Any, saved: Mapping[Any, Any]) -> bool:

@@ -93,13 +93,13 @@ def test_what_the_source_lacked_is_a_warning(tmp_path):
     old, new = App(3), App()
     imported(old.net.state_dict(), tmp_path)
     state = {"model": new.net, "opt": new.opt, "sched": new.sched, "rng": engines.RngState(), "best": 1.0}
-    with pytest.warns(engines.CheckpointWarning, match="has no opt, sched, rng, best.*entries are: model"):
-        assert resume(tmp_path, state) == 3
+    with pytest.warns(engines.CheckpointWarning, match="has no teacher, opt, sched, rng, best.*are: model"):
+        assert resume(tmp_path, state | {"teacher": App().net}) == 3
     assert torch.equal(new.net[0].weight, old.net[0].weight)
 
 
 def test_weights_that_would_stay_random_are_an_error(tmp_path):
-    imported(App(3).net.state_dict(), tmp_path)
+    imported({"model": App(3).net.state_dict(), "average": App().net.state_dict()}, tmp_path)
     longer = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
     for state, name in (
         ({"model": longer}, "model/1.weight"),
