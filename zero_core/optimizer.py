@@ -121,9 +121,8 @@ class ZeroOptimizer(torch.optim.Optimizer):
         with sharding.gradients():
             if self._judge():
                 if hooks_due and inner.hooks("step_pre"):
-                    sharding.show()
-                    call = self._run_pre_hooks(call)
-                    sharding.complete_gradients()
+                    with sharding.lending_to_hooks():
+                        call = self._run_pre_hooks(call)
                 slots = self._prepare([slot for slot in inner.slots() if slot.grad is not None])
                 try:
                     self._lend_gradients(slots)

@@ -1,8 +1,10 @@
 """An optimizer's hooks see whole steps and whole state dicts, whenever they were registered."""
 
 import itertools
+import warnings
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from engines.testing.ranks import run_ranks
@@ -53,6 +55,39 @@ def _steps():
             zero_steps(model, optimizer, [3])
             tolerance = 1e-5 if precision == "fp32" else 0.01
             torch.testing.assert_close(seen, expected, atol=tolerance, rtol=tolerance)
+
+
+def _edit_elements(hooked, *_):
+    first, second, *rest = hooked.param_groups[0]["params"]
+    first.grad = (first.grad * 3).to(first.dtype)
+    second.grad.view(-1)[1::2] = 0
+    second.grad.mul_(2)
+    for param in rest:
+        param.grad.data.add_(param.grad.abs(), alpha=0.5)
+
+
+def _reading_gradients():
+    def log(hooked, *_):
+        norms.append(sum(param.grad.norm().item() for param in hooked.param_groups[0]["params"]))
+
+    reference, optimizer = plain(make_optimizer=sgd)
+    optimizer.register_step_pre_hook(_edit_elements)
+    reference_steps(reference, optimizer, range(3))
+    for stage, precision in itertools.product(STAGES, ("fp32", "bf16")):
+        with case(stage, precision), warnings.catch_warnings(record=True) as told:
+            warnings.simplefilter("always")
+            norms, (model, original) = [], plain(make_optimizer=sgd)
+            original.register_step_pre_hook(_edit_elements)
+            if dist.get_rank() == 0:
+                original.register_step_pre_hook(log)
+            model, optimizer = plugin(stage=stage, precision=precision).configure(model, original)
+            zero_steps(model, optimizer, range(3))
+            tolerance = 1e-5 if precision == "fp32" else 0.02
+            torch.testing.assert_close(
+                model.full_state_dict(), reference.state_dict(), atol=tolerance, rtol=tolerance
+            )
+            assert len(norms) == (0 if dist.get_rank() else 3) and all(norms)
+            assert any("this rank's part" in str(warning.message) for warning in told) == (stage > 0)
 
 
 def _once_for_each_step_that_is_taken():
@@ -121,6 +156,7 @@ def _state_dicts(root):
 
 def _all(root):
     _steps()
+    _reading_gradients()
     _once_for_each_step_that_is_taken()
     _before_a_closure()
     _state_dicts(root)

@@ -157,6 +157,19 @@ class Sharding(ABC):
         finally:
             self.show()
 
+    @contextmanager
+    def lending_to_hooks(self) -> Iterator[None]:
+        """Within `gradients`. Local, since one rank alone may have a hook, as for logging."""
+        self.show()
+        for slot in self.slots:
+            slot.in_hook = True
+        try:
+            yield
+        finally:
+            for slot in self.slots:
+                slot.in_hook = True  # Again, as a call such as `full_grads` ends it.
+            self.collect()
+
     def deliver(self, total: torch.Tensor) -> torch.Tensor:
         """Unscale a sum that is fresh from the wire, for `Slot.add_reduced`."""
         if self.loss_scale is None:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from zero_core.errors import ZeroError
-from zero_core.torch_private import tensor_without_data, tree_leaves
+from zero_core.torch_private import tensor_without_data, tree_leaves, tree_map_only
 
 _LINEAR = {"zero_", "mul_", "div_", "neg_"}
 _ELEMENTWISE = {"clamp_", "clamp_min_", "clamp_max_", "nan_to_num_", "sign_"}
@@ -24,14 +24,21 @@ class Holder(Protocol):
     scaled: bool
     grad: torch.Tensor | None
     local: torch.Tensor | None
+    in_hook: bool
+    padded: torch.Tensor | None
 
     def wait_for_gradient(self) -> None: ...
+
+    def pad(self, *, keep: bool) -> torch.Tensor: ...
 
 
 class HeldGradient(torch.Tensor):
     """Has no data. Edits that each rank can make to its own part are passed on, and all else raises.
 
     Leaving `param.grad` as None would make `zero_grad`, clipping and scaling do nothing, in silence.
+
+    In a step's pre-hook, all else gets this rank's part amid zeros. To gather the rest would hang a hook that
+    only some ranks run.
     """
 
     held_for: weakref.ref[Holder]
@@ -65,9 +72,17 @@ class HeldGradient(torch.Tensor):
             return cls.of(slot)
         targets = target if isinstance(target, list | tuple) else [target]
         held = [t for t in tree_leaves((args, kwargs)) if isinstance(t, cls)]
-        if name not in _LINEAR | _ELEMENTWISE or not all(map(_is_number, rest)):
-            raise held[0].refusal(f"{name}()")
         slots = [(t, t.held_for()) for t in held]
+        passes = name in _LINEAR | _ELEMENTWISE and all(map(_is_number, rest))
+        if not passes or any(slot and slot.padded is not None for _, slot in slots):
+
+            def pad(tensor: HeldGradient) -> torch.Tensor:
+                if not (slot := tensor.held_for()) or not slot.in_hook:
+                    raise tensor.refusal(f"{name}()")
+                return slot.pad(keep=func.is_view or name.endswith("_") or "out" in (kwargs or {}))
+
+            args, options = tree_map_only(cls, pad, (args, kwargs or {}))
+            return func(*args, **options)
         for tensor, slot in slots:
             if slot is None or (name in _ELEMENTWISE and slot.local is not None):
                 raise tensor.refusal(f"{name}()")

@@ -9,14 +9,24 @@ reduced one plus the mean of the ranks' local ones.
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from engines.sharding_api import is_dtensor
+from zero_core.errors import ZeroWarning
 from zero_core.layout import Share
 from zero_core.sharding.held_gradient import HeldGradient
 from zero_core.sharding.offload import OffloadedGradients
+
+_PARTS_ONLY = (
+    "A step pre-hook uses a sharded gradient, and sees this rank's part of it, with zeros for the rest. That "
+    "is exact for work on single elements, but a norm or a mean is not the whole gradient's. For those, use "
+    "zero.max_norm and optimizer.grad_norm, or call model.full_grads() on every rank."
+)
 
 
 @dataclass(eq=False)
@@ -43,6 +53,10 @@ class Slot:
     """What takes the reduced gradient from a GPU to the host, where that is kept."""
     grad: torch.Tensor | None = None
     local: torch.Tensor | None = None
+    in_hook: bool = False
+    """Until the next `collect`, a step's pre-hook is running, and `grad` is complete."""
+    padded: torch.Tensor | None = field(default=None, repr=False)
+    """What `pad` gave that hook to edit."""
     _local_scale: float = 1.0
     _shown: torch.Tensor | None = field(default=None, repr=False)
     _held: HeldGradient | None = field(default=None, repr=False)
@@ -128,7 +142,11 @@ class Slot:
     def collect(self, scale: float) -> None:
         """Take note of what the user has done to `param.grad`, and leave that empty for autograd."""
         found, shown, self._shown = self.param.grad, self._shown, None
-        if found is not shown:
+        edited = self.padded if found is shown else found
+        in_hook, self.in_hook, self.padded = self.in_hook, False, None
+        if in_hook and edited is not None and not isinstance(edited, HeldGradient):
+            self._take_part(edited)
+        elif found is not shown:
             self.grad = self.local = None
             if isinstance(found, HeldGradient):
                 raise found.refusal()
@@ -138,6 +156,23 @@ class Slot:
             self.grad = found.detach().reshape(-1)
         if found is not None:
             self.param.grad = None
+
+    def pad(self, *, keep: bool) -> torch.Tensor:
+        """The gradient, with zeros for the other ranks' parts. With `keep`, edits of it count."""
+        if self.padded is not None:
+            return self.padded
+        if self.is_cut:
+            warnings.warn(_PARTS_ONLY, ZeroWarning, stacklevel=1)
+        part = cast(torch.Tensor, self.grad)
+        whole = part.new_zeros(self.shape, device=self.weight.device)
+        whole.view(-1)[self.span.start : self.span.stop] = part
+        self.padded = whole if keep else None
+        return whole
+
+    def _take_part(self, whole: Any) -> None:
+        flat = (whole.full_tensor() if self.share is None and is_dtensor(whole) else whole).detach()
+        flat = (flat.to_local() if is_dtensor(flat) else flat).to_dense().reshape(-1)
+        self.grad = flat[self.span.start : self.span.stop].to(self.values.device, copy=self.is_cut)
 
     def show(self) -> None:
         """Undo `collect`: set `param.grad` to the gradient, or to a stand-in for it."""
