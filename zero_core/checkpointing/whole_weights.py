@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ _OF_FORM = {
     *("shape", "size", "ndim", "dim", "numel", "dtype", "device", "layout", "is_floating_point"),
     *("is_meta", "is_cuda", "is_sparse", "is_quantized", "is_nested", "element_size"),
 }
+_WRITES = {"copy_", "__setitem__", "zero_", "fill_", "add_", "sub_", "mul_", "div_", "__iadd__", "__imul__"}
 # By the position of the argument whose dtype each takes.
 _TAKES_DTYPE = {"dtype": 0, "to": 1, "type_as": 1} | {
     name.format(fill): 0 for name in ("{}_like", "new_{}") for fill in ("empty", "zeros", "ones", "full")
@@ -218,13 +219,25 @@ class Loading(_Lending):
             broadcasts = name == "copy_" and source.shape != slot.whole_shape
             self._assign(slot, source.expand(slot.whole_shape) if broadcasts else source)
             return args[0] if name == "copy_" else None
+        if name == "_foreach_copy_":
+            for pair in zip(*args[:2], strict=True):
+                self.__torch_function__(torch.Tensor.copy_, types, pair)
+            return args[0]
         if len(args) > (at := _TAKES_DTYPE.get(name, len(args))):
             args = (*args[:at], self._for_dtype(args[at]), *args[at + 1 :])
         result = super().__torch_function__(func, types, args, kwargs)
-        if name in ("copy_", "__setitem__"):
-            target, *rest = (_gathered(self._lend(arg)) for arg in args)
-            self._widen(func, target, rest)
+        if name in _WRITES or (kwargs or {}).get("out") is not None:
+            self._repeat(func, *tree_map_only(torch.Tensor, self._whole_behind, (args, kwargs or {})))
         return result
+
+    def _whole_behind(self, value: Any) -> Any:
+        return _gathered(self._lend(value))
+
+    def _repeat(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if (out := kwargs.pop("out", None)) is None:
+            self._widen(partial(func, **kwargs), args[0], list(args[1:]))
+        elif isinstance(out, torch.Tensor):
+            self._widen(lambda view: view.copy_(func(*args, **kwargs)), out, [])
 
     def _for_dtype(self, value: Any) -> Any:
         """Until a weight is loaded it gives its master's dtype, so that a cast to it loses nothing."""
@@ -258,7 +271,8 @@ class Loading(_Lending):
             source = source.full_tensor()
         if is_gathered:
             whole, source = self._wholes[slot].tensor, _gathered(source)
-            self._widen(torch.Tensor.copy_, whole.copy_(source), [source])
+            if source is not whole:  # As it is after `weight.data += update`.
+                self._widen(torch.Tensor.copy_, whole.copy_(source), [source])
             return
         origin = source.whole if isinstance(source, _StandIn) else None
         if origin and origin.slot is slot and origin.part and not origin.is_gathered:
@@ -275,12 +289,12 @@ class Loading(_Lending):
     @torch.no_grad()
     def _widen(self, write: Callable[..., Any], target: Any, rest: list[Any]) -> None:
         """Repeat, for the master, a write to `target`, if that is a view of a gathered weight."""
-        for whole in self._used():
+        for whole in self._used() if target.layout == torch.strided else ():
             slot, tensor = whole.slot, whole.tensor
             start = (target.data_ptr() - tensor.data_ptr()) // tensor.itemsize
             if slot.master is None or target.dtype != tensor.dtype or not 0 <= start < tensor.numel():
                 continue
-            if not self._exact and all(t.dtype == tensor.dtype for t in rest[-1:] if torch.is_tensor(t)):
+            if not self._exact and any(t.dtype == tensor.dtype for t in rest[-1:] if torch.is_tensor(t)):
                 continue
             if slot not in self._wide:
                 self._wide[slot] = torch.full_like(tensor, torch.nan, dtype=slot.master.dtype)

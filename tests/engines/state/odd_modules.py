@@ -55,6 +55,24 @@ class Fused(nn.Module):
         return (x @ self.left).tanh() + x @ self.right
 
 
+class Summed(nn.Module):
+    """Loads its weights by other writes than `copy_`."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Parameter(torch.randn(width, width) / 3) for _ in range(3))
+
+    @torch.no_grad()
+    def _load_from_state_dict(self, state, prefix, *_):
+        torch._foreach_copy_([self.a], [state[prefix + "a"]])
+        torch.cat(state[prefix + "b"].to(self.b.device).chunk(2), out=self.b.data)
+        self.c.zero_()
+        self.c.data += state[prefix + "c"].to(self.c.device)
+
+    def forward(self, x):
+        return ((x @ self.a).tanh() @ self.b).tanh() @ self.c
+
+
 class Renamed(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -236,6 +254,7 @@ LAYERS = {
     "split": Split,
     "interleaved": partial(Split, interleaved=True),
     "fused": Fused,
+    "summed": Summed,
     "renamed": Renamed,
     "crossed": Crossed,
     "copied": Copied,
