@@ -82,7 +82,7 @@ class Transport(ABC):
         """
         if self.store is not None and self.store_host is not None:
             with contextlib.suppress(RuntimeError):
-                return self.store.clone()
+                return self.store.clone()  # type: ignore[attr-defined, no-any-return]
         return self.store
 
     def linger(self) -> None:  # noqa: B027

@@ -46,7 +46,7 @@ class _Steps:
         self.under_way = False
 
 
-_steps: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_steps: Any = WeakIdKeyDictionary()
 """The `_Steps` of each optimizer, which need not be hashable."""
 
 
