@@ -17,7 +17,7 @@ from torch import nn
 from engines.catalog.entries import look_at
 from engines.catalog.leftovers import sweep_folder
 from engines.checkpointer.folders import FolderWriter
-from engines.convert.formats.accelerate import RANK_0_FILE, own_files, saved_processes
+from engines.convert.formats.accelerate import RANK_0_FILE, has_file_of, own_files, saved_processes
 from engines.convert.formats.saved_dicts import numbered_key
 from engines.errors import CheckpointError, ConfigError, CorruptCheckpoint, StateMismatch, warn
 from engines.hosts import accelerate_schedules as schedules
@@ -208,7 +208,10 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         entry = settled(resolve(path), self._engine_config.timeout)
         if entry is not None and entry.id is not None:
             return "ours"
-        return "accelerate" if own_files(Path(path)) else None
+        # accelerate also loads a folder from which the random states, or all but the model, were left out.
+        needed = ("model", "optimizer") if _Registered.of(self).optimizers else ("model",)
+        folder = Path(path)
+        return "accelerate" if own_files(folder) or all(has_file_of(folder, x) for x in needed) else None
 
     def _engine_training_state(self) -> dict[str, Any]:
         registered = _Registered.of(self)
@@ -255,6 +258,8 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         team, registered = self._engine_team(), _Registered.of(self)
         if team.on_rank_zero(_SOURCE, lambda: self._engine_format(path) or _absent(path), str) != "ours":
             processes = team.on_rank_zero(_SOURCE, lambda: saved_processes(Path(path)), int)
+            if not processes:
+                warn(f"{path} has no random states, so the generators are left as they are.")
             with self._engine_schedules(processes or self.num_processes, []):
                 super().load_state(path, load_kwargs, **kwargs)
             return

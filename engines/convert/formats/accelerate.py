@@ -37,6 +37,10 @@ def own_files(folder: Path) -> list[Path]:
     return [file for file in sorted(folder.iterdir()) if _OWN.fullmatch(file.name)]
 
 
+def has_file_of(folder: Path, kind: str) -> bool:
+    return any(re.fullmatch(_KINDS[kind], name) for name in _names(folder))
+
+
 def saved_processes(folder: Path) -> int:
     return sum(bool(re.fullmatch(_RANDOM, name)) for name in _names(folder))
 
@@ -46,11 +50,14 @@ def _names(folder: Path) -> set[str]:
 
 
 def detect(source: Source) -> bool:
+    path = source.path
+    # Without the random states, only a file that ColossalAI never writes tells the two apart.
+    is_telling = has_file_of(path, "optimizer") and any(has_file_of(path, x) for x in ("scaler", "custom"))
     # Under DeepSpeed it adds its random states to what is DeepSpeed's checkpoint. It uses no prefixes.
     return (
-        saved_processes(source.path) > 0
+        (saved_processes(path) > 0 or (is_telling and not (path / "trainer_state.json").exists()))
         and source.prefix is None
-        and not any(source.path.glob("*/*_model_states.pt"))
+        and not any(path.glob("*/*_model_states.pt"))
     )
 
 

@@ -34,11 +34,14 @@ from engines.convert.formats.interface import (
 )
 from engines.convert.formats.saved_dicts import renamed_optimizer
 from engines.errors import CheckpointNotFound, ConfigError, CorruptCheckpoint, printable, warn
+from engines.state.tokenizers import is_tokenizer_file
 
 _MIB = 1 << 20
 _SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".safetensors", "")
 _SHARD = r".*-\d{5}(-of-\d{5})?\.\w+"
 _GROUPS = "pytorch_optim_group.bin"
+# Shards and groups go with their index, and configs with their model.
+_BELONGING = re.compile(r"-\d{5}|^pytorch_optim_group|^(generation_)?config\.json$")
 
 
 def detect(source: Source) -> bool:
@@ -80,6 +83,13 @@ def read(source: Source) -> Imported:
     ]
     if len(schedulers) == 1:
         imported.state["scheduler"] = read_archive(schedulers[0], source.ignore_classes)
+    used = {model_path, optimizer_path, *(schedulers if len(schedulers) == 1 else ())}
+    if rest := [
+        str(file.relative_to(source.path))
+        for file in _files(source.path)
+        if not (file in used or _BELONGING.search(file.name) or is_tokenizer_file(file.name))
+    ]:
+        imported.remarks.append(f"These files are left out: {printable(', '.join(rest), 1000)}.")
     return imported
 
 

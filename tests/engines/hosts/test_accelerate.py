@@ -15,6 +15,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import engines
+from engines.convert import import_checkpoint
 from engines.hosts import accelerate_schedules
 from engines.hosts.accelerate import EngineAccelerator
 from engines.testing import Faults
@@ -160,6 +161,23 @@ def test_damaged_and_unfinished_folders_are_passed_over_unless_asked_for(tmp_pat
     assert not unfinished.exists()
     assert_equal(job.train(save_every=10).outcome(), whole)
     assert numbers(tmp_path) == [0, 1, 2]  # The damaged one does not count.
+
+
+def test_a_folder_of_accelerates_without_its_random_states(tmp_path):
+    plain, saved, live = Accelerator(cpu=True), nn.Linear(2, 2), nn.Linear(2, 2)
+    plain.prepare(saved, torch.optim.Adam(saved.parameters()))
+    plain.register_for_checkpointing(Progress())
+    os.remove(plain.save_state(tmp_path / "state") / "random_states_0.pkl")
+    with pytest.warns(engines.CheckpointWarning, match="lacks"):
+        imported = import_checkpoint(tmp_path / "state", tmp_path / "imported")
+    assert engines.load(imported.path)["custom"] == {"steps": 0}
+    for name in ("optimizer.bin", "custom_checkpoint_0.pkl"):
+        os.remove(tmp_path / "state" / name)
+    accelerator = EngineAccelerator(cpu=True)
+    accelerator.prepare(live)
+    with pytest.warns(engines.CheckpointWarning, match="no random states"):
+        accelerator.load_state(tmp_path / "state")
+    assert_equal(live.state_dict(), saved.state_dict())
 
 
 def test_a_run_goes_on_from_accelerates_own_folders(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 
 import engines
-from engines.convert import ConversionError, export_checkpoint
+from engines.convert import ConversionError, export_checkpoint, import_checkpoint
 from tests.engines.convert.peers import CASES, adamw, assert_same, expected, gpt2, imported
 
 
@@ -132,3 +132,13 @@ def test_integer_steps_are_pickled_into_safetensors_and_back(sharded, tmp_path):
     result = imported(tmp_path / "out", tmp_path / "back")
     assert result.step == 5
     assert_same(engines.load(result.path)["optimizer"], optimizer)
+
+
+def test_the_files_that_are_left_out_are_named(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    engines.save({"model": model, "optimizer": optimizer}, tmp_path / "saved")
+    export_checkpoint(tmp_path / "saved", tmp_path / "in", to="colossalai")
+    (tmp_path / "in/running_states.json").write_text("{}")
+    with pytest.warns(engines.CheckpointWarning, match=r"left out: running_states\.json\."):
+        import_checkpoint(tmp_path / "in", tmp_path / "out")
