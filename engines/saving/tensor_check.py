@@ -28,6 +28,7 @@ from engines.state.sharded import Sharded
 _ALONE = -1
 """In place of a group, for what is sampled only to see whether it is finite."""
 _SMALL_COUNTERS = 1 << 16
+_FEW_TENSORS, _FEW_BYTES = 32, 16 << 20
 
 
 class TensorReport(NamedTuple):
@@ -195,10 +196,12 @@ class TensorCheck:
             if piece.name in places:
                 sections[piece.group, _Section.REPLICATED].append(places[piece.name])
         runs, sampled = self._runs or runs_for_each(len(pieces)), []
+        whole = _in_small_objects(capture, self._replicas, pieces) - self.differing.keys()
         pieces += copies.items()
         for (group, section), positions in sections.items():
             for name, data in (pieces[position] for position in positions):
-                count = data.nbytes if group != _ALONE and _is_plain(capture, name, data) else runs
+                is_whole = group != _ALONE and (name in whole or _is_plain(capture, name, data))
+                count = data.nbytes if is_whole else runs
                 sampled.append(Sampled(name, data.dtype, data.nbytes, count, section is not _Section.APART))
         self._sampler.aim(sampled)
         self._order = [position for positions in sections.values() for position in positions]
@@ -238,6 +241,23 @@ def _is_plain(capture: Capture, name: str, data: torch.Tensor) -> bool:
         return True
     counts = not data.is_floating_point() and data.nbytes <= _SMALL_COUNTERS
     return counts and capture.holder_of(name) is Holder.OBJECT
+
+
+def _in_small_objects(
+    capture: Capture, replicas: Sequence[_Piece], pieces: Sequence[tuple[str, torch.Tensor]]
+) -> set[str]:
+    """A replay buffer, say, starts out equal and then differs in a few rows, which a sample would miss."""
+    # By group too, so that all holders of a tensor decide alike.
+    entries: dict[tuple[int, str], list[_Piece]] = {}
+    for piece in replicas:
+        if capture.holder_of(piece.name) is Holder.OBJECT:
+            entries.setdefault((piece.group, piece.name.partition("/")[0]), []).append(piece)
+    return {
+        piece.name
+        for own in entries.values()
+        if len(own) <= _FEW_TENSORS and sum(pieces[each.position][1].nbytes for each in own) <= _FEW_BYTES
+        for piece in own
+    }
 
 
 def _judge_whole(ranks: list[_Whole]) -> _Verdict:

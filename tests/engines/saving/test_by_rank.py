@@ -401,3 +401,20 @@ def unequal_models_job(directory):
 
 def test_weights_that_never_were_equal_bring_a_warning(tmp_path):
     run_ranks(unequal_models_job, 2, tmp_path)
+
+
+def replay_job(directory):
+    replay = Holder({"rows": torch.zeros(20_000, 16), "filled": 0})
+    with engines.Checkpointer(directory) as ckpt, warned():
+        ckpt.prepare({"replay": replay})
+        for step in (1, 2, 3):
+            replay.state["rows"][step * 3_333, 5] = dist.get_rank()
+            with exchanges() as seen:
+                ckpt.save(step, {"replay": replay})
+            ckpt.resume({"replay": (live := Holder(None))})
+            assert_same(live.state, replay.state)
+            assert step == 1 or len(seen) == 1
+
+
+def test_one_element_of_a_small_object_is_found_at_once(tmp_path):
+    run_ranks(replay_job, 2, tmp_path)
