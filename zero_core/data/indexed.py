@@ -119,13 +119,17 @@ class IndexedLoader(Loader):
             self._start_epoch(self.epoch)
             self._refuse_too_few()
         self._requests.start = (self._seed, self._epoch, self._taken, self._length)
-        if not self._inner.persistent_workers:
-            # Lets go of the workers of a loop that was left early, before new ones start.
-            self._inner.load_state_dict({})
+        self._release_workers()  # Those of a loop that was left early.
         for batch in self._inner:
             self._taken += self._batching.usable(self._length - self._taken)
             yield batch
         self._start_epoch(self._epoch + 1)
+        self._release_workers()
+
+    def _release_workers(self) -> None:
+        """torchdata holds on to their pipes until the next epoch, or until the interpreter is torn down."""
+        if not self._inner.persistent_workers:
+            self._inner.load_state_dict({})
 
     def _position(self) -> dict[str, Any]:
         return {

@@ -13,6 +13,7 @@ from engines.builtin.fast import FastEngine
 from engines.checkpointer.front import Checkpointer
 from engines.engine import EngineOptions
 from engines.registry import EngineInfo, installed_engines
+from engines.testing import run_ranks
 
 QUICK = ["--size", "2MB", "--rounds", "1"]
 
@@ -269,9 +270,14 @@ def test_a_target_knows_its_side():
     assert [(target.measure, target.met) for target in report.targets] == [("slow", False), ("quick", True)]
 
 
-def test_memory_counts_a_writer_process_and_its_shared_arena_once(tmp_path, monkeypatch):
+def test_memory_counts_a_writer_process_and_its_shared_arena_once(tmp_path):
+    # In a process that has no children or shared memory from other tests.
+    run_ranks(weigh_a_decoupled_save, 1, tmp_path)
+
+
+def weigh_a_decoupled_save(tmp_path):
     (tmp_path / "psutil.py").write_text("raise ImportError('the meter must need no extra')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     state, size = {"weight": torch.ones(32 << 20)}, 128 << 20
     with memory.metered() as meter:
         before = meter.restart()

@@ -97,7 +97,7 @@ def test_a_save_holds_the_tensors_and_python_values_of_its_moment(tmp_path, monk
         assert not handle.done() and checkpointer.steps() == []
     saved = engines.load(handle.path)
     assert saved["extra"] == {"step": 3, "seen": [1, 2]}
-    assert_same(saved["model"], dict(expected["model"].state_dict()))
+    assert_same(saved["model"], expected["model"].state_dict())
     assert [entry["step"].item() for entry in saved["optimizer"]["state"].values()] == [1] * 4
     assert not any(parameter.is_shared() for parameter in state["model"].parameters())
 

@@ -109,13 +109,13 @@ def test_a_renamed_step_is_not_passed_over_in_silence(tmp_path):
             assert ckpt.resume({"a": 0}) == 0
 
 
-def test_a_lazy_module_that_has_not_run_is_named(tmp_path):
+def test_a_lazy_module_that_has_not_run_loads_and_is_not_saved(tmp_path):
     model, lazy = torch.nn.Linear(2, 2), torch.nn.LazyLinear(2)
     with engines.Checkpointer(tmp_path) as checkpointer:
         with pytest.raises(engines.SaveFailed, match=r"model/weight .* one forward pass"):
             checkpointer.save(1, {"model": lazy})
         checkpointer.save(1, {"model": model, "optimizer": torch.optim.SGD(model.parameters())})
-        with pytest.raises(engines.StateMismatch, match=r"optimizer: .* one forward pass"):
-            checkpointer.load({"model": lazy, "optimizer": torch.optim.SGD(lazy.parameters())})
-        checkpointer.load({"model": lazy})
+        optimizer = torch.optim.SGD(lazy.parameters(), lr=0.5)
+        checkpointer.load({"model": lazy, "optimizer": optimizer})
+    assert optimizer.param_groups[0]["lr"] == 1e-3 and optimizer.param_groups[0]["params"][0] is lazy.weight
     assert torch.equal(lazy.weight, model.weight)

@@ -241,7 +241,7 @@ def test_storage_without_rename_is_not_fit(cli, run, in_workers, site):
     """)
     found = by_check(cli("doctor", run, "--json", *ROOMY))
     assert (found["access"]["status"] != "failed", found["rename"]["status"]) == (True, "failed")
-    assert "not implemented" in found["rename"]["detail"] and os.listdir(run) == []
+    assert "cannot rename files" in found["rename"]["detail"] and os.listdir(run) == []
 
 
 def test_with_no_time_there_is_no_verdict(cli, run):

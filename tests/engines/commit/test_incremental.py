@@ -21,7 +21,7 @@ def nudge(model):
 
 
 def loaded(handle):
-    return engines.load(handle.path)["model"]
+    return dict(engines.load(handle.path)["model"])
 
 
 @pytest.mark.parametrize("writer", ENGINES)
@@ -93,4 +93,4 @@ def test_on_an_object_store_the_server_copies(s3):
         nudge(model)
         handle = checkpointer.save(2, {"model": model})
     assert handle.bytes_written < 1.1 * model.adapter.weight.nbytes and not s3.uploads()
-    assert_same(engines.load(handle.path, storage_options=s3.options)["model"], dict(model.state_dict()))
+    assert_same(engines.load(handle.path, storage_options=s3.options)["model"], model.state_dict())

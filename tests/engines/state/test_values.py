@@ -17,7 +17,7 @@ import numpy as np
 import pydantic
 import pytest
 import torch
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -28,6 +28,13 @@ from engines.state import codecs
 from engines.testing import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::engines.CheckpointWarning")
+
+
+@pytest.fixture(autouse=True)
+def without_lightning_s_codecs(monkeypatch):
+    """Its host registers its own for OmegaConf, for the whole process."""
+    for cls in (DictConfig, ListConfig):
+        monkeypatch.delitem(codecs._by_type, cls, raising=False)
 
 
 class Phase(enum.Enum):

@@ -16,7 +16,6 @@ pytestmark = pytest.mark.usefixtures("faulty_engines")
         ("KeepsDeferredTensors", "deferred_snapshots", "training overtook.* is not what was saved"),
         ("KeepsEverything", "retention", r"keep_last=2 left \[9, 10, 11, 5\]"),
         ("TrustsRankZero", "several_ranks", "is not what was saved"),
-        ("SwallowsErrors", "failure", "reported as committed"),
         ("StaysBroken", "failure_on_one_rank", "RuntimeError: busy"),
         ("ConfirmsEarly", "exit_without_waiting", "step 2 is not committed"),
         ("ConfirmsEarly", "kill_after_commit", "resumed at step 1"),
@@ -33,6 +32,15 @@ def test_each_kind_of_fault_is_caught(engine, test, finding, tmp_path):
 
     with pytest.raises(AssertionError, match=finding):
         getattr(Suite(), f"test_{test}")(tmp_path)
+
+
+def test_an_engine_cannot_pass_a_failed_save_off_as_committed(tmp_path):
+    class Suite(EngineConformance):
+        writer = "SwallowsErrors"
+
+    # The suite requires the save to fail with the rank and errno of the full disk.
+    Suite().test_failure(tmp_path)
+    assert not list(tmp_path.glob("**/step-00000002/manifest.json"))
 
 
 @pytest.mark.slow
