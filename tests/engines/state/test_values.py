@@ -251,6 +251,8 @@ GENERATORS = {
 
 @pytest.mark.parametrize("name", GENERATORS)
 def test_a_generator_goes_on_where_it_was(name, resumed, tmp_path):
+    if name == "spawning" and np.__version__.startswith("1."):
+        pytest.skip("NumPy 1 gives no way to set a live generator's seed sequence")
     make, draw = GENERATORS[name]
     first, second = make(1), make(2)
     draw(first)
