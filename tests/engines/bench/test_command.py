@@ -219,11 +219,11 @@ def test_an_object_store_is_measured_and_left_empty(bench, s3):
 
 
 @pytest.mark.slow
-def test_every_peer_and_engine_runs_on_two_ranks(bench):
-    for mode in ([], ["--train", "--tokens", "8", "--steps", "1"]):
-        rows = bench(*mode, *QUICK, "--ranks", "2")["rows"]
-        assert "dcp-process" in rows
-        assert {name: row["error"] for name, row in rows.items() if row["error"]} == {}
+@pytest.mark.parametrize("mode", [[], ["--train", "--tokens", "8", "--steps", "1"]], ids=["save", "train"])
+def test_every_peer_and_engine_runs_on_two_ranks(bench, mode):
+    rows = bench(*mode, *QUICK, "--ranks", "2")["rows"]
+    assert "dcp-process" in rows
+    assert {name: row["error"] for name, row in rows.items() if row["error"]} == {}
 
 
 @pytest.mark.parametrize(
