@@ -131,7 +131,8 @@ def test_torchrun_restarts_from_the_save_that_its_workers_left_staged(tmp_path):
         assert agent.wait(200) == 0
     assert reports(tmp_path, "resumed") == [[2, 2], [2, 2]]
     assert (contents(tmp_path / "run"), debris(tmp_path / "run")) == ({1: 1, 2: 2, 3: 3}, [])
-    assert all(map(gone, reports(tmp_path, "writer")))
+    # A writer with no trainer looks for the commit only once a second.
+    until(lambda: all(map(gone, reports(tmp_path, "writer"))), 10)
 
 
 @pytest.mark.parametrize("writer", BACKGROUND)
