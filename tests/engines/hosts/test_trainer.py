@@ -291,6 +291,10 @@ def resumed_on_two_ranks(root):
     assert_equal(trained(resumed, True), uninterrupted)
     assert [step for _, step in uploads] == ([6, 8, 10] if resumed.is_world_process_zero() else [])
     signalled_on_one_rank(root / "signalled")
+    # On CPU ranks the Trainer loads its own optimizer file to "cpu:0", which torch 2.10 does not know.
+    torch.serialization.register_package(
+        1, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     for older in ("plain/checkpoint-4", "signalled/checkpoint-3"):
         again = make(root / "again", model=gpt(1), save_strategy="no")
         assert_equal(trained(again, root / older)[:2], uninterrupted[:2])
