@@ -52,7 +52,8 @@ def choose(machine: Machine, storage: StorageKind) -> Tuning:
         io_threads=threads,
         # Each request to a network costs a round trip, so larger ones pay. An upload has parts of its own.
         io_buffer_size=(16 if storage == "network" else 8) * _MIB,
-        read_threads=threads,
+        # A request to an object store mostly waits, and one connection is slow however many cores there are.
+        read_threads=max(min(16, 128 // machine.ranks), 4) if storage == "object" else threads,
         read_block_size=(4 if storage == "local" else 8) * _MIB,
     )
 

@@ -170,10 +170,10 @@ def steps_in(listing: list[str]) -> dict[str, int]:
 
 def in_parallel(directory: Location, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """For work on each of a directory's folders. On a filesystem, threads would cost more than they save."""
-    if not directory.remote or len(items) < _THREADS:
+    if not directory.remote or len(items) < 2:
         return list(map(function, items))
     results: dict[int, U] = {}
-    with Workers(_THREADS, "list") as workers:
+    with Workers(min(_THREADS, len(items)), "list") as workers:
         workers.each(lambda at, _: results.update({at: function(items[at])}), range(len(items)))
     return [results[at] for at in range(len(items))]
 

@@ -31,9 +31,9 @@ class Index:
     """A directory's step folders, and what its index says of them."""
 
     def __init__(self, directory: Location) -> None:
-        self._directory, listing = directory, names_in(directory)
-        self._folders = steps_in(listing)
-        self._files = list(filter(_NAME.fullmatch, listing))
+        self._directory, self.listing = directory, names_in(directory)
+        self._folders = steps_in(self.listing)
+        self._files = list(filter(_NAME.fullmatch, self.listing))
         self._heads: dict[str, bytes] = {}
         """By folder, the first two lines of a manifest, which carry their own checksum and version."""
         self._job = ""

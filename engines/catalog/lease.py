@@ -144,12 +144,16 @@ def has_live_owner(directory: Location) -> bool:
         return True
 
 
-def await_orphans(directory: Location, timeout: float) -> None:
-    """Before reading: wait for the saves that outlived their job. A running job's are not waited for."""
-    if generations := _generations(directory):
+def await_orphans(directory: Location, listed: Index, timeout: float) -> bool:
+    """Before reading: wait for the saves that outlived their job. A running job's are not waited for.
+
+    Returns whether there were any, in which case `listed` is out of date.
+    """
+    if generations := _generations_in(listed.listing):
         owner = read_beat(directory, _name(generations[-1]))
         if owner is None or not owner.who.alive() or owner.who.dying():
-            await_writers(Index(directory).unsettled(), timeout)
+            return await_writers(listed.unsettled(), timeout)
+    return False
 
 
 def _name(generation: int) -> str:
@@ -157,7 +161,11 @@ def _name(generation: int) -> str:
 
 
 def _generations(directory: Location) -> list[int]:
-    return sorted(int(match[1]) for name in directory.names() if (match := _NAME.fullmatch(name)))
+    return _generations_in(directory.names())
+
+
+def _generations_in(listing: list[str]) -> list[int]:
+    return sorted(int(match[1]) for name in listing if (match := _NAME.fullmatch(name)))
 
 
 def _live_owner(directory: Location, name: str) -> Heartbeat | None:

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 
 from engines.catalog.entries import committed_id, finished_saves, in_parallel, is_linked, saves_in
 from engines.catalog.liveness import HOPELESS, HeartbeatReader
@@ -122,20 +122,30 @@ def _beating(pulse: HeartbeatReader) -> bool:
     return not pulse.beat.silent() if alive is None else alive
 
 
-def await_writers(folders: Iterable[Location], timeout: float) -> None:
-    """Wait until the saves now in flight in these folders have ended, fallen silent or stalled."""
+def await_writers(folders: Sequence[Location], timeout: float) -> bool:
+    """Wait until the saves now in flight in these folders have ended, fallen silent or stalled.
+
+    Returns whether any save was unfinished.
+    """
 
     def at_work(pulse: HeartbeatReader) -> bool:
         if not _beating(pulse) or pulse.beat is None:
             return False
         return not pulse.beat.silent() and pulse.beat.progress != HOPELESS and pulse.stalled < timeout
 
-    writers = [(f, pulse) for f in folders for pulses in unfinished_saves(f).values() for pulse in pulses]
+    found = in_parallel(folders[0], unfinished_saves, folders) if folders else []
+    writers = [
+        (folder, pulse)
+        for folder, saves in zip(folders, found, strict=True)
+        for pulses in saves.values()
+        for pulse in pulses
+    ]
     # All at once first, so that their silences are counted together.
     for folder, pulse in [(folder, pulse) for folder, pulse in writers if at_work(pulse)]:
         for _ in polls(1, 1) if folder.remote else polls(0.005, 1):
             if not at_work(pulse):
                 break
+    return any(found)
 
 
 def sweep_directory(directory: Location, folders: list[Location]) -> None:

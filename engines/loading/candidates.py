@@ -34,6 +34,8 @@ class Candidate:
     """Whether every rank sees it, and each of those folders has all of it."""
     distant: bool
     """Whether ranks read it over a network: it is in an object store, or they are on several machines."""
+    world_size: int = 0
+    """Of the job that saved it, or 0 if its manifest cannot be read."""
 
 
 class _View(NamedTuple):
@@ -74,6 +76,7 @@ class _Found(NamedTuple):
     problem: SentError | None
     shared_by_all: bool
     remote: bool
+    world_size: int
     folders: list[tuple[int, str]]
     """The index of a location, and a name in it."""
 
@@ -103,6 +106,7 @@ def find_candidates(
             ],
             shared_by_all=save.shared_by_all,
             distant=save.remote or role.hosts > 1,
+            world_size=save.world_size,
         )
         for save in found
     ]
@@ -159,6 +163,7 @@ def _merge(ranks: list[_Listing]) -> list[list[_Found]]:
             problem=_problem(copies),
             shared_by_all=all(readable) and all(copy.held.ranks is None for copy in copies if copy.held),
             remote=any(own[0].remote for own in readable if own),
+            world_size=next((copy.held.world_size for copy in copies if copy.held), 0),
             folders=[],
         )
         for answer, own in zip(answers, readable, strict=True):

@@ -6,13 +6,24 @@ import os
 from collections.abc import Callable, Iterable
 
 from engines.catalog.divergence import judge_all
-from engines.catalog.entries import Entry, saves_in, unreadable
+from engines.catalog.entries import Entry, saves_in, steps_in, unreadable
+from engines.catalog.index import Index
 from engines.errors import CheckpointNotFound, warn
 from engines.format import names
 from engines.runtime.waiting import polls
 from engines.storage.location import Location
 
 _ATTEMPTS = 3
+
+
+def list_at_rest(index: Index) -> list[Entry]:
+    """The entries if every step folder that was named holds a valid checkpoint, and otherwise none.
+
+    Then nothing has overtaken the look, so an object store need not be asked for the names again.
+    """
+    entries = index.entries()
+    valid = {entry.name for entry in entries if entry.summary}
+    return entries if valid == steps_in(index.listing).keys() else []
 
 
 def list_beside_writer(

@@ -22,7 +22,7 @@ from engines.node_local.reading import NodeLocalSession
 from engines.ranks.team import Team, distinct
 from engines.reader.session import Session, SharedSession
 from engines.reader.shared_reads import LOADING, Offer
-from engines.reader.source import SavedFiles
+from engines.reader.source import SavedFiles, likely_tables
 from engines.reader.transfer import ReadOptions
 from engines.runtime.gc_pause import gc_paused
 from engines.state.own_code import with_metadata
@@ -164,7 +164,8 @@ class StateLoader:
         options = ReadOptions(self.config.read_threads, self.config.read_block_size)
         if self.team.size > 1 and not candidate.shared_by_all:
             return NodeLocalSession(self.team, candidate.folders, candidate.id, options, share=share)
-        source = SavedFiles(candidate.folders, candidate.id)
+        tables = likely_tables(candidate.world_size, self.team.rank, self.team.size)
+        source = SavedFiles(candidate.folders, candidate.id, ahead=tables)
         return (
             SharedSession(self.team, source, options, share=True)
             if share and self.team.size > 1

@@ -11,7 +11,7 @@ from engines.catalog.leftovers import await_writers
 from engines.errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, warn
 from engines.loading import fresh_start
 from engines.loading.candidates import Candidate, find_candidates
-from engines.loading.listing import list_beside_writer, mention_divergence
+from engines.loading.listing import list_at_rest, list_beside_writer, mention_divergence
 from engines.loading.loader import LoadResult, StateLoader
 from engines.reader.checkpoint import why_none_at
 from engines.storage.location import Location
@@ -27,14 +27,16 @@ def load_step(
     listings, listed = 0, dict[Location, list[Entry]]()
 
     def list_saves(location: Location) -> list[Entry]:
+        index = Index(location)
         try:
-            await_orphans(location, team.timeout)
+            outdated = await_orphans(location, index, team.timeout)
         except OSError as error:
             raise unreadable(location.path(), error) from error
         # Looking again means that a folder was not as listed, which may be the index's fault.
         look = list_entries if listings > 1 else lambda place: Index(place).entries()
-        entries = listed[location] = list_beside_writer(location, look, team.timeout)
-        return entries
+        entries = list_at_rest(index) if location.remote and listings == 1 and not outdated else []
+        listed[location] = entries or list_beside_writer(location, look, team.timeout)
+        return listed[location]
 
     def choose() -> list[Candidate]:
         nonlocal listings
@@ -87,7 +89,7 @@ def _load(
             chosen = choose()
             if not chosen and not loader.overwritten:
                 return None
-            if result := _first_valid(loader, chosen, fall_back=fall_back):
+            if result := first_valid(loader, chosen, fall_back=fall_back):
                 return result
         raise CheckpointNotFound(f"Checkpoints in {where.path()} are removed faster than they load.")
     except CheckpointError as error:
@@ -96,7 +98,7 @@ def _load(
         raise
 
 
-def _first_valid(loader: StateLoader, candidates: list[Candidate], *, fall_back: bool) -> LoadResult | None:
+def first_valid(loader: StateLoader, candidates: list[Candidate], *, fall_back: bool) -> LoadResult | None:
     """`None` if a running job removed one of them meanwhile, so that the listing is out of date."""
     problems: list[CorruptCheckpoint] = []
     for candidate in candidates:

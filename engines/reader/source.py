@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from engines.catalog.entries import reading
@@ -14,9 +14,14 @@ from engines.format import documents, manifest, names, table
 from engines.format.documents import damaged
 from engines.format.manifest import Manifest, Part
 from engines.format.regions import Box, Region
+from engines.runtime.workers import Workers
 from engines.state.stored import Stored
 from engines.state.tensors import TORCH_DTYPES
 from engines.storage.location import Location
+
+_USUAL_SIZE = 16 << 20
+"""Manifests and tables are smaller, but for a hundred thousand tensors."""
+_FEW_TABLES = 8
 
 
 class Vanished(CheckpointNotFound):
@@ -71,29 +76,65 @@ def _fits(region: Region, shape: tuple[int, ...]) -> bool:
 
 def read_manifest(folder: Location) -> bytes:
     path = folder.path(names.MANIFEST)
-    with reading(path), contextlib.closing(folder.open(names.MANIFEST)) as file:
-        if reason := documents.excess(file.size):
-            raise damaged(path, reason)
-        data = bytearray(file.size)
-        # Through the one open file, since a save to the same name may replace it at any moment.
-        return bytes(memoryview(data)[: file.read_into(0, memoryview(data))])
+    with reading(path):
+        # Opening an object takes a request of its own, which only a huge one is worth.
+        if folder.remote and len(whole := folder.read(names.MANIFEST, _USUAL_SIZE)) < _USUAL_SIZE:
+            return whole
+        with contextlib.closing(folder.open(names.MANIFEST)) as file:
+            if reason := documents.excess(file.size):
+                raise damaged(path, reason)
+            data = bytearray(file.size)
+            # Through the one open file, since a save to the same name may replace it at any moment.
+            return bytes(memoryview(data)[: file.read_into(0, memoryview(data))])
+
+
+def likely_tables(saved_ranks: int, rank: int, ranks: int) -> Sequence[int]:
+    """The tables to ask for before the manifest has told which are needed: all of a few, or a rank's own."""
+    if saved_ranks <= _FEW_TABLES:
+        return range(saved_ranks)
+    return [rank] if saved_ranks == ranks else []
+
+
+@contextlib.contextmanager
+def _reading_ahead(folder: Location, files: Sequence[str], into: dict[str, bytes]) -> Iterator[None]:
+    """Read files while the block runs. Whatever is wrong with one shows when it is needed."""
+
+    def read(name: str) -> None:
+        with contextlib.suppress(OSError):
+            into[folder.path(name)] = folder.within(0).read(name, _USUAL_SIZE)
+
+    with Workers(len(files), "read") as workers:
+        for name in files:
+            workers.submit(read, name)
+        yield
 
 
 class SavedFiles:
     """`folders` are copies of one save, fastest first. All is read from the first that has it sound."""
 
     def __init__(
-        self, folders: Sequence[Location], save: str | None = None, sent: tuple[bytes, str] | None = None
+        self,
+        folders: Sequence[Location],
+        save: str | None = None,
+        sent: tuple[bytes, str] | None = None,
+        *,
+        ahead: Sequence[int] = (),
     ) -> None:
-        """`sent` is a manifest and its path from another rank, for a rank that has no folder."""
+        """`sent` is a manifest and its path from another rank, for a rank that has no folder.
+
+        An object store is asked for the tables of the ranks in `ahead` together with the manifest.
+        """
+        self._read_ahead: dict[str, bytes] = {}
         self._holders: dict[int, list[tuple[Location, Part]]] = {}
         self._tables: dict[int, RankTable] = {}
         self.folders: list[Location] = []
         found: list[tuple[Manifest, str]] = []
         problems: list[CorruptCheckpoint] = []
         for folder in folders:
+            tables = [names.table_file(save, rank) for rank in ahead if save and folder.remote and not found]
             try:
-                copy = manifest.decode(read_manifest(folder), folder.path(names.MANIFEST))
+                with _reading_ahead(folder, tables, self._read_ahead):
+                    copy = manifest.decode(read_manifest(folder), folder.path(names.MANIFEST))
             except CorruptCheckpoint as error:
                 problems.append(error)
                 continue
@@ -149,8 +190,9 @@ class SavedFiles:
             try:
                 if reason := documents.excess(part.table_size):
                     raise damaged(path, reason)
-                with reading(path):
-                    data = folder.read(name, part.table_size + 1)
+                if len(data := self._read_ahead.pop(path, b"")) != part.table_size:
+                    with reading(path):
+                        data = folder.read(name, part.table_size + 1)
                 table.check(data, part, path)
             except CorruptCheckpoint as error:
                 problems.append(error)
