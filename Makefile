@@ -14,7 +14,7 @@ AZURITE := $(VENV)/azurite/node_modules/.bin/azurite-blob
 INSTALL := $(BIN)/python -m pip install --quiet
 ADD_ONS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-gpu test-slow test-storage test-nfs test-deepspeed test-torchtitan test-oldest test-package test-resume sweep soak fuzz lint dist
+.PHONY: demo test test-gpu test-slow test-storage test-nfs test-deepspeed test-torchtitan test-oldest test-package test-resume sweep soak fuzz lint docs dist
 
 demo: $(VENV)/.core
 	$(BIN)/python docs/examples/demo.py
@@ -72,6 +72,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	rm -rf build/pages && mkdir -p build/pages
+	cp --parents -r README.md LICENSE docs $(addsuffix /README.md,$(ADD_ONS)) build/pages
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 
 dist: $(VENV)/.dev
 	for project in . $(ADD_ONS); do $(BIN)/python -m build --no-isolation --outdir dist $$project || exit; done

@@ -296,7 +296,7 @@ class ZeroPlugin(Plugin):
         self.checkpointer.prepare(self._whole_state(extra))
 
     def resume(self, extra: dict[str, Any] | None = None, *, strict: bool = True) -> int:
-        """Load the newest sound checkpoint in place, and return its step, or 0 if nothing was ever saved."""
+        """Load the newest valid checkpoint in place, and return its step, or 0 if nothing was ever saved."""
         if not self._models:
             raise ZeroError("resume() has no model to load into. Call configure() first.")
         state = self._whole_state(extra)

@@ -76,7 +76,7 @@ def _refused_link(path: str, error: LinkedFile) -> LinkRefused:
 
 
 def unreadable(path: str, error: OSError) -> StorageError:
-    return StorageError(f"{path} cannot be read: {error}. That is no sign of damage; mend it and try again.")
+    return StorageError(f"{path} cannot be read: {error}. That is no sign of damage; fix it and try again.")
 
 
 def read_summary(folder: Location) -> Summary:

@@ -132,7 +132,7 @@ class Checkpointer:
     def resume(
         self, state: MutableMapping[Any, Any], *, strict: bool = True, optional: Collection[Any] = ()
     ) -> int:
-        """Load the newest sound checkpoint in place, and return its step, or 0 if nothing was ever saved."""
+        """Load the newest valid checkpoint in place, and return its step, or 0 if nothing was ever saved."""
         result = self._load(state, None, strict, optional, fall_back=True)
         if result is not None and not strict and (result.missing or result.unexpected or result.mismatched):
             warn(f"Only a part of the state was resumed: {result}")

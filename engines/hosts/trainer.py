@@ -88,7 +88,7 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
         self._engine_signal = SignalWatch(self.callback_handler, self._engine_config.timeout)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """`resume_from_checkpoint=True` takes the newest sound checkpoint. On return all have committed."""
+        """`resume_from_checkpoint=True` takes the newest valid checkpoint. On return all have committed."""
         error = None
         try:
             *newer, oldest = self._sources(resume_from_checkpoint)

@@ -123,7 +123,7 @@ def first_valid(loader: StateLoader, candidates: list[Candidate], *, fall_back: 
     found = "\n".join(f"  {problem}" for problem in problems[:10])
     unchanged = "" if loader.overwritten else "The live state is unchanged. "
     raise CorruptCheckpoint(
-        f"There are checkpoints, but none is sound:\n{found}\n{unchanged}To start afresh, move them away.",
+        f"There are checkpoints, but none is valid:\n{found}\n{unchanged}To start afresh, move them away.",
         problems[0].path,
     )
 

@@ -61,6 +61,6 @@ class EngineChoice:
             raise
         except Exception as error:
             raise EngineNotFound(
-                f'The engine "{self.name}" cannot start: {type(error).__name__}: {error}. Mend that, choose '
+                f'The engine "{self.name}" cannot start: {type(error).__name__}: {error}. Fix that, choose '
                 "another engine, or set checkpoint.fallback."
             ) from error

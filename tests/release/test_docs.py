@@ -134,8 +134,14 @@ SCENES = {
     "from engines.hosts import dcp": (TOY, "assert 'model' in engines.load('checkpoints/latest')", 1),
     "EngineTrainer(": (LLAMA + TRAINER, "LlamaForCausalLM.from_pretrained('release')", 1),
 }
-# Other tests install and run the guides' add-ons, and DeepSpeed and torchtitan have make targets.
-RUN_ELSEWHERE = ("writing-an-engine.md", "FORMAT = Format(", "deepspeed.initialize", "hosts.torchtitan")
+# Other tests run the tutorial and the guides' add-ons, and DeepSpeed and torchtitan have make targets.
+RUN_ELSEWHERE = (
+    "tutorial.md",
+    "writing-an-engine.md",
+    "FORMAT = Format(",
+    "deepspeed.initialize",
+    "hosts.torchtitan",
+)
 
 BLOCKS = [
     pytest.param(code, id=f"{page.parent.name}/{page.name}-{index}")

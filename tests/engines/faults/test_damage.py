@@ -88,7 +88,7 @@ def test_the_older_checkpoint_overwrites_all_that_the_damaged_one_touched(tmp_pa
     assert (step, version, len(told)) == (1, 1, 1)
 
     flip(data_file(tmp_path, 1), -1)
-    with pytest.raises(engines.CorruptCheckpoint, match=r"(?s)none is sound.*partly overwritten"):
+    with pytest.raises(engines.CorruptCheckpoint, match=r"(?s)none is valid.*partly overwritten"):
         resumed(tmp_path, size)
 
 

@@ -137,7 +137,7 @@ class Directory(RuleBasedStateMachine):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             if sound is None and self.saved:
-                with pytest.raises(engines.CorruptCheckpoint, match="none is sound"):
+                with pytest.raises(engines.CorruptCheckpoint, match="none is valid"):
                     self.ckpt.resume(state)
                 return
             found = self.ckpt.resume(state), version_of(state)
