@@ -39,6 +39,8 @@ class Tier:
 
 
 class Engine(ABC):
+    """The base of all engines. An engine moves a snapshot's bytes to storage; the core does the rest."""
+
     api_version: ClassVar[int]
     """The `API_VERSION` that the engine was written for, as a literal."""
     Options: ClassVar[type[EngineOptions]] = EngineOptions

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Support(NamedTuple):
+    """The kinds of device, and the precisions, that a plugin can train with."""
+
     devices: tuple[str, ...]
     precisions: tuple[str, ...]
 

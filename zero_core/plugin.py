@@ -102,10 +102,12 @@ class ZeroPlugin(Plugin):
 
     @property
     def rank(self) -> int:
+        """This process's rank in the whole job."""
         return self._topology.rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the whole job."""
         return self._topology.mesh.size()
 
     @property
@@ -115,6 +117,7 @@ class ZeroPlugin(Plugin):
 
     @property
     def data_size(self) -> int:
+        """The number of different batches that the ranks train on in one step."""
         return self._topology.data_size
 
     @property

@@ -114,6 +114,7 @@ class FolderWriter:
         self._saver.wait()
 
     def close(self) -> None:
+        """Wait for all saves, and give back the engine's resources."""
         self._saver.close()
 
     def __enter__(self) -> Self:

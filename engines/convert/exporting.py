@@ -49,6 +49,8 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class ExportResult:
+    """What `export_checkpoint` wrote."""
+
     path: str
     format: str
     step: int | None

@@ -51,6 +51,8 @@ _UNUSED = "unused_weights"
 
 @dataclass(frozen=True)
 class ImportResult:
+    """What `import_checkpoint` made, and what the source lacked."""
+
     path: str
     """The new checkpoint's folder."""
     format: str

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor: where it starts, and how long it is, along each dimension."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 

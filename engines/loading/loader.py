@@ -39,6 +39,8 @@ _LISTED = 20
 
 @dataclass(frozen=True)
 class LoadResult:
+    """Which checkpoint a load read, and what did not fit the live state."""
+
     step: int
     path: str
     missing: list[str] = field(default_factory=list)

@@ -59,6 +59,8 @@ class Abandoned(SaveFailed):
 
 
 class Control:
+    """Lets a save's writer show that it makes progress, and learn that the save has been given up."""
+
     def __init__(self) -> None:
         self.progress = 0
         """Changes whenever the save gets on. Its value means nothing."""

@@ -73,6 +73,7 @@ def create_shared(size: int) -> int:
 
 
 def map_shared(descriptor: int, size: int) -> memoryview:
+    """Map the shared memory behind `descriptor`, in huge pages where the system allows."""
     memory = mmap.mmap(descriptor, size)
     _advise(memory)
     view = memoryview(memory)

@@ -6,6 +6,8 @@ import threading
 
 
 class Watermark:
+    """A level that one thread raises and others wait for, such as the bytes copied so far."""
+
     def __init__(self) -> None:
         self._level = 0
         self._error: BaseException | None = None

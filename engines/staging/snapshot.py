@@ -31,6 +31,8 @@ _gathering = threading.Lock()
 
 
 class Snapshot:
+    """One rank's data files of a save, as views of the live tensors, for an engine to read once."""
+
     def __init__(
         self,
         layouts: Sequence[FileLayout],

@@ -11,6 +11,8 @@ from engines.state.restore import LoadContext
 
 @dataclass
 class SaveContext:
+    """What an object's `checkpoint_state` is told about the save, and may add to it."""
+
     snapshot: str
     """`eager`, `auto` or `lazy`: how much may be put behind a fence. Blocking engines always get `eager`."""
     parameter_names: Mapping[int, str]

@@ -46,6 +46,8 @@ class Source:
 
 @dataclass
 class Imported:
+    """What an importer has read, for the core to save as a checkpoint."""
+
     state: dict[Any, Any]
     """Under this library's top-level keys: `model`, and perhaps `optimizer`, `scheduler` and others."""
     step: int | None = None
@@ -83,6 +85,8 @@ class ExportOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Export:
+    """What an exporter is given: the checkpoint's contents, the options, and where to write."""
+
     state: dict[Any, Any]
     """The checkpoint's tree, with the model's tensors already cast."""
     notes: dict[str, Any]
@@ -118,6 +122,8 @@ class Export:
 
 @dataclass(frozen=True, kw_only=True)
 class Importer:
+    """The half of a format that recognises and reads another library's files."""
+
     what: str
     """For messages, such as "a DeepSpeed checkpoint"."""
     detect: Callable[[Source], bool]
@@ -132,6 +138,8 @@ class Importer:
 
 @dataclass(frozen=True, kw_only=True)
 class Exporter:
+    """The half of a format that writes another library's files."""
+
     write: Callable[[Export], None]
     holds: Literal["weights", "adapters", "weights and optimizer", "whole state"] = "weights"
     options: Collection[str] = ()
@@ -146,6 +154,8 @@ class Exporter:
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
+    """A foreign format, as the entry-point group `zero_ckpt.formats` names it."""
+
     importer: Importer | None = None
     exporter: Exporter | None = None
 
