@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
+import collections
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,7 +14,7 @@ import torch
 
 from engines.errors import StateMismatch, printable
 from engines.format.documents import damaged
-from engines.format.regions import Region, bounds, boxes, flat_index, overlap, region_of
+from engines.format.regions import Box, Region, bounds, boxes, flat_index, overlap, region_of
 from engines.format.table import FileRecord
 from engines.reader.source import Placed, SavedFiles
 from engines.runtime.memory import round_up
@@ -20,15 +23,18 @@ from engines.state.stored import Stored
 from engines.state.tensors import is_packed
 
 Reads = Sequence[tuple[Stored, Sequence[Piece]]]
+Run = tuple[int, int, int]
+"""Bytes `low` to `high` of a file, and the address of the host memory that takes them as they are.
+
+It is a plain tuple since a load may have millions. It is valid for as long as the reads hold their tensors.
+"""
 
 
 class Move(NamedTuple):
-    """Bytes `low` to `high` of a file, within one stored piece, that `target` needs some or all of."""
+    """Bytes `low` to `high` of a file, within one stored piece, that `target` needs in another form."""
 
     low: int
     high: int
-    address: int
-    """If they are one run of host memory in the target too, where `low` goes. Otherwise 0."""
     stored: Stored
     placed: Placed
     target: Piece
@@ -43,23 +49,33 @@ class Block:
     record: FileRecord
     low: int
     high: int
+    runs: list[Run] = field(default_factory=list)
+    """Each lies within the block."""
     moves: list[Move] = field(default_factory=list)
+    """Each may reach beyond it."""
+    reads: Reads = ()
+    """Keeps the memory of `runs` alive."""
 
 
 class Wanted:
     """What the reads ask for, and the saving ranks that may hold it."""
 
     def __init__(self, source: SavedFiles, reads: Reads) -> None:
-        self._source = source
-        self._targets: list[tuple[Stored, Piece, Region, Sequence[int]]] = []
+        self._source, self._reads = source, reads
+        self._targets: list[tuple[Stored, Piece, int, int, Box | None, Sequence[int]]] = []
+        self._runs: dict[tuple[int, int], list[Run]] = collections.defaultdict(list)
+        self._moves: dict[tuple[int, int], list[Move]] = collections.defaultdict(list)
         overlapping: dict[tuple[int, int, int], list[int]] = {}
         self.ranks: set[int] = set()
         for stored, pieces in reads:
             for piece in pieces:
-                if not (count := piece.data.numel()):
+                data, box, start = piece
+                if (stop := start + data.numel()) == start:
                     continue
-                region = region_of(stored.shape, piece.box, piece.start, count)
-                key = (stored.span, *bounds(stored.shape, region))
+                key = stored.span, start, stop
+                if box is not None:
+                    start, stop, box = region = region_of(stored.shape, box, start, stop - start)
+                    key = (stored.span, *bounds(stored.shape, region))
                 if stored.owner is not None:
                     ranks = [stored.owner]
                     self.ranks.add(stored.owner)
@@ -69,35 +85,59 @@ class Wanted:
                         {r for r, low, high in span if low < key[2] and key[1] < high}
                     )
                     self.ranks.update(ranks)
-                self._targets.append((stored, piece, region, ranks))
+                self._targets.append((stored, piece, start, stop, box, ranks))
 
     def blocks(self, size: int) -> list[Block]:
         """No block crosses a multiple of `size`. Needs the tables of `ranks`."""
         tables = {rank: self._source.table(rank) for rank in self.ranks}
-        by_file: dict[tuple[int, int], list[Move]] = {}
-        for stored, target, region, ranks in self._targets:
-            found = tables[ranks[0]].pieces.get(stored.name, ()) if len(ranks) == 1 else ()
-            if len(found) == 1 and found[0].region == region:  # The usual case: the same layout as was saved.
-                move = _move(stored, found[0], 0, region.stop - region.start, target, region)
-                by_file.setdefault((ranks[0], found[0].file), []).append(move)
-                continue
-            covered, ranges = 0, []
-            for rank in ranks:
-                for placed in tables[rank].pieces.get(stored.name, ()):
-                    first, last, count = _needed(stored.shape, placed.region, region)
-                    if count:
-                        covered += count
-                        ranges.append(placed.region)
-                        move = _move(stored, placed, first, last, target, region)
-                        by_file.setdefault((rank, placed.file), []).append(move)
-            if covered != region.stop - region.start or (len(ranges) > 1 and overlap(ranges)):
-                raise damaged(self._source.path, f"its pieces do not make up {printable(stored.name)}")
-        merge = size if self._source.remote else 0
-        return [
-            block
-            for (rank, file), moves in sorted(by_file.items())
-            for block in _file_blocks(rank, file, tables[rank].files[file], moves, size, merge)
-        ]
+        runs, moves = self._runs, self._moves
+        for stored, target, start, stop, box, ranks in self._targets:
+            # The usual case: the same layout as was saved, in host memory.
+            if box is None and len(ranks) == 1 and (flat := tables[ranks[0]].flat.get(stored.name)):
+                first, last, file, low, high = flat
+                if first == start and last == stop and _takes_bytes(target.data, stored):
+                    runs[ranks[0], file].append((low, high, target.data.data_ptr()))
+                    continue
+            self._gather(stored, target, Region(start, stop, box), ranks)
+        blocks = []
+        for rank, file in sorted(runs.keys() | moves.keys()):
+            whole = Block(rank, file, record := tables[rank].files[file], 0, record.size, reads=self._reads)
+            whole.runs, whole.moves = runs.pop((rank, file), []), moves.pop((rank, file), [])
+            ranges = _ranges(whole, tables[rank].ends[file], size if self._source.remote else 0)
+            blocks += _cut(whole, ranges, size)
+        return blocks
+
+    def _gather(self, stored: Stored, target: Piece, region: Region, ranks: Sequence[int]) -> None:
+        """Plan a target from whichever stored pieces overlap it."""
+        covered, ranges = 0, []
+        for rank in ranks:
+            for placed in self._source.table(rank).pieces.get(stored.name, ()):
+                first, last, count = _needed(stored.shape, placed.region, region)
+                if count:
+                    covered += count
+                    ranges.append(placed.region)
+                    low, high = (placed.offset + at * stored.dtype.itemsize for at in (first, last))
+                    self._add(rank, Move(low, high, stored, placed, target), region, first)
+        if covered != region.stop - region.start or (len(ranges) > 1 and overlap(ranges)):
+            raise damaged(self._source.path, f"its pieces do not make up {printable(stored.name)}")
+
+    def _add(self, rank: int, move: Move, region: Region, first: int) -> None:
+        """`move` starts at element `first` of its stored piece, and its target holds `region`."""
+        low, high, stored, placed, target = move
+        data = target.data
+        if placed.region.box == region.box and _takes_bytes(data, stored):
+            skipped = (placed.region.start + first - region.start) * stored.dtype.itemsize
+            self._runs[rank, placed.file].append((low, high, data.data_ptr() + skipped))
+        elif data.is_contiguous() or data.ndim == 1 or fills_its_box(target, stored.shape):
+            self._moves[rank, placed.file].append(move)
+        else:
+            raise StateMismatch(
+                f"A piece of {printable(stored.name)} is neither contiguous nor in its box's shape."
+            )
+
+
+def _takes_bytes(data: torch.Tensor, stored: Stored) -> bool:
+    return data.dtype is stored.dtype and data.is_cpu and is_packed(data)
 
 
 def whole_file(rank: int, file: int, record: FileRecord, size: int) -> Iterator[Block]:
@@ -121,52 +161,53 @@ def _needed(shape: tuple[int, ...], stored: Region, wanted: Region) -> tuple[int
     return first, last, count
 
 
-def _move(stored: Stored, placed: Placed, first: int, last: int, target: Piece, region: Region) -> Move:
-    width, data, address = stored.dtype.itemsize, target.data, 0
-    if placed.region.box == region.box and data.dtype == stored.dtype and data.is_cpu and is_packed(data):
-        address = data.data_ptr() + (placed.region.start + first - region.start) * width
-    elif not (data.is_contiguous() or data.ndim == 1 or fills_its_box(target, stored.shape)):
-        raise StateMismatch(
-            f"A piece of {printable(stored.name)} is neither contiguous nor in its box's shape."
-        )
-    return Move(placed.offset + first * width, placed.offset + last * width, address, stored, placed, target)
-
-
 def fills_its_box(target: Piece, shape: tuple[int, ...]) -> bool:
     return target.data.shape == torch.Size(shape if target.box is None else target.box.sizes)
 
 
-def _file_blocks(
-    rank: int, file: int, record: FileRecord, moves: list[Move], size: int, merge: int
-) -> list[Block]:
-    moves.sort(key=lambda move: move.low)
-    runs: list[list[int]] = []
-    for move in moves:
-        low, high = move.low // record.chunk * record.chunk, round_up(move.high, record.chunk)
-        if runs and low <= runs[-1][1] + merge:
-            runs[-1][1] = max(runs[-1][1], high)
-        else:
-            runs.append([low, high])
+def _ranges(file: Block, end: int, merge: int) -> list[list[int]]:
+    """The chunks to read, as ranges over `merge` bytes apart. The file's last piece ends at `end`."""
+    record, chunk = file.record, file.record.chunk
+    needed: list[Run | Move] = sorted([*file.runs, *file.moves], key=operator.itemgetter(0))
+    ranges: list[list[int]] = []
+    reached = furthest = 0
+    for item in needed:
+        if (high := item[1]) > furthest:
+            furthest = high
+            if high > reached:
+                low = item[0] // chunk * chunk
+                if not ranges or low > reached + merge:
+                    ranges.append([low, 0])
+                reached = ranges[-1][1] = min(round_up(high, chunk), record.size)
     # The header and any trailer go with the pieces beside them, so that a full load verifies every byte.
-    if moves[0].low == record.offsets[0]:
-        runs[0][0] = 0
-    if any(move.placed.offset == record.offsets[-1] and _reaches_end(move) for move in moves):
-        runs[-1][1] = record.size
-    cells: dict[int, list[Block]] = {}
-    for low, high in runs:
-        for cell in range(low // size, (min(high, record.size) - 1) // size + 1):
-            block = Block(
-                rank, file, record, max(low, cell * size), min(high, (cell + 1) * size, record.size)
-            )
-            cells.setdefault(cell, []).append(block)
-    for move in moves:
-        for cell in range(move.low // size, (move.high - 1) // size + 1):
-            for block in cells[cell]:
-                if block.low < move.high and move.low < block.high:
-                    block.moves.append(move)
-    return [block for blocks in cells.values() for block in blocks]
+    if needed[0][0] == record.offsets[0]:
+        ranges[0][0] = 0
+    if furthest == end:
+        ranges[-1][1] = record.size
+    return ranges
 
 
-def _reaches_end(move: Move) -> bool:
-    start, stop, _ = move.placed.region
-    return move.high == move.placed.offset + (stop - start) * move.stored.dtype.itemsize
+def _cut(file: Block, ranges: list[list[int]], size: int) -> list[Block]:
+    """Cut the ranges at each multiple of `size`, and give each block its share of the runs and moves."""
+    blocks = [
+        Block(file.rank, file.file, file.record, max(low, at), min(high, at + size), reads=file.reads)
+        for low, high in ranges
+        for at in range(low // size * size, high, size)
+    ]
+    starts, block = [block.low for block in blocks], blocks[0]
+
+    def reached(low: int, high: int) -> list[Block]:
+        return blocks[bisect.bisect_right(starts, low) - 1 : bisect.bisect_left(starts, high)]
+
+    for run in file.runs:
+        low, high, address = run
+        if block.low <= low and high <= block.high:
+            block.runs.append(run)
+            continue
+        for block in reached(low, high):
+            start = max(low, block.low)
+            block.runs.append((start, min(high, block.high), address + start - low))
+    for move in file.moves:
+        for block in reached(move.low, move.high):
+            block.moves.append(move)
+    return blocks

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -46,32 +47,48 @@ class RankTable:
             name: Stored(name, shape, TORCH_DTYPES[dtype], owner=part.rank)
             for name, dtype, shape in decoded.tensors
         }
-        self.pieces: dict[str, list[Placed]] = {}
+        self.flat: dict[str, tuple[int, int, int, int, int] | None] = {}
+        """Of each tensor that has one flat piece here: its start and stop, its file, and its bytes' range."""
+        self.ends: list[int] = []
+        """Where each file's last piece ends."""
+        known, flat = shared | self.tensors if self.tensors else shared, self.flat
         for index, file in enumerate(decoded.files):
-            reached = 0
+            reached, size = 0, file.size
             for (name, start, stop, box), offset in zip(file.pieces, file.offsets, strict=True):
                 if start == stop:
                     continue
-                stored = self.tensors.get(name) or shared.get(name)
-                region = Region(start, stop, box and Box(*box))
-                if stored is None or not _fits(region, stored.shape):
+                stored = known.get(name)
+                if stored is None or not (
+                    start < stop <= (math.prod(stored.shape) if box is None else _room(box, stored.shape))
+                ):
                     raise damaged(path, f"a piece of {printable(name)} lies outside of that tensor")
                 width = stored.dtype.itemsize
-                if offset < reached or offset % width or offset + (stop - start) * width > file.size:
+                end = offset + (stop - start) * width
+                if offset < reached or offset % width or end > size:
                     raise damaged(path, f"a piece of {printable(name)} is misplaced in {file.name}")
-                reached = offset + (stop - start) * width
-                self.pieces.setdefault(name, []).append(Placed(region, index, offset))
+                flat[name] = None if box or name in flat else (start, stop, index, offset, end)
+                reached = end
+            self.ends.append(reached)
+
+    @functools.cached_property
+    def pieces(self) -> dict[str, list[Placed]]:
+        """By tensor. A load in the layout that was saved needs only `flat`."""
+        pieces: dict[str, list[Placed]] = {}
+        for index, file in enumerate(self.files):
+            for (name, start, stop, box), offset in zip(file.pieces, file.offsets, strict=True):
+                if start != stop:
+                    placed = Placed(Region(start, stop, box and Box(*box)), index, offset)
+                    pieces.setdefault(name, []).append(placed)
+        return pieces
 
 
-def _fits(region: Region, shape: tuple[int, ...]) -> bool:
-    start, stop, box = region
-    if box is None:
-        return start < stop <= math.prod(shape)
-    return (
-        len(box.offsets) == len(box.sizes) == len(shape)
-        and all(at + size <= limit for at, size, limit in zip(*box, shape, strict=True))
-        and start < stop <= math.prod(box.sizes)
+def _room(box: tuple[tuple[int, ...], tuple[int, ...]], shape: tuple[int, ...]) -> int:
+    """The elements of a box, or 0 if it does not lie within the tensor."""
+    offsets, sizes = box
+    fits = len(offsets) == len(sizes) == len(shape) and all(
+        at + size <= limit for at, size, limit in zip(offsets, sizes, shape, strict=True)
     )
+    return math.prod(sizes) if fits else 0
 
 
 def read_manifest(folder: Location) -> bytes:

@@ -87,7 +87,7 @@ class Transfer:
 
     def aim(self, blocks: Sequence[Block]) -> None:
         """On the caller's thread, before any copy: order ours after its work on the targets' devices."""
-        moves = (move for block in blocks for move in block.moves if not move.address)
+        moves = (move for block in blocks for move in block.moves)
         self._streams = SideStreams(move.target.data.device for move in moves)
 
     def pin(self, buffer: HostBuffer) -> None:
@@ -139,18 +139,15 @@ class Transfer:
 
     def place(self, block: Block, data: memoryview) -> Copies:
         """`data` must stay as it is until the copies have ended."""
-        address, low, high, awkward = address_of(data) - block.low, block.low, block.high, []
-        for move in block.moves:
-            start, stop = max(move.low, low), min(move.high, high)
-            if move.address:
-                copy_bytes(move.address + start - move.low, address + start, stop - start)
-            else:
-                awkward.append((move, start, data[start - low : stop - low]))
-        if not awkward:
+        origin = address_of(data) - block.low
+        for low, high, address in block.runs:
+            copy_bytes(address, origin + low, high - low)
+        if not block.moves:
             return Copies()
         with self._streams.queue() as copies:
-            for move, start, part in awkward:
-                _scatter(move, start, part)
+            for move in block.moves:
+                start, stop = max(move.low, block.low), min(move.high, block.high)
+                _scatter(move, start, data[start - block.low : stop - block.low])
         return copies
 
     def _from_any_copy(self, block: Block, action: Callable[[FileReader, str], None]) -> None:

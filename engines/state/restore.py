@@ -23,6 +23,8 @@ from engines.state.stored import Stored
 from engines.state.tensors import NO_MEMORY, lacks_memory
 from engines.trees import is_container, map_leaves, walk
 
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
 
 @dataclass
 class LoadPlan:
@@ -132,18 +134,19 @@ class LoadContext:
     def fill_at(self, key: object, live: Any, saved: Any) -> Any:
         """`at(key).fill(live, saved)`, with a short cut for plain tensors, which may be very many."""
         if (
-            type(live) is torch.Tensor
+            type(live) in _PLAIN_TENSORS
             and type(saved) is Stored
-            and (live.layout, live.dtype, live.shape, None)
-            == (torch.strided, saved.dtype, saved.shape, saved.omitted)
+            and live.dtype is saved.dtype
+            and live.layout is torch.strided
+            and live.shape == saved.shape
+            and saved.omitted is None
             and live.is_contiguous()
-            and not live.requires_grad
-            and not lacks_memory(live)
+            and not (live.storage_offset() and lacks_memory(live))
             and (identity := memory_identity(live))
-            and identity not in self.plan.filled
+            and identity not in (filled := self.plan.filled)
         ):
-            self.plan.filled[identity] = saved
-            self.plan.reads.append((saved, (Piece(live),)))
+            filled[identity] = saved
+            self.plan.reads.append((saved, (Piece(live.detach() if live.requires_grad else live),)))
             return live
         context = self.at(key)
         if not self.name:
@@ -155,6 +158,8 @@ class LoadContext:
         if not isinstance(saved, dict):
             self.mismatch(f"a mapping here, but {_kind(saved)} in the checkpoint")
             return {}
+        if live.keys() == saved.keys():
+            return {key: self.fill_at(key, value, saved[key]) for key, value in live.items()}
         saved = values.with_live_keys(self, live, saved)
         filled = {key: self.fill_at(key, value, saved[key]) for key, value in live.items() if key in saved}
         for key, value in live.items():
@@ -333,7 +338,8 @@ class LoadContext:
     def _fill_container(self, live: Any, saved: Any) -> Any:
         if isinstance(live, dict):
             grown = {}
-            if isinstance(saved := values.with_live_keys(self, live, saved), dict):
+            if isinstance(saved, dict) and live.keys() != saved.keys():
+                saved = values.with_live_keys(self, live, saved)
                 grown = {
                     key: item for key, item in saved.items() if key not in live and not _has_stored(item)
                 }

@@ -98,7 +98,14 @@ class Decoder:
                 raise ValueError(f"a {stored.dtype} tensor cannot require a gradient")
             return stored if tag == "tensor" else replace(stored, kind=tag)
         if tag == "dict":
-            return {key: self._decode(item, depth) for key, item in content.items()}
+            tensors = self.tensors
+            return {
+                # Plain tensors, which may be very many, are not worth a call each.
+                key: tensors[item["tensor"]]
+                if type(item) is dict and "tensor" in item and len(item) == 1
+                else self._decode(item, depth)
+                for key, item in content.items()
+            }
         if tag == "pairs":
             keys = checked_keys([self._decode(key, depth) for key, _ in content])
             return {key: self._decode(item, depth) for key, (_, item) in zip(keys, content, strict=True)}
