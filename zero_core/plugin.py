@@ -291,7 +291,7 @@ class ZeroPlugin(Plugin):
     def maybe_save(
         self, step: int, extra: Mapping[str, Any] | None = None, *, metrics: Mapping[str, float] | None = None
     ) -> SaveHandle | None:
-        """`save`, if `every_steps`, `every_seconds` or a signal calls for it."""
+        """`save`, if `every_steps`, `every_seconds`, `max_overhead` or a signal calls for it."""
         return self.checkpointer.maybe_save(step, self._whole_state(extra), metrics=metrics)
 
     def prepare(self, extra: Mapping[str, Any] | None = None) -> None:

@@ -37,6 +37,7 @@ _NEED_A_DIRECTORY = (
     "keep_best",
     "every_steps",
     "every_seconds",
+    "max_overhead",
     "save_on_signal",
     "incremental",
 )

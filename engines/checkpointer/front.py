@@ -12,7 +12,7 @@ from engines.catalog.entries import list_entries
 from engines.checkpointer.loads import loading
 from engines.checkpointer.triggers import Triggers
 from engines.config import CheckpointConfig, ConfigSource, load_config
-from engines.errors import CheckpointNotFound, ConfigError, SaveFailed, warn
+from engines.errors import CheckpointNotFound, ConfigError, warn
 from engines.loading.loader import LoadResult
 from engines.loading.recovery import load_step
 from engines.ranks.team import team_finder
@@ -67,7 +67,7 @@ class Checkpointer:
         self._saver = Saver(self.config, location, find_team)
         self._on_commit = on_commit
         weakref.finalize(self, self._saver.close_unwatched).atexit = False
-        self._triggers = Triggers(self.config)
+        self._triggers = Triggers(self.config, self._saver)
         self._metric_mentioned = False
 
     @classmethod
@@ -102,27 +102,22 @@ class Checkpointer:
             partial=partial,
             on_commit=self._on_commit,
         )
-        handle = self._saver.save(request)
+        handle = self._triggers.save(request)
         self._mention_metric(metrics or {})
-        self._triggers.saved()
         return handle
 
     def maybe_save(
         self, step: int, state: Mapping[Any, Any], *, metrics: Mapping[str, Any] | None = None
     ) -> SaveHandle | None:
-        """Save if `every_steps`, `every_seconds` or a signal says so. Every rank calls it at each step."""
-        due, signalled = self._triggers.due(check_step(step), lambda: self._saver.team)
-        if not due:
+        """Save if `every_steps`, `every_seconds`, `max_overhead` or a signal says so, or else return `None`.
+
+        Every rank calls it at each step, and all save at the same ones. A call that does not save waits for
+        no other rank.
+        """
+        if not self._triggers.due(check_step(step)):
             return None
         handle = self.save(step, state, metrics=metrics)
-        if signalled:
-            try:
-                handle.wait_staged()
-            except SaveFailed:
-                if self.config.on_failure == "raise":
-                    raise
-            self._triggers.saved(for_signal=True)
-            self.should_stop = True
+        self.should_stop |= self._triggers.stopped
         return handle
 
     def prepare(self, state: Mapping[Any, Any]) -> None:

@@ -136,6 +136,8 @@ class CheckpointConfig(Section):
     """`maybe_save` saves every so many steps."""
     every_seconds: Seconds | None = None
     """`maybe_save` saves once this long has passed since the last save."""
+    max_overhead: float | None = Field(default=None, gt=0, lt=1)
+    """`maybe_save` saves as often as it can within this share of wall time, such as 0.03."""
     save_on_signal: bool = False
     """`maybe_save` saves when any rank has received SIGTERM or SIGUSR1."""
     data_parallel: Literal["replica", "socket", "machine"] = "replica"

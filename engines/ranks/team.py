@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import json
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -43,6 +44,8 @@ class Team:
         self.rank, self.size = (0, 1) if transport is None else (transport.rank, transport.size)
         self.failures = 0
         """Counts the exchanges that have raised."""
+        self.waited = 0.0
+        """Seconds that this rank has spent in exchanges."""
         self._statuses: deque[SaveStatus] = deque(maxlen=16)
 
     def exchange(self, purpose: str, *, slow: bool = False) -> Exchange:
@@ -135,13 +138,14 @@ class Exchange:
         return gathered
 
     def _send(self, transport: Transport, sent: Envelope, decide: Decide) -> Envelope:
-        self._held, failed = True, True
+        self._held, failed, began = True, True, time.monotonic()
         try:
             received = transport.exchange(sent, decide, self._timeout)
             failed = received.error is not None
             return received
         finally:
             self._team.failures += failed
+            self._team.waited += time.monotonic() - began
 
 
 def team_of(timeout: float, group: dist.ProcessGroup | None = None) -> Team:

@@ -56,6 +56,8 @@ class Transport(ABC):
     rank: int
     size: int
     store: Store | None = None
+    attempt: str | None = None
+    """After the first exchange, a name that the ranks share and that no earlier start of the job had."""
 
     @abstractmethod
     def exchange(self, sent: Envelope, decide: Decide, timeout: float) -> Envelope:
@@ -121,6 +123,7 @@ class StoreTransport(Transport):
             self._join(sent.purpose, timeout)
             stale, self._written = self._written, []
             answer = self._next(sent, decide, timeout)
+            self.attempt = self._prefix
             # The others gave up on a call that this rank never made. Go on to the one they make next.
             while answer.error and answer.error.timed_out and answer.purpose != sent.purpose:
                 answer = self._next(sent, decide, timeout)

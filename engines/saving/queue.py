@@ -31,6 +31,14 @@ class SaveQueue:
     def has_unreported(self) -> bool:
         return self._flush_error is not None or any(outcome.unreported for outcome in self._outcomes())
 
+    @property
+    def idle(self) -> bool:
+        """Whether a new save would have nothing to wait for."""
+        warming = self._warming
+        return (warming is None or warming.done()) and all(
+            r.outcome.ended.is_set() for r in tuple(self._runs)
+        )
+
     def warm(self, snapshot: Snapshot) -> None:
         self._warming = self.start_threads().submit(self._choice.engine.prepare, snapshot)
 

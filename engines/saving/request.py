@@ -35,6 +35,8 @@ class SaveRequest:
     on_commit: Callable[[SaveHandle], object] | None = None
     follows: int = 0
     """A sequence number that the save must exceed. Only rank 0's counts."""
+    stopping: bool = False
+    """This rank was told to stop. Once the ranks have agreed, whether any was."""
     nan_tensors: int = 0
     inf_tensors: int | None = None
     """As in the summary. Both are known once the ranks have agreed."""

@@ -51,6 +51,7 @@ class Opening(NamedTuple):
     metrics: dict[str, float | None]
     """Rank 0's are used, or nodes with disks of their own would each keep another best checkpoint."""
     follows: int
+    stopping: bool
     requires: list[str]
     """Features of the format. Any rank's need is the checkpoint's."""
     engine: Any
@@ -237,6 +238,7 @@ class Saver:
                 findings=planner.judge([opening.report for opening in openings if opening.report]),
                 metrics=openings[0].metrics,
                 follows=openings[0].follows,
+                stopping=any(opening.stopping for opening in openings),
                 requires=sorted({feature for opening in openings for feature in opening.requires}),
                 engine=engine.decide([opening.engine for opening in openings]) if saving else None,
             )
@@ -254,11 +256,12 @@ class Saver:
                 findings=None,
                 metrics={} if team.rank else dict(request.metrics or {}),
                 follows=request.follows,
+                stopping=request.stopping,
                 requires=sorted(capture.requires),
                 engine=engine.propose() if saving else None,
             )
             agreed = exchange.agree(own, add_up, Opening)
-        request.metrics, request.follows = agreed.metrics, agreed.follows
+        request.metrics, request.follows, request.stopping = agreed.metrics, agreed.follows, agreed.stopping
         found = cast(Findings, agreed.findings)
         request.nan_tensors, request.inf_tensors = found.nan_tensors, found.inf_tensors
         capture.requires.update(agreed.requires)
