@@ -36,6 +36,8 @@ class Tier:
 
     path: str
     keep_last: int
+    replicas: int = 0
+    """To how many other nodes' tiers the core copies each node's part of a save, in the background."""
 
 
 class Engine(ABC):

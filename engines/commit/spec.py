@@ -66,6 +66,8 @@ class SaveSpec:
     """With several saves in flight, blocks until the one before has ended."""
     spare: Collection[str] = ()
     """Ids of saves that this one's retention must leave, such as one being copied. They count as kept."""
+    replicated: Collection[str] = ()
+    """The core's own `spare`: the last save that has replicas, and those that are getting them."""
     board: Board = field(default_factory=Board)
 
     @property

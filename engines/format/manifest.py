@@ -110,6 +110,11 @@ class _Head:
 
 
 @dataclass(frozen=True)
+class _Parts:
+    parts: Annotated[list[Part], Field(min_length=1, fail_fast=True)]
+
+
+@dataclass(frozen=True)
 class _Requirements:
     requires: Items[str] = field(default_factory=list)
 
@@ -122,6 +127,7 @@ class _AnyHead:
 
 
 _HEAD, _ANY_HEAD, _MANIFEST = TypeAdapter(_Head), TypeAdapter(_AnyHead), TypeAdapter(Manifest)
+_PARTS = TypeAdapter(_Parts)
 
 
 def encode_index(*, tensors: Sequence[Any], spans: Sequence[Any], aliases: Mapping[str, Any]) -> bytes:
@@ -198,11 +204,22 @@ def _parse_summary(head: bytes, version: int, path: str) -> Summary:
     return summary
 
 
-def decode(data: bytes, path: str) -> Manifest:
+def _verify(data: bytes, path: str) -> Summary:
     summary = decode_summary(data, path)
     first = _FIRST_LINE.match(data)
     if first is None or digest(memoryview(data)[first.start(2) :]) != first[1].decode():
         raise damaged(path, "it does not match its checksum")
+    return summary
+
+
+def decode_parts(data: bytes, path: str) -> tuple[Summary, list[Part]]:
+    """For copying a save: verifies the whole manifest, but leaves its large body unparsed."""
+    summary = _verify(data, path)
+    return summary, parse(b"{%s}" % data.split(b"\n", 3)[2].removesuffix(b","), _PARTS, path).parts
+
+
+def decode(data: bytes, path: str) -> Manifest:
+    summary = _verify(data, path)
     manifest = parse(data, _MANIFEST, path)
     if manifest.summary != summary:
         raise damaged(path, "it has two summaries")

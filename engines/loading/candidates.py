@@ -6,6 +6,7 @@ Of the ranks that are on one machine and see the same folders there, only the fi
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,30 @@ from engines.node_local.parts import Held, lacking_ranks
 from engines.ranks.errors import SentError, name_ranks
 from engines.ranks.team import Team, distinct
 from engines.storage.location import Location
+
+
+class Spread(NamedTuple):
+    """A save in the tiers of several nodes. Ranks prefer another node's tier to the directory."""
+
+    tiers: list[tuple[Location, list[int]]]
+    """The folders in this rank's tier, each with the saving ranks whose files are to be read there."""
+    directory: list[Location]
+    """Its folder there, if this rank sees one."""
+    lacking: list[int]
+    """The saving ranks whose files no tier has."""
+    persisted: bool
+    lister: int
+    """The rank that has listed this rank's tier."""
+
+    @property
+    def folders(self) -> list[Location]:
+        return [folder for folder, _ in self.tiers] + (self.directory if self.lacking else [])
+
+    @property
+    def parts(self) -> dict[str, list[int]]:
+        """By a folder's path, the saving ranks whose files are to be read there."""
+        sources = [*self.tiers, *((folder, self.lacking) for folder in self.directory)]
+        return {folder.path(): ranks for folder, ranks in sources}
 
 
 @dataclass(frozen=True)
@@ -36,6 +61,7 @@ class Candidate:
     """Whether ranks read it over a network: it is in an object store, or they are on several machines."""
     world_size: int = 0
     """Of the job that saved it, or 0 if its manifest cannot be read."""
+    spread: Spread | None = None
 
 
 class _View(NamedTuple):
@@ -77,8 +103,11 @@ class _Found(NamedTuple):
     shared_by_all: bool
     remote: bool
     world_size: int
-    folders: list[tuple[int, str]]
-    """The index of a location, and a name in it."""
+    persisted: bool
+    lacking: list[int] | None
+    """If it is in the tiers of several nodes: the saving ranks whose files are in none."""
+    folders: list[tuple[int, str, list[int] | None]]
+    """The index of a location, a name in it, and the saving ranks that it has unless it has all."""
 
 
 def find_candidates(
@@ -94,22 +123,31 @@ def find_candidates(
             listing = _Listing(
                 [_copy(index, entry) for index, place in enumerate(locations) for entry in list_saves(place)]
             )
-        found = exchange.deal(listing, _merge, list[_Found])
-    return [
-        Candidate(
-            id=save.id,
-            step=save.step,
-            path=save.path,
-            problem=save.problem and save.problem.rebuild(),
-            folders=[
-                locations[index].child(name) if name else locations[index] for index, name in save.folders
-            ],
-            shared_by_all=save.shared_by_all,
-            distant=save.remote or role.hosts > 1,
-            world_size=save.world_size,
-        )
-        for save in found
-    ]
+        found = exchange.deal(listing, functools.partial(_merge, len(locations) - 1), list[_Found])
+    return [_candidate(save, locations, role) for save in found]
+
+
+def _candidate(save: _Found, locations: Sequence[Location], role: _Role) -> Candidate:
+    folders = [locations[index].child(name) if name else locations[index] for index, name, _ in save.folders]
+    spread = None
+    if save.lacking is not None:
+        spread = Spread([], [], save.lacking, save.persisted, role.lister)
+        for folder, (index, _, ranks) in zip(folders, save.folders, strict=True):
+            if index == len(locations) - 1:
+                spread.directory.append(folder)
+            else:
+                spread.tiers.append((folder, ranks or list(range(save.world_size))))
+    return Candidate(
+        id=save.id,
+        step=save.step,
+        path=save.path,
+        problem=save.problem and save.problem.rebuild(),
+        folders=spread.folders if spread else folders,
+        shared_by_all=save.shared_by_all and spread is None,
+        distant=save.remote or role.hosts > 1,
+        world_size=save.world_size,
+        spread=spread,
+    )
 
 
 def _identify(location: Location) -> str:
@@ -143,7 +181,8 @@ def _copy(location: int, entry: Entry) -> _Copy:
     )
 
 
-def _merge(ranks: list[_Listing]) -> list[list[_Found]]:
+def _merge(tiers: int, ranks: list[_Listing]) -> list[list[_Found]]:
+    """The first `tiers` locations are tiers."""
     listings, which = distinct([own if own.lister is None else ranks[own.lister] for own in ranks])
     saves: dict[tuple[int, str, int], list[list[_Copy]]] = {}
     for index, listing in enumerate(listings):
@@ -156,18 +195,23 @@ def _merge(ranks: list[_Listing]) -> list[list[_Found]]:
     for _, seen in sorted(saves.items(), reverse=True):
         copies = [copy for own in seen for copy in own]
         readable = [[copy for copy in own if copy.held] for own in seen]
+        in_tiers = [copy for copy in copies if copy.held and copy.location < tiers]
+        spread = bool(in_tiers) and len(listings) > 1
         found = _Found(
             id=copies[0].id,
             step=copies[0].step,
-            path=copies[0].path,
+            path=(in_tiers or copies)[0].path,
             problem=_problem(copies),
             shared_by_all=all(readable) and all(copy.held.ranks is None for copy in copies if copy.held),
             remote=any(own[0].remote for own in readable if own),
             world_size=next((copy.held.world_size for copy in copies if copy.held), 0),
+            persisted=any(copy.held and copy.location == tiers for copy in copies),
+            lacking=lacking_ranks([copy.held for copy in in_tiers if copy.held]) if spread else None,
             folders=[],
         )
         for answer, own in zip(answers, readable, strict=True):
-            answer.append(found._replace(folders=[(copy.location, copy.name) for copy in own]))
+            folders = [(copy.location, copy.name, copy.held.ranks) for copy in own if copy.held]
+            answer.append(found._replace(folders=folders))
     return [answers[index] for index in which]
 
 

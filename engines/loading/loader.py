@@ -165,7 +165,10 @@ class StateLoader:
         share = {"always": True, "never": False, "auto": candidate.distant}[self.config.share_reads]
         options = ReadOptions(self.config.read_threads, self.config.read_block_size)
         if self.team.size > 1 and not candidate.shared_by_all:
-            return NodeLocalSession(self.team, candidate.folders, candidate.id, options, share=share)
+            parts = candidate.spread.parts if candidate.spread else {}
+            return NodeLocalSession(
+                self.team, candidate.folders, candidate.id, options, share=share, parts=parts
+            )
         tables = likely_tables(candidate.world_size, self.team.rank, self.team.size)
         source = SavedFiles(candidate.folders, candidate.id, ahead=tables)
         return (

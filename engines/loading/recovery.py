@@ -13,8 +13,10 @@ from engines.loading import fresh_start
 from engines.loading.candidates import Candidate, find_candidates
 from engines.loading.listing import list_at_rest, list_beside_writer, mention_divergence
 from engines.loading.loader import LoadResult, StateLoader
+from engines.loading.tier_copies import without_damage
 from engines.reader.checkpoint import why_none_at
 from engines.storage.location import Location
+from engines.tiers.replicas.folders import list_replicas
 
 _LISTINGS = 10
 
@@ -36,7 +38,7 @@ def load_step(
         look = list_entries if listings > 1 else lambda place: Index(place).entries()
         entries = list_at_rest(index) if location.remote and listings == 1 and not outdated else []
         listed[location] = entries or list_beside_writer(location, look, team.timeout)
-        return listed[location]
+        return listed[location] + ([] if location is directory else list_replicas(location))
 
     def choose() -> list[Candidate]:
         nonlocal listings
@@ -105,7 +107,7 @@ def first_valid(loader: StateLoader, candidates: list[Candidate], *, fall_back: 
         try:
             if candidate.problem is not None:
                 raise candidate.problem
-            return loader.load(candidate)
+            return _from_any_copies(loader, candidate)
         except (CorruptCheckpoint, CheckpointNotFound) as error:
             if candidate.problem is None and _vanished(loader, candidate):
                 return None
@@ -126,6 +128,15 @@ def first_valid(loader: StateLoader, candidates: list[Candidate], *, fall_back: 
         f"There are checkpoints, but none is valid:\n{found}\n{unchanged}To start afresh, move them away.",
         problems[0].path,
     )
+
+
+def _from_any_copies(loader: StateLoader, candidate: Candidate) -> LoadResult:
+    try:
+        return loader.load(candidate)
+    except CorruptCheckpoint:
+        if (other := without_damage(loader.team, candidate)) is None:
+            raise
+    return loader.load(other)
 
 
 def _vanished(loader: StateLoader, candidate: Candidate) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from engines.errors import CorruptCheckpoint
 from engines.format.manifest import Part
+from engines.ranks.errors import name_ranks
 from engines.ranks.team import Exchange, Team, distinct
 from engines.reader.plan import Block, Reads
 from engines.reader.session import SharedSession
@@ -34,12 +36,24 @@ class _Documents(NamedTuple):
 
 
 class NodeLocalSession(SharedSession):
-    """Making it is collective, and so is each method but `close`."""
+    """Making it is collective, and so is each method but `close`.
+
+    `parts` has, for some folders by their paths, the only saving ranks whose files are to be read there.
+    """
 
     def __init__(
-        self, team: Team, folders: Sequence[Location], save: str | None, options: ReadOptions, *, share: bool
+        self,
+        team: Team,
+        folders: Sequence[Location],
+        save: str | None,
+        options: ReadOptions,
+        *,
+        share: bool,
+        parts: Mapping[str, Collection[int]],
     ) -> None:
         source = SavedFiles(folders, save) if folders else None
+        if source is not None:
+            source.restrict(parts)
         reaches = team.gather(LOADING, _Savers(source.reachable if source else []))
         different, self._reach_of = distinct(reaches)
         self._reaches = [set(reach.ranks) for reach in different]
@@ -52,6 +66,10 @@ class NodeLocalSession(SharedSession):
             sent = team.agree(LOADING, own, lambda documents: documents[sender], _Document)
             source = source or SavedFiles([], sent=(sent.text.encode("latin-1"), sent.path))
         assert source is not None
+        # Damage may have shown only when the manifests were read whole.
+        if team.rank == 0 and (lacking := set(range(source.summary.world_size)).difference(*self._reaches)):
+            message = f"{source.path} is not whole: no valid manifest names {name_ranks(sorted(lacking))}."
+            raise CorruptCheckpoint(message, source.path)
         super().__init__(team, source, options, share=share)
         self.transfer.block_size = team.agree(LOADING, self.transfer.block_size, lambda sizes: sizes[0], int)
 

@@ -43,8 +43,8 @@ class NodeLocalSaves:
             self._steps.add(step)
         return names.step_folder(step, sequence if repeated else None)
 
-    def prune(self, damaged: Collection[str]) -> None:
+    def prune(self, damaged: Collection[str], spare: Collection[str]) -> None:
         """Each save prunes for the one before it, which leaves the last one's to the end of the job."""
         for group in self._coordinated:
             with contextlib.suppress(OSError, StorageError):
-                list(retention.prune(group.directory, group.retention, damaged, job=group.job))
+                list(retention.prune(group.directory, group.retention, damaged, spare, group.job))

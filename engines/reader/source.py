@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from engines.catalog.entries import reading
@@ -166,6 +166,7 @@ class SavedFiles:
         if not found:
             raise problems[0]
         passed_over(problems)
+        self._unread = problems
         self.manifest, self.path = found[0]
         self.summary = self.manifest.summary
         self.tensors = {
@@ -185,6 +186,14 @@ class SavedFiles:
     def reachable(self) -> list[int]:
         """The saving ranks whose files this process can see."""
         return sorted(self._holders)
+
+    def restrict(self, parts: Mapping[str, Collection[int]]) -> None:
+        """Of the folders with these paths, read only the files of these saving ranks."""
+        allowed = {path: set(ranks) for path, ranks in parts.items()}
+        for rank, copies in list(self._holders.items()):
+            copies[:] = [copy for copy in copies if rank in allowed.get(copy[0].path(), (rank,))]
+            if not copies:
+                del self._holders[rank]
 
     def copies_of(self, rank: int) -> list[tuple[Location, Part]]:
         return self._holders.get(rank, [])
@@ -216,9 +225,10 @@ class SavedFiles:
                 continue
             passed_over(problems)
             return data, part, path
+        # A folder whose manifest is damaged may be the one that has it.
         raise (
-            problems[0]
-            if problems
+            (problems or self._unread)[0]
+            if problems or self._unread
             else CheckpointNotFound(
                 f"{self.path} is one node's part of a checkpoint on node-local disks, and {name} is on "
                 "another. Load it from a job that runs on those nodes."

@@ -71,8 +71,12 @@ class Control:
     def abandon(self, failure: Failure) -> None:
         self.failure = self.failure or failure
 
-    def advance(self) -> None:
-        """Note progress, or raise if the save has been given up."""
+    def check(self) -> None:
+        """Raise if the save has been given up. Unlike `advance`, this does not count as progress."""
         if self.failure is not None:
             raise Abandoned(self.failure)
+
+    def advance(self) -> None:
+        """Note progress, or raise if the save has been given up."""
+        self.check()
         self.progress += 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from engines.catalog import index
@@ -27,6 +27,7 @@ from engines.runtime.control import Failure
 from engines.saving.run import await_saves_in
 from engines.storage.location import Location
 from engines.tiers import sequence_ranges
+from engines.tiers.replicas.folders import list_replicas
 
 _PURPOSE = "a first save"
 
@@ -122,9 +123,9 @@ class Destination:
                         if entry.id in saves and not is_linked(entry.folder):
                             entry.folder.write(names.marker(entry.id, "damaged"), b"")
 
-    def close(self, *, prune: bool) -> None:
+    def close(self, *, prune: bool, spare: Collection[str] = ()) -> None:
         if prune and self.held:
-            self.node_local.prune(self.damaged.copy())
+            self.node_local.prune(self.damaged.copy(), spare)
         for lease in self._leases:
             lease.release()
 
@@ -184,6 +185,8 @@ class Destination:
             elif self._team.size > 1:
                 group.directory.delete(ELECTION_PREFIX + self.job)  # Elsewhere taking the lease does that.
             entries = Index(group.directory).entries() if self._leased else _single(group.directory)
+            if group is not self.groups[-1]:
+                entries += list_replicas(group.directory)
             marked = marked_damaged(entries)
             saves += [_Earlier(e.id, e.step, e.id in marked, Held.of(e.summary)) for e in entries if e.id]
             last = max([last, *(names.sequence_of(save.id) for save in saves)])

@@ -21,7 +21,7 @@ class Unstarted:
     stall: float
     outcome: Outcome = field(default_factory=lambda: Outcome("Saving"))
     shared_by_all, on_own_thread = True, False
-    duration, copy, bytes_written = None, None, 0
+    duration, copy, replication, bytes_written = None, None, None, 0
 
     @property
     def staged(self) -> threading.Event:
@@ -92,6 +92,28 @@ class SaveHandle:
             return True
         self._run.copy.outcome.wait(timeout)
         return self._run.copy.persisted
+
+    def replicated(self) -> bool:
+        """Whether `wait_replicated()` has its answer, and that is yes."""
+        replication = self._run.replication
+        if replication is not None and replication.enough:
+            return replication.replicated
+        return self.persisted() and (self._run.copy is not None or self.shared_by_all)
+
+    def wait_replicated(self, timeout: float | None = None) -> bool:
+        """Block until the checkpoint would survive the loss of as many nodes as the tier has `replicas`.
+
+        Returns `False` if its copies were skipped for a newer save's, or have failed. Without replicas, or
+        with too few nodes for them, it waits as `wait_persisted()` does. A checkpoint directory that the
+        nodes do not share survives no loss, and gives `False`. Raises `SaveFailed`, or `TimeoutError`.
+        """
+        replication = self._run.replication
+        if replication is not None and replication.enough:
+            self.wait(timeout)
+            replication.wait(timeout)
+        else:
+            self.wait_persisted(timeout)
+        return self.replicated()
 
     def __await__(self) -> Generator[Any, None, SaveHandle]:
         yield from self._run.outcome.__await__()

@@ -28,6 +28,7 @@ from engines.runtime.outcome import Outcome
 from engines.staging.snapshot import CheckedSnapshot
 from engines.state.fence import Fence
 from engines.tiers.copy import TierCopy
+from engines.tiers.replicas.replicator import Replication
 
 log = logging.getLogger("engines")
 _CAUSE_SECONDS = 0.3
@@ -73,8 +74,9 @@ class SaveRun:
         copy: TierCopy | None,
         status: SaveStatus,
         started: float,
+        replication: Replication | None = None,
     ) -> None:
-        self.step, self.copy = ticket.summary.step, copy
+        self.step, self.copy, self.replication = ticket.summary.step, copy, replication
         self.directory, self.shared_by_all = ticket.site.directory.path(), ticket.site.shared_by_all
         self._path, self._what = (
             ticket.folder.path(),
@@ -141,6 +143,8 @@ class SaveRun:
                 error = self._fail(work.ticket, cause)
             self._enter(Phase.FINISHING)
             work.on_end(commit)
+            if self.replication is not None:
+                self.replication.offer(committed=commit is not None, spare=work.ticket.spare)
             if commit is None and self.copy is not None:
                 self.copy.skip()
             try:

@@ -54,6 +54,8 @@ class Opening(NamedTuple):
     stopping: bool
     requires: list[str]
     """Features of the format. Any rank's need is the checkpoint's."""
+    replicated: list[str]
+    """The saves that the tiers must keep for their replicas. Rank 0 knows."""
     engine: Any
     """What `Engine.propose` returned, and in the answer `Engine.decide`."""
 
@@ -166,20 +168,20 @@ class Saver:
             self.queue.warm(snapshot)
 
     def persist_resumed(self, step: int) -> None:
-        """Collective, after a resume: have a step that only the tier holds copied to the directory."""
-        places = self.places()
-        if len(places) == 1 or self._destination is not None:
+        """Collective, after a resume: persist a step that only the tiers hold, and restore its replicas."""
+        tier = self.choice.engine.tier()
+        if tier is None or self._destination is not None:
             return
-        tier, directory = self.locations()
         with self._tiers.inheriting(step):
-            if left := self._tiers.find_left(self.team, tier, directory, step, self.damaged):
-                taken = self._destination = Destination(self.team, places, leased=True)
+            if left := self._tiers.find_left(self.team, self.locations(), step, self.damaged, tier.replicas):
+                taken = self._destination = self._take(self.team, None)
                 if copy := self._tiers.inherit(left, self.team, taken.groups, frozenset(taken.damaged)):
                     self.choice.engine.ended(copy)
 
     def _launch(self, request: SaveRequest, team: Team) -> tuple[SaveRun, SaveHandle]:
         plan, destination, agreed = self._plan(request, team, saving=True)
         spec, *onward = specs_for(request, plan, destination, team, self.choice.name)
+        spec.replicated = self._tiers.needed
         copy = self._tiers.copy_for(spec, onward[0], team) if onward else None
         snapshot = CheckedSnapshot(
             plan.layouts, plan.leaves, spec.control, plan.capture.before_copy, plan.capture.checks
@@ -201,14 +203,14 @@ class Saver:
         fences = {leaf.fence for leaf in deferred if isinstance(leaf, Sharded) and leaf.fence}
         # First, since a Ctrl-C while threads start must not leave a save that nothing will end.
         self.queue.start_threads()
-        run = SaveRun(ticket, snapshot, copy, status, request.started)
+        run = SaveRun(ticket, snapshot, copy, status, request.started, self._tiers.replication_for(spec))
         handle = SaveHandle(run)
         work = Work(
             engine=self.choice.engine,
             snapshot=snapshot,
             ticket=ticket,
             fences=list(fences),
-            on_end=self._ended,
+            on_end=functools.partial(self._ended, ticket),
             on_commit=request.on_commit and functools.partial(request.on_commit, handle),
             job_is_ending=lambda: self.queue.flushing,
         )
@@ -240,6 +242,7 @@ class Saver:
                 follows=openings[0].follows,
                 stopping=any(opening.stopping for opening in openings),
                 requires=sorted({feature for opening in openings for feature in opening.requires}),
+                replicated=self._tiers.needed_now(),
                 engine=engine.decide([opening.engine for opening in openings]) if saving else None,
             )
 
@@ -258,6 +261,7 @@ class Saver:
                 follows=request.follows,
                 stopping=request.stopping,
                 requires=sorted(capture.requires),
+                replicated=[],
                 engine=engine.propose() if saving else None,
             )
             agreed = exchange.agree(own, add_up, Opening)
@@ -265,6 +269,7 @@ class Saver:
         found = cast(Findings, agreed.findings)
         request.nan_tensors, request.inf_tensors = found.nan_tensors, found.inf_tensors
         capture.requires.update(agreed.requires)
+        self._tiers.needed = agreed.replicated
         if agreed.needs_destination or self._destination is None:
             self._release()
             self._destination = self._take_destination(request, team, saving=saving)
@@ -273,18 +278,29 @@ class Saver:
         plan = planner.plan(capture, found, notes=request.notes or {}, omitted=omitted)
         return plan, self._destination, agreed.engine
 
+    def _take(self, team: Team, folder: Location | None) -> Destination:
+        taken = Destination(team, self.places(folder), leased=folder is None)
+        try:
+            if folder is None and (tier := self.choice.engine.tier()):
+                self._tiers.attach(team, taken.groups[0], tier.replicas)
+        except BaseException:
+            taken.close(prune=False)
+            raise
+        return taken
+
     def _take_destination(self, request: SaveRequest, team: Team, *, saving: bool) -> Destination:
         try:
-            return Destination(team, self.places(request.folder), leased=request.folder is None)
+            return self._take(team, request.folder)
         except SaveFailed as error:
             # No later save would fare better against another job, or against a folder that is refused.
             if saving and self._goes_on and error.rank is not None and not isinstance(error, DirectoryInUse):
                 raise _Unreachable(error) from None
             raise
 
-    def _ended(self, commit: Commit | None) -> None:
+    def _ended(self, ticket: Ticket, commit: Commit | None) -> None:
         if commit is not None:
             self.base, self._saved = commit, True
+            self._tiers.drop_unused_replicas(ticket.spare)
             if self._destination is not None:
                 self._destination.damaged.discard(commit.id)
 
@@ -352,6 +368,7 @@ class Saver:
     def _finish(self) -> None:
         if not self._closed:
             self.queue.flush()
+            self._tiers.flush()
         if self._team is not None:
             self._team.linger()
 
@@ -360,12 +377,13 @@ class Saver:
             if not self._closed:
                 self._finish()
                 self._closed = True
+                self._tiers.close()  # First, since the engine may empty its tier.
                 self.queue.close()
-                self._tiers.close()
                 self._planner = None  # It holds pinned memory.
                 self._release()
 
     def _release(self) -> None:
         destination, self._destination = self._destination, None
         if destination is not None:
-            destination.close(prune=self._saved)
+            self._tiers.detach()
+            destination.close(prune=self._saved, spare=self._tiers.needed)

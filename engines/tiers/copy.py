@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from engines.catalog import index
@@ -26,6 +26,7 @@ from engines.runtime.memory import round_up
 from engines.runtime.outcome import Outcome
 from engines.runtime.workers import Workers
 from engines.storage.location import Location
+from engines.tiers.replicas.folders import remove_replicas
 
 _BLOCK = 4 << 20
 _STUCK_SECONDS = 15.0
@@ -33,7 +34,10 @@ _LOOKS_A_SECOND = 500
 
 
 class TierCopy(Replica):
-    """`specs` are for the directory: one for each saving rank whose files this rank copies from `source`."""
+    """`specs` are for the directory: one for each saving rank whose files this rank copies from `source`.
+
+    With `find_source`, each saving rank's files come from the folder that it gives.
+    """
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class TierCopy(Replica):
         source: Location,
         status: SaveStatus,
         inherited: bool = False,
+        find_source: Callable[[int, Control], Location] | None = None,
     ) -> None:
         self._folder, self._timeout = specs[0].folder, specs[0].timeout
         look_seconds = max(0.05, specs[0].site.size / _LOOKS_A_SECOND)
@@ -55,6 +60,7 @@ class TierCopy(Replica):
         self.outcome = Outcome(f"Persisting step {self.step}")
         self.commits: dict[int, Commit] = {}
         self._tier, self._source, self._specs, self._status = tier, source, specs, status
+        self._find_source = find_source or (lambda rank, control: source)
         self._control = Control()
         self._lock = threading.Lock()
         # Shares take turns at each. One lock for both would keep a share from beginning while another copies.
@@ -104,6 +110,7 @@ class TierCopy(Replica):
         if self.persisted and tier.coordinator == self.rank:
             check_lease(tier.directory, tier.job or "")
             index.forget(tier.directory)
+            remove_replicas(tier.directory)
             for entry in list_entries(tier.directory):
                 if entry.sequence <= names.sequence_of(self.id):
                     remove_checkpoint(entry.folder)
@@ -144,7 +151,8 @@ class TierCopy(Replica):
     def _copy_share(self, spec: SaveSpec, copiers: Workers) -> None:
         try:
             with self._reading:
-                spec, records = self._read_spec(spec)
+                source = self._find_source(spec.rank, self._control)
+                spec, records = self._read_spec(spec, source)
         except Exception as error:
             self._fail(error)
             with Transaction(spec):  # The other ranks have begun theirs, and clear up through this one.
@@ -153,33 +161,35 @@ class TierCopy(Replica):
             try:
                 with self._copying:
                     for record in records:
-                        self._copy_file(transaction, record, copiers)
+                        self._copy_file(transaction, source, record, copiers)
                 self.commits[spec.rank] = transaction.commit()
             except Exception as error:
                 self._fail(error)  # Now, since clearing up may take a while.
                 raise
 
-    def _read_spec(self, spec: SaveSpec) -> tuple[SaveSpec, list[FileRecord]]:
+    def _read_spec(self, spec: SaveSpec, source: Location) -> tuple[SaveSpec, list[FileRecord]]:
         """A rank's files as the tier has them, which is all that an earlier job's save has left."""
-        path = self._source.path(names.MANIFEST)
+        path = source.path(names.MANIFEST)
         with reading(path):
-            data = self._source.read(names.MANIFEST, documents.MAX_BYTES)
+            data = source.read(names.MANIFEST, documents.MAX_BYTES)
         saved = manifest.decode(data, path)
         part = next((part for part in saved.parts if part.rank == spec.rank), None)
         if saved.summary.id != self.id or part is None:
             raise SaveFailed("it was replaced in the tier before it was copied", path=path)
         body = manifest.body_of(data) if spec.coordinates else b""
         name = names.table_file(self.id, spec.rank)
-        with reading(self._source.path(name)):
-            data = self._source.read(name, part.table_size + 1)
-        records = table.decode(data, part, self._source.path(name)).files
+        with reading(source.path(name)):
+            data = source.read(name, part.table_size + 1)
+        records = table.decode(data, part, source.path(name)).files
         files = [record.spec() for record in records]
         return replace(spec, files=files, per_rank=table.per_rank_of(data), body=body), records
 
-    def _copy_file(self, transaction: Transaction, record: FileRecord, copiers: Workers) -> None:
+    def _copy_file(
+        self, transaction: Transaction, source: Location, record: FileRecord, copiers: Workers
+    ) -> None:
         extension = names.extension_of(record.name)
         sink = transaction.create(record.spec(), extension=None if extension == "safetensors" else extension)
-        with contextlib.closing(EarlierFile(self._source, record, threading.local())) as file:
+        with contextlib.closing(EarlierFile(source, record, threading.local())) as file:
             blocks = sink.blocks(round_up(_BLOCK, record.chunk))
             copiers.each(lambda block, _: sink.write(block[0], file.read(*block)), blocks)
         sink.finish(record.offsets)

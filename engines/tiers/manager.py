@@ -1,8 +1,10 @@
-"""The core's side of a tier: handing the engine what it may persist, and raising what went wrong."""
+"""The core's side of a tier: handing the engine what it may persist, having replicas made, and raising
+what went wrong."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import secrets
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -16,39 +18,49 @@ from engines.commit.spec import FolderGroup, SaveSpec
 from engines.errors import DirectoryInUse, SaveFailed, StorageError, warn
 from engines.format import names
 from engines.ranks.team import Team
+from engines.runtime.control import Control
 from engines.storage.location import Location
 from engines.tiers import sequence_ranges
 from engines.tiers.copy import TierCopy
+from engines.tiers.replicas.folders import list_with_replicas, remove_replicas
+from engines.tiers.replicas.replicator import Replication, Replicator
+from engines.tiers.replicas.stored import find_damage, ranks_of
 
 
 class _InTier(NamedTuple):
     identity: Identity
     saves: dict[str, list[int]]
     """Each with the saving ranks whose files this rank's tier has."""
+    world_sizes: dict[str, int]
 
 
 class _Inheritance(NamedTuple):
     save: str | None = None
-    """`None` if there is nothing to copy."""
+    """`None` if there is nothing to do."""
     copiers: Sequence[int] = ()
-    """For each rank of the job that saved, the rank of this one that copies its files."""
+    """For each rank of the job that saved, the rank of this one that persists its files, if any must."""
     identities: Sequence[Identity] = ()
     looks_removed: bool = False
     attempt: str = ""
 
 
 class LeftInTier(NamedTuple):
-    """A save that a job ended before persisting."""
+    """A save that the tiers have from an earlier job. It may lack replicas, or may not be persisted."""
 
     plan: _Inheritance
-    entry: Entry | None
-    """In this rank's tier."""
+    step: int
+    entries: list[Entry]
+    """In this rank's tier, with its replicas of other nodes' parts."""
 
 
 class TierManager:
     def __init__(self) -> None:
         self._open: list[TierCopy] = []
         self._last: TierCopy | None = None
+        self._replicator: Replicator | None = None
+        self._with_unused_replicas: Location | None = None
+        self.needed: Sequence[str] = ()
+        """The saves that the tier keeps for the sake of their replicas, as the ranks last agreed."""
 
     @property
     def has_unreported(self) -> bool:
@@ -73,7 +85,40 @@ class TierManager:
         self._open.append(self._last)
         return self._last
 
+    def attach(self, team: Team, tier: FolderGroup, replicas: int) -> None:
+        """Collective, once the job has the tier's lease."""
+        self._replicator = Replicator.start(team, tier, replicas) if replicas else None
+        self.needed = self.needed_now()
+        unused = self._replicator is None and tier.coordinator == team.rank
+        self._with_unused_replicas = tier.directory if unused else None
+
+    def detach(self) -> None:
+        replicator, self._replicator = self._replicator, None
+        if replicator is not None:
+            replicator.close()
+            self.needed = replicator.needed
+
+    def needed_now(self) -> list[str]:
+        return list(self._replicator.needed) if self._replicator else []
+
+    def replication_for(self, spec: SaveSpec) -> Replication | None:
+        if self._replicator is None:
+            return None
+        return self._replicator.expect(spec.id, spec.summary.step or 0, spec.folder_name)
+
+    def drop_unused_replicas(self, spare: Collection[str]) -> None:
+        """After a commit, a job that makes no replicas removes an earlier job's, unless they are spared."""
+        if (tier := self._with_unused_replicas) is not None:
+            with contextlib.suppress(OSError, StorageError):
+                if not remove_replicas(tier, spare):
+                    self._with_unused_replicas = None
+
+    def flush(self) -> None:
+        if self._replicator is not None:
+            self._replicator.flush()
+
     def close(self) -> None:
+        self.detach()
         if self._last is not None and self._last.persisted and self._last.rank == 0:
             with contextlib.suppress(OSError):
                 sequence_ranges.release(self._last.directory, names.sequence_of(self._last.id))
@@ -89,21 +134,29 @@ class TierManager:
             warn(f"Step {step} stays in the tier alone. {error}")
 
     def find_left(
-        self, team: Team, tier: Location, directory: Location, step: int, damaged: Collection[str]
+        self, team: Team, locations: Sequence[Location], step: int, damaged: Collection[str], replicas: int
     ) -> LeftInTier | None:
         """Collective."""
+        tier, directory = locations
 
-        def valid(location: Location) -> list[Entry]:
-            entries = Index(location).entries()
+        def valid(entries: list[Entry]) -> list[Entry]:
             return [e for e in entries if e.summary and e.step == step and e.id not in damaged]
 
         def decide(tiers: list[_InTier]) -> _Inheritance:
             save = max((save for own in tiers for save in own.saves), key=names.sequence_of, default=None)
-            if save is None or any(e.sequence >= names.sequence_of(save) for e in valid(directory)):
+            if save is None:
                 return _Inheritance()
-            if has_live_owner(directory):
+            stored = Index(directory).entries()
+            persisted = max((entry.sequence for entry in valid(stored)), default=0)
+            held = {rank for own in tiers for rank in own.saves.get(save, ())}
+            whole = len(held) == max(own.world_sizes.get(save, 0) for own in tiers)
+            if not whole or persisted > names.sequence_of(save):
                 return _Inheritance()
-            newest = max((entry.sequence for entry in Index(directory).entries()), default=0)
+            if (persisted == names.sequence_of(save) and not replicas) or has_live_owner(directory):
+                return _Inheritance()
+            if persisted == names.sequence_of(save):
+                return _Inheritance(save)
+            newest = max((entry.sequence for entry in stored), default=0)
             return _Inheritance(
                 save,
                 copiers=_deal([own.saves.get(save, []) for own in tiers]),
@@ -114,13 +167,12 @@ class TierManager:
             )
 
         with team.exchange("resume() (the tier)") as exchange:
-            entries = valid(tier)
-            saves = {
-                summary.id: list(summary.ranks or range(summary.world_size))
-                for entry in entries
-                if (summary := entry.summary)
-            }
-            plan = exchange.agree(_InTier(Identity.own(), saves), decide, _Inheritance)
+            entries, found = valid(list_with_replicas(tier)), _InTier(Identity.own(), {}, {})
+            for entry in entries:
+                if summary := entry.summary:
+                    found.saves[summary.id] = sorted({*found.saves.get(summary.id, ()), *ranks_of(entry)})
+                    found.world_sizes[summary.id] = summary.world_size
+            plan = exchange.agree(found, decide, _Inheritance)
         if plan.save is None:
             return None
         if plan.looks_removed:
@@ -129,13 +181,20 @@ class TierManager:
                 "where it will now be copied. To go back or to start afresh, remove it from both, on "
                 "every node."
             )
-        return LeftInTier(plan, next((entry for entry in entries if entry.id == plan.save), None))
+        return LeftInTier(plan, step, [entry for entry in entries if entry.id == plan.save])
 
     def inherit(
         self, left: LeftInTier, team: Team, groups: Sequence[FolderGroup], damaged: frozenset[str]
     ) -> TierCopy | None:
-        """This rank's share in persisting it. The ranks that have one see to it that the tier keeps it."""
-        (plan, entry), (tier, directory) = left, groups
+        """Have its replicas restored, and give this rank's share in persisting it.
+
+        The ranks that have a share see to it that the tier keeps the save.
+        """
+        (plan, step, entries), (tier, directory) = left, groups
+        save, entry, restoring = str(plan.save), next(iter(entries), None), None
+        if self._replicator is not None:
+            restoring = self._replicator.expect(save, step, None)
+            restoring.offer(committed=True, spare=[save])
         shares = [saver for saver, copier in enumerate(plan.copiers) if copier == team.rank]
         # A directory that is not shared is refused by the first save.
         if not shares or entry is None or entry.summary is None or not directory.shared_by_all:
@@ -169,9 +228,28 @@ class TierManager:
             source=entry.folder,
             status=status,
             inherited=True,
+            find_source=functools.partial(_valid_source, tier.directory, save, restoring),
         )
         self._open.append(copy)
         return copy
+
+
+def _valid_source(
+    tier: Location, save: str, restoring: Replication | None, rank: int, control: Control
+) -> Location:
+    """A folder with a saving rank's files. If this node's are damaged, a peer is about to send others."""
+    for wait in (False, True):
+        if wait and restoring is not None:
+            restoring.wait(control=control)
+        folders = [e.folder for e in list_with_replicas(tier) if e.id == save and rank in ranks_of(e)]
+        if len(folders) == 1 and restoring is None:
+            break  # There is no choice, and the copy verifies what it reads.
+        for folder in folders:
+            if find_damage(folder, save, rank, control) is None:
+                return folder
+    if not folders:
+        raise SaveFailed("it was removed from the tier before it was copied", path=tier.path())
+    return folders[0]
 
 
 def _deal(held: list[list[int]]) -> list[int]:

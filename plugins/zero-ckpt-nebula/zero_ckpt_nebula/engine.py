@@ -2,8 +2,9 @@ from __future__ import annotations
 
 import errno
 import logging
+import warnings
 
-from engines import CheckpointError, SaveFailed
+from engines import CheckpointError, CheckpointWarning, SaveFailed
 from engines.sdk import CheckpointConfig, Commit, Engine, Replica, Ring, Snapshot, Ticket, Tier
 from zero_ckpt_nebula.folders import tier_folder
 from zero_ckpt_nebula.options import NebulaOptions
@@ -25,7 +26,10 @@ class NebulaEngine(Engine):
         versions = options.num_of_version_in_retention
         self._tier = None
         if config.directory is not None:
-            self._tier = Tier(str(tier_folder(options.local_path, config)), versions)
+            self._tier = Tier(str(tier_folder(options.local_path, config)), versions, options.replicas)
+        elif options.replicas:
+            message = "replicas has no effect here: a save to a folder that the caller names has no tier."
+            warnings.warn(f"{message} Use a Checkpointer.", CheckpointWarning, stacklevel=2)
         self._ring = Ring()
         self._persister = Persister(options.persistent_time_interval, versions, config)
 
@@ -49,11 +53,13 @@ class NebulaEngine(Engine):
             except OSError as error:
                 if ticket.replica is None or error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
+                replicas = 2 * self.options.replicas
+                beside = f", and for {replicas} replicas of other nodes' parts" if replicas else ""
                 raise SaveFailed(
                     f"the local tier is full ({error.strerror}). It needs room for "
                     f"{self.options.num_of_version_in_retention + 1} checkpoints, each with "
-                    f"{snapshot.size:,} bytes from this rank. Choose a larger local_path, or lower "
-                    "num_of_version_in_retention",
+                    f"{snapshot.size:,} bytes from this rank{beside}. Choose a larger local_path, or "
+                    "lower num_of_version_in_retention",
                     path=error.filename,
                     errno=error.errno,
                 ) from error

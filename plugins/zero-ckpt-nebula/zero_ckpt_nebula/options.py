@@ -19,6 +19,8 @@ class NebulaOptions(EngineOptions):
     """The least time between the starts of two copies to `checkpoint.directory`, in seconds."""
     num_of_version_in_retention: int = Field(default=2, ge=1)
     """How many checkpoints the local tier keeps, including one that is being persisted."""
+    replicas: int = Field(default=0, ge=0)
+    """To how many other nodes' tiers each node's part of a save is copied, in the background."""
 
     @field_validator("local_path", mode="before")
     @classmethod
