@@ -310,6 +310,24 @@ class ZeroPlugin(Plugin):
             extra.update({key: state[key] for key in extra})
         return step
 
+    def follow(self, extra: dict[str, Any] | None = None, **options: Any) -> Iterator[int]:
+        """Load each new checkpoint of a running job into the models and `extra`, and yield its step.
+
+        Optimizers, loaders and random generators are left alone, since an evaluation has its own. The
+        keywords, such as `timeout`, are those of `Checkpointer.follow`.
+        """
+        if not self._models:
+            raise ZeroError("follow() has no model to load into. Call configure() first.")
+        whole, extra = self._whole_state(extra), {} if extra is None else extra
+        state = {key: value for key, value in whole.items() if key in extra or isinstance(value, ZeroModel)}
+
+        def with_extra(step: int) -> int:
+            if extra:
+                extra.update({key: state[key] for key in extra})
+            return step
+
+        return map(with_extra, self.checkpointer.follow(state, **options))
+
     def close(self) -> None:
         """Finish the saves in flight, and end the process group if this plugin started it."""
         self._close(None, None, None)

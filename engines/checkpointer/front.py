@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
-from collections.abc import Callable, Collection, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,11 +14,12 @@ from engines.checkpointer.loads import loading
 from engines.checkpointer.triggers import Triggers
 from engines.config import CheckpointConfig, ConfigSource, load_config
 from engines.errors import CheckpointNotFound, ConfigError, warn
+from engines.loading.following import Follower, FollowRules
 from engines.loading.loader import LoadResult
 from engines.loading.recovery import load_step
 from engines.ranks.team import team_finder
 from engines.saving.handle import SaveHandle
-from engines.saving.request import SaveRequest, check_step
+from engines.saving.request import SaveRequest, check_state, check_step
 from engines.saving.saver import Saver
 from engines.state.tokenizers import GivenTokenizer
 from engines.storage.resolve import resolve
@@ -152,6 +154,30 @@ class Checkpointer:
         if result is None:
             raise CheckpointNotFound(f"{self.directory} has no checkpoint.")
         return result
+
+    def follow(
+        self,
+        state: MutableMapping[Any, Any],
+        *,
+        timeout: float | None = 600,
+        start: int | None = None,
+        latest_only: bool = False,
+        strict: bool = True,
+        optional: Collection[Any] = (),
+    ) -> Iterator[int]:
+        """Load each new checkpoint of a running job in place, and yield its step. It needs no write access.
+
+        It begins with the newest checkpoint, or with the oldest from step `start` on, and goes on in the
+        order of their saves. With `latest_only` it always takes the newest. Pruned and damaged checkpoints
+        are skipped. The loop ends once it has waited `timeout` seconds for a new one, and with `None` never.
+        The other keywords are as for `load`.
+        """
+        check_state(state, MutableMapping)
+        start = None if start is None else check_step(start)
+        rules = FollowRules(timeout=timeout, start=start, latest_only=latest_only)
+        load = functools.partial(loading, self._saver, self.config, state, strict=strict, optional=optional)
+        # Through `self`, which keeps this object from being collected, and so closed, while the loop runs.
+        return Follower(load, lambda: self._saver.locations(), rules).steps()
 
     def steps(self) -> list[int]:
         """The committed steps that this process can see, oldest save first."""

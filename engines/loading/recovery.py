@@ -18,6 +18,7 @@ from engines.reader.checkpoint import why_none_at
 from engines.storage.location import Location
 from engines.tiers.replicas.folders import list_replicas
 
+PARTLY_OVERWRITTEN = "The live state has been partly overwritten, so do not train on with it."
 _LISTINGS = 10
 
 
@@ -96,7 +97,7 @@ def _load(
         raise CheckpointNotFound(f"Checkpoints in {where.path()} are removed faster than they load.")
     except CheckpointError as error:
         if loader.overwritten:
-            error.args = (f"{error} The live state has been partly overwritten, so do not train on with it.",)
+            error.args = (f"{error} {PARTLY_OVERWRITTEN}",)
         raise
 
 

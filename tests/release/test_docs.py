@@ -81,6 +81,13 @@ SCENES = {
         1,
     ),
     "ckpt.should_stop": (TOY + PREEMPTED, "assert engines.Checkpointer('checkpoints').steps() == [step]", 1),
+    "ckpt.follow(": (
+        TOY
+        + "engines.save({'model': model}, 'checkpoints/step-00000007')\n"
+        + "def evaluate(model):\n    engines.loading.following.polls = lambda *pauses: [600]",
+        "assert step == 7",
+        1,
+    ),
     "class Progress": ("", "", 1),
     'with engines.Checkpointer("checkpoints"': (TOY, SAVED, 1),
     "FolderWriter(collective": (TOY, "assert list(engines.load('best')) == ['model', 'optimizer']", 1),
