@@ -93,6 +93,12 @@ class SaveHandle:
         self._run.copy.outcome.wait(timeout)
         return self._run.copy.persisted
 
+    @property
+    def replicating(self) -> bool:
+        """Whether the save is committed, and is still being copied to other nodes or waiting for that."""
+        replication = self._run.replication
+        return replication is not None and bool(replication.committed) and not replication.ended.is_set()
+
     def replicated(self) -> bool:
         """Whether `wait_replicated()` has its answer, and that is yes."""
         replication = self._run.replication
