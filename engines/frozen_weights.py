@@ -144,7 +144,7 @@ class FrozenWeights:
             for report in reports:
                 self._records.update({n: (n, *kind, *totals[n]) for n, kind in report.kinds.items()})
         for name in frozen:
-            del capture.tensors[name]
+            del capture.forms[name]
         return [record for name, record in self._records.items() if record and name not in self._trained]
 
     def _frozen(self, capture: Capture) -> dict[str, Sharded]:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from engines.state.model_configs import model_configs as model_configs
     from engines.state.module_loading import ModuleLoad as ModuleLoad
     from engines.state.module_loading import is_module_state as is_module_state
+    from engines.state.module_parts import ModuleParts as ModuleParts
     from engines.state.modules import as_tensor as as_tensor
     from engines.state.modules import check_loadable as check_loadable
     from engines.state.modules import describe_module as describe_module
@@ -41,8 +42,10 @@ if TYPE_CHECKING:
     from engines.state.parameter_index import ParameterIndex as ParameterIndex
     from engines.state.parameter_index import changes_only_in_step as changes_only_in_step
     from engines.state.parameter_index import note_step as note_step
-    from engines.state.parameter_index import renormalises as renormalises
     from engines.state.protocol import SaveContext as SaveContext
+    from engines.state.recurring import Memo as Memo
+    from engines.state.recurring import Recurring as Recurring
+    from engines.state.recurring import glance as glance
     from engines.state.restore import LoadContext as LoadContext
     from engines.state.rng import RngState as RngState
     from engines.state.sharded import Piece as Piece

@@ -10,7 +10,7 @@ import functools
 import operator
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -57,6 +57,7 @@ def _check() -> None:
         (torch.UntypedStorage, ("_cdata",)),
         (nn.Module(), ("_modules", "_save_to_state_dict", "_state_dict_hooks", "_state_dict_pre_hooks")),
         (nn.Module(), ("_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")),
+        (nn.Module(), ("_buffers",)),
         (nn.Module().state_dict(), ("_metadata",)),
     ):
         for name in names:
@@ -122,6 +123,16 @@ def child_module(module: object, name: str) -> nn.Module | None:
     return module._modules[name] if isinstance(module, nn.Module) and name in module._modules else None
 
 
+def child_tables(modules: Iterable[nn.Module]) -> list[Any]:
+    """Of those that have children. A scripted module's table has little more than `keys` and `values`."""
+    return list(filter(None, map(operator.attrgetter("_modules"), modules)))
+
+
+def buffers_in(modules: Iterable[nn.Module]) -> list[torch.Tensor | None]:
+    tables = filter(None, map(operator.attrgetter("_buffers"), modules))
+    return [buffer for table in tables for buffer in table.values()]
+
+
 def runs_step_hooks(optimizer: Optimizer) -> bool:
     """A wrapper that skips `Optimizer.__init__` has no hooks, or has those of the optimizer inside it."""
     return "_optimizer_step_pre_hooks" in vars(optimizer) and hasattr(type(optimizer).step, "hooked")
@@ -149,6 +160,21 @@ def has_save_code(module: nn.Module) -> bool:
     if overrides(module, "state_dict") or overrides(module, "_save_to_state_dict"):
         return True
     return _any_own(module._state_dict_hooks) or _any_own(module._state_dict_pre_hooks)
+
+
+def any_has_save_code(modules: Sequence[nn.Module], types: Iterable[type]) -> bool:
+    """As `has_save_code` for each, but quicker. `types` are their classes."""
+    methods = ("state_dict", "_save_to_state_dict")
+    if any(getattr(kind, name) is not getattr(nn.Module, name) for kind in types for name in methods):
+        return True
+    return any(
+        has_save_code(module)
+        for module, own in zip(modules, map(vars, modules), strict=True)
+        if module._state_dict_hooks
+        or module._state_dict_pre_hooks
+        or "state_dict" in own
+        or "_save_to_state_dict" in own
+    )
 
 
 def has_load_code(module: nn.Module) -> bool:

@@ -22,7 +22,7 @@ from zero_core.torch_private import is_compiled
 from zero_core.widening import Widening
 
 if TYPE_CHECKING:
-    from engines.sharding_api import ExportHandle, LoadContext, SaveContext
+    from engines.sharding_api import ExportHandle, LoadContext, Memo, SaveContext
 
 
 class ZeroModel(nn.Module):
@@ -159,6 +159,9 @@ class ZeroModel(nn.Module):
 
     def checkpoint_state(self, context: SaveContext) -> Any:
         return self._state.describe(context)
+
+    def _recurring_state(self, context: SaveContext, memo: Memo) -> Any:
+        return self._state.describe(context, memo)
 
     def restore_state(self, saved: Any, context: LoadContext) -> None:
         self._state.restore(saved, context)

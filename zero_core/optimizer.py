@@ -170,6 +170,9 @@ class ZeroOptimizer(torch.optim.Optimizer):
     def checkpoint_state(self, context: SaveContext) -> Any:
         return optimizer_state.describe(self._inner, self._hooks(), context)
 
+    def _recurring_state(self, context: SaveContext, memo: object) -> Any:
+        return optimizer_state.describe(self._inner, self._hooks(), context, recurring=True)
+
     def restore_state(self, saved: Any, context: LoadContext) -> None:
         optimizer_state.restore(self._inner, self._hooks(), saved, context)
 

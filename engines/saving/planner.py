@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import math
+import functools
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from engines.format import features, manifest, table
+from engines.format.documents import dump
 from engines.format.manifest import ByRank
-from engines.format.regions import Region, region_of
 from engines.format.tree import COPY, OWN
 from engines.ranks.team import Team, distinct
 from engines.saving.differences import Concern, disagree, warn_of_drift
-from engines.saving.tensor_check import Held, TensorCheck, TensorReport
+from engines.saving.files import Files, Written
+from engines.saving.inventory import Inventory
+from engines.saving.tensor_check import CountNotFinite, Held, TensorCheck, TensorReport
 from engines.saving.value_check import ValueCheck, ValueReport
 from engines.staging import partition
-from engines.staging.layout import FileEntry, FileLayout, lay_out
-from engines.staging.partition import Classes, Holding, Pattern, Regions, Shares
-from engines.state.capture import Capture, Leaf
-from engines.state.sharded import Computed, Sharded
-from engines.state.tensors import DTYPE_NAMES
+from engines.staging.layout import FileLayout
+from engines.staging.partition import Classes, Pattern, Regions, Shares
+from engines.staging.snapshot import Sources
+from engines.state.capture import Capture
+from engines.state.fence import Fence
+from engines.state.forms import Form, Leaves, PieceForm
 
 _PLANNING = "a save (planning)"
 
@@ -50,13 +54,17 @@ class Findings(NamedTuple):
 @dataclass(frozen=True)
 class SavePlan:
     capture: Capture
-    leaves: dict[str, Leaf]
     layouts: list[FileLayout]
     """This rank's files."""
+    sources: list[Sources]
+    """For each of those."""
+    fences: list[Fence]
     per_rank: bytes
     tensor_bytes: int
     manifest_body: Callable[[], bytes]
-    """For rank 0 to call."""
+    """For rank 0 to call. It reads nothing that may change, so any thread may call it later."""
+    count_not_finite: CountNotFinite | None
+    """A lone rank has nothing to compare, so its tensors have not been sampled for its `Findings`."""
 
 
 class _Form(NamedTuple):
@@ -83,15 +91,15 @@ class Planner:
     """For each save: `look` on every rank, `judge` on rank 0, and then `plan` on every rank."""
 
     def __init__(self, team: Team, *, domain: str, incremental: bool, defers: bool) -> None:
-        self._team, self._domain, self._incremental, self._defers = team, domain, incremental, defers
+        self._team, self._domain, self._files = team, domain, Files(incremental=incremental, defers=defers)
         self._values, self._tensors = ValueCheck(team, _PLANNING), TensorCheck(team, _PLANNING)
         self._planned_for: object = None
-        self._written: list[list[tuple[int, Region]]] = []
+        self._written: Written = []
         self._own_versions: list[str] = []
         """The tensors that differ from a lower rank's, and that this rank therefore writes too."""
         self._warned: set[str] = set()
-        self._laid_out_for: object = None
-        self._layouts: list[FileLayout] = []
+        self._shared = self._private = self._own = Inventory({})
+        """The checkpoint's tensors; this rank's private ones; those with its versions of shared ones."""
         self._index, self._tensor_bytes = b"", 0
 
     def look(self, capture: Capture) -> Report:
@@ -100,24 +108,28 @@ class Planner:
     def survey(self, capture: Capture) -> Held:
         """Note the state's form, and drop the plan if it was made for another."""
         apart = self._values.tensors_apart(capture)
-        self._apart = sorted(apart or ())
-        shared, private = self._leaves(capture)
-        held = Held(shared | private, [], [], [], {})
-        self._holdings = _holdings(shared, held)
-        held.private.extend(_holdings(private, held))
+        shared, private = capture.forms, capture.private
+        if apart:
+            shared = dict(shared)
+            private = private | {name + OWN: shared.pop(name) for name in sorted(apart)}
+        self._shared, self._private = self._shared.updated(shared), self._private.updated(private)
+        self._holdings = self._shared.holdings
         self._aliases = {
             name: others for name, others in capture.aliases.items() if name not in (apart or ())
         }
-        self._form = self._holdings, self._aliases, held.computed
+        self._form = self._holdings, self._aliases, self._shared.computed + self._private.computed
         if apart is None or self._form != self._planned_for:
             self._planned_for = None
             self._tensors.forget()
-        return held
-
-    def _leaves(self, capture: Capture) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
-        """The checkpoint's tensors, and this rank's own."""
-        shared = dict(capture.tensors)
-        return shared, capture.private | {name + OWN: shared.pop(name) for name in self._apart}
+        else:
+            self._planned_for = self._form  # Equal, but quicker to compare next time.
+        data, both = capture.data, (self._shared, self._private)
+        return Held(
+            leaves=Leaves(shared | private if private else shared, data),
+            tensors=[data[position] for each in both for position in each.positions],
+            private=self._private.holdings,
+            working_copies={name: data[at] for each in both for name, at in each.working_copies.items()},
+        )
 
     def check(self, capture: Capture, held: Held) -> Report:
         fits = self._planned_for is not None
@@ -164,35 +176,40 @@ class Planner:
             self._warned.update(news)
             warn_of_drift(news)
 
-        def body() -> bytes:
-            noted = {k: {**capture.notes.get(k, {}), **notes.get(k, {})} for k in (*capture.notes, *notes)}
-            return manifest.encode_body(
-                self._index,
-                omitted=omitted,
-                notes={key: note for key, note in noted.items() if note},
-                tree=values.whole_tree(capture),
-                by_rank=by_rank,
-            )
-
-        shared, private = self._leaves(capture)
-        private |= {name + OWN: shared[name] for name in self._own_versions}
+        noted = {k: {**capture.notes.get(k, {}), **notes.get(k, {})} for k in (*capture.notes, *notes)}
+        body = functools.partial(
+            _body,
+            self._index,
+            omitted,
+            dump({key: note for key, note in noted.items() if note}),
+            values.whole_tree(capture),
+            by_rank,
+        )
+        shared = self._shared.forms
+        own = self._private.forms | {name + OWN: shared[name] for name in self._own_versions}
         for name in copies:
-            if isinstance(leaf := shared.get(name), Sharded) and leaf.working_copy is not None:
-                private[name + COPY] = Sharded.of(leaf.working_copy)
-        described = [(name, DTYPE_NAMES[leaf.dtype], leaf.shape) for name, leaf in private.items()]
+            if name in shared and (at := shared[name].working_copy) is not None:
+                whole = capture.data[at]
+                own[name + COPY] = Form(tuple(whole.shape), whole.dtype, (PieceForm(at, whole.numel()),))
+        self._own = self._own.updated(own)
+        self._files.update(self._written, self._shared, self._own)
+        described = [(name, dtype, shape) for name, dtype, shape, *_ in self._own.holdings]
         own_nodes = capture.per_rank | values.own_nodes(apart=found.values_apart)
+        sources = self._files.sources(capture.data)
         return SavePlan(
             capture=capture,
-            leaves=shared | private,
-            layouts=self._lay_out(shared, private),
+            layouts=self._files.layouts,
+            sources=sources,
+            fences=self._files.fences,
             per_rank=table.encode_per_rank(tensors=described, values=own_nodes),
             tensor_bytes=self._tensor_bytes,
             manifest_body=body,
+            count_not_finite=self._tensors.later(capture.data, self._shared, self._private),
         )
 
     def _replan(self, capture: Capture) -> None:
         team = self._team
-        self._planned_for = self._laid_out_for = None
+        self._planned_for = None
         if team.size == 1:
             self._written = [list(enumerate(holding.regions)) for holding in self._holdings]
             aliases, written = self._aliases, self._holdings
@@ -237,57 +254,7 @@ class Planner:
         self._written = partition.cut(holdings, shares)
         return {name: others for form in reversed(forms) for name, others in form.aliases.items()}
 
-    def _lay_out(self, shared: Mapping[str, Leaf], own: Mapping[str, Leaf]) -> list[FileLayout]:
-        private = _holdings(own, Held(own, [], [], [], {}))
-        traits = [self._traits(leaf) for leaf in (*shared.values(), *own.values())]
-        if (private, traits) != self._laid_out_for:
-            written = [*self._written, *(list(enumerate(holding.regions)) for holding in private)]
-            entries = [
-                FileEntry(
-                    name=holding.name,
-                    dtype=holding.dtype,
-                    shape=holding.shape,
-                    region=region,
-                    source=sources[index],
-                    skip=region.start - holding.regions[index].start,
-                    deferred=deferred,
-                    frozen=frozen,
-                )
-                for holding, regions, (deferred, frozen, sources) in zip(
-                    [*self._holdings, *private], written, traits, strict=True
-                )
-                for index, region in regions
-            ]
-            self._layouts = lay_out(entries, incremental=self._incremental)
-            self._laid_out_for = private, traits
-        return self._layouts
 
-    def _traits(self, leaf: Leaf) -> tuple[bool, bool, Sequence[int]]:
-        """Whether it is deferred, whether it is frozen, and which of its pieces are not empty."""
-        if isinstance(leaf, Computed):
-            return False, False, (0,)
-        pieces = leaf.pieces
-        sources = (
-            (0,) if len(pieces) == 1 else [index for index, piece in enumerate(pieces) if piece.data.numel()]
-        )
-        return self._defers and leaf.fence is not None, leaf.frozen, sources
-
-
-def _holdings(leaves: Mapping[str, Leaf], held: Held) -> list[Holding]:
-    """Also fills `held`, which saves the check a pass of its own."""
-    holdings, tensors = [], held.tensors
-    for name, leaf in leaves.items():
-        shape, regions = tuple(leaf.shape), []
-        if isinstance(leaf, Computed):
-            held.computed.append(name)
-            regions = [Region(0, count)] if (count := math.prod(shape)) else []
-            holdings.append(Holding(name, DTYPE_NAMES[leaf.dtype], shape, False, tuple(regions)))
-            continue
-        for data, box, start in leaf.pieces:
-            if count := data.numel():
-                regions.append(region_of(shape, box, start, count))
-                tensors.append(data)
-        if leaf.working_copy is not None:
-            held.working_copies[name] = leaf.working_copy
-        holdings.append(Holding(name, DTYPE_NAMES[leaf.dtype], shape, leaf.first_holder, tuple(regions)))
-    return holdings
+def _body(index: bytes, omitted: Sequence[Any], notes: bytes, tree: Any, by_rank: ByRank) -> bytes:
+    """The notes come as JSON, since whoever gave them may have changed them by now."""
+    return manifest.encode_body(index, omitted=omitted, notes=json.loads(notes), tree=tree, by_rank=by_rank)

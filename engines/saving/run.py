@@ -58,6 +58,8 @@ class Work:
     snapshot: CheckedSnapshot
     ticket: Ticket
     fences: Sequence[Fence]
+    first: list[Callable[[], None]]
+    """To call before the engine. Each is then dropped, since it holds the state's tensors."""
     on_end: Callable[[Commit | None], object]
     """Told of the commit, or of none if the checkpoint is not known to be whole."""
     on_commit: Callable[[], object] | None
@@ -161,6 +163,8 @@ class SaveRun:
 
     def _write(self, work: Work) -> Commit | None:
         ticket = work.ticket
+        while work.first:
+            work.first.pop(0)()
         work.snapshot.begin()
         commit = work.engine.write(work.snapshot, ticket)
         if not isinstance(commit, Commit) or commit.id != ticket.id:

@@ -31,11 +31,11 @@ from engines.saving.queue import SaveQueue
 from engines.saving.request import SaveRequest
 from engines.saving.retention_warnings import RetentionWarnings
 from engines.saving.run import SaveRun, Work
-from engines.saving.tickets import specs_for
+from engines.saving.tickets import complete_ticket, specs_for
 from engines.staging.snapshot import CheckedSnapshot, Snapshot
 from engines.state.capture import Capture
 from engines.state.interrupted_steps import refuse_if_interrupted, watch_steps
-from engines.state.sharded import Sharded
+from engines.state.recurring import Memo
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
 from engines.tiers.manager import TierManager
@@ -90,6 +90,7 @@ class Saver:
         self._team: Team | None = None
         self._destination: Destination | None = None
         self._planner: Planner | None = None
+        self._memo = Memo()
         self._saved = self._closed = False
         self._closing_lock = threading.RLock()
         self._turn = threading.RLock()
@@ -163,7 +164,7 @@ class Saver:
         with self._turn:
             self.queue.drain()
             plan, _, _ = self._plan(request, self.team, saving=False)
-            snapshot = Snapshot(plan.layouts, plan.leaves, Control())
+            snapshot = Snapshot(plan.layouts, plan.sources, Control())
             snapshot.end()
             self.queue.warm(snapshot)
 
@@ -180,11 +181,16 @@ class Saver:
 
     def _launch(self, request: SaveRequest, team: Team) -> tuple[SaveRun, SaveHandle]:
         plan, destination, agreed = self._plan(request, team, saving=True)
-        spec, *onward = specs_for(request, plan, destination, team, self.choice.name)
+        # Nothing waits for the engine then, so what only the manifest needs is left to the save's thread.
+        late = [group.shared_by_all for group in destination.groups] == [True] and bool(plan.fences)
+        late = late and all(layout.deferred for layout in plan.layouts)
+        if plan.count_not_finite is not None and not late:
+            request.nan_tensors, request.inf_tensors = plan.count_not_finite(None)
+        spec, *onward = specs_for(request, plan, destination, team, self.choice.name, with_body=not late)
         spec.replicated = self._tiers.needed
         copy = self._tiers.copy_for(spec, onward[0], team) if onward else None
         snapshot = CheckedSnapshot(
-            plan.layouts, plan.leaves, spec.control, plan.capture.before_copy, plan.capture.checks
+            plan.layouts, plan.sources, spec.control, plan.capture.before_copy, plan.capture.checks
         )
         base = self.base if self._config.incremental else None
         status = team.status_of(spec.id, coordinator=spec.site.coordinator, members=spec.site.size)
@@ -199,8 +205,16 @@ class Saver:
         )
         if not ticket.site.shared_by_all:
             destination.damaged.add(ticket.id)  # Until every node is known to have it.
-        deferred = plan.leaves.values() if snapshot.deferred else ()
-        fences = {leaf.fence for leaf in deferred if isinstance(leaf, Sharded) and leaf.fence}
+        warns = team.rank == 0 and self._directory is not None
+        if warns and self._directory is not None and not self.has_loaded:
+            self._warnings.see_start(request.step or 0, self._directory, destination.earlier_steps)
+
+        def complete() -> None:
+            if late:
+                complete_ticket(ticket, plan, snapshot.streams)
+            if warns:
+                self._warnings.see(ticket.summary)
+
         # First, since a Ctrl-C while threads start must not leave a save that nothing will end.
         self.queue.start_threads()
         run = SaveRun(ticket, snapshot, copy, status, request.started, self._tiers.replication_for(spec))
@@ -209,16 +223,15 @@ class Saver:
             engine=self.choice.engine,
             snapshot=snapshot,
             ticket=ticket,
-            fences=list(fences),
+            fences=plan.fences,
+            first=[complete] if late else [],
             on_end=functools.partial(self._ended, ticket),
             on_commit=request.on_commit and functools.partial(request.on_commit, handle),
             job_is_ending=lambda: self.queue.flushing,
         )
         self.queue.launch(run, work)
-        if team.rank == 0 and self._directory is not None:
-            self._warnings.see(
-                spec.summary, self._directory, () if self.has_loaded else destination.earlier_steps
-            )
+        if not late:
+            complete()
         return run, handle
 
     def _plan(self, request: SaveRequest, team: Team, *, saving: bool) -> tuple[SavePlan, Destination, Any]:
@@ -251,7 +264,7 @@ class Saver:
             request.check()
             if saving:
                 refuse_if_interrupted(request.state)
-            capture = Capture(request.state, snapshot=mode, rank=team.rank)
+            capture = Capture(request.state, snapshot=mode, rank=team.rank, memo=self._memo)
             omitted = self.frozen.omit(capture, team, purpose) if self.frozen is not None else []
             own = Opening(
                 needs_destination=not (self._destination and self._destination.held and not request.folder),
@@ -325,6 +338,7 @@ class Saver:
     def wait(self) -> None:
         self.queue.drain()
         self.raise_unreported()
+        self._warnings.give()
 
     def close(self, leaving: BaseException | None = None) -> None:
         """Finish all saves and give everything back. Raises a failure that nobody has been told of.
@@ -337,6 +351,8 @@ class Saver:
             self._shut_down()
             exit.not_at_exit(self._at_exit)
             self._raise_at_the_end()
+            if leaving is None:
+                self._warnings.give()
         except CheckpointError as failure:
             if leaving is None or (isinstance(leaving, SystemExit) and not leaving.code):
                 raise
@@ -379,7 +395,7 @@ class Saver:
                 self._closed = True
                 self._tiers.close()  # First, since the engine may empty its tier.
                 self.queue.close()
-                self._planner = None  # It holds pinned memory.
+                self._planner, self._memo = None, Memo()  # The first holds pinned memory.
                 self._release()
 
     def _release(self) -> None:

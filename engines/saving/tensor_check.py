@@ -7,10 +7,11 @@ its own beside it.
 
 from __future__ import annotations
 
+import copy
 import enum
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,16 +20,22 @@ from engines.format.documents import dump
 from engines.format.regions import Region
 from engines.ranks.team import Team, distinct
 from engines.saving.differences import Concern, Digests, concern_about_tensor, disagree
+from engines.saving.inventory import Inventory
+from engines.staging.devices import SideStreams
 from engines.staging.partition import Holding, WriterShare
 from engines.staging.samples import Sampled, Sampler, runs_for_each
-from engines.state.capture import Capture, Holder, Leaf
+from engines.state.capture import Capture, Holder
 from engines.state.fingerprints import quick_fingerprints
+from engines.state.forms import Leaf
 from engines.state.sharded import Sharded
 
 _ALONE = -1
 """In place of a group, for what is sampled only to see whether it is finite."""
 _SMALL_COUNTERS = 1 << 16
 _FEW_TENSORS, _FEW_BYTES = 32, 16 << 20
+
+CountNotFinite = Callable[[SideStreams | None], tuple[int, int]]
+"""The tensors with a NaN and those with an infinity. Off the caller's thread it needs the save's streams."""
 
 
 class TensorReport(NamedTuple):
@@ -46,8 +53,6 @@ class Held(NamedTuple):
     leaves: Mapping[str, Leaf]
     tensors: list[torch.Tensor]
     """The pieces of the leaves, but for empty ones."""
-    computed: list[str]
-    """The leaves that have no pieces yet."""
     private: list[Holding]
     """These may change their form with no new plan."""
     working_copies: dict[str, torch.Tensor]
@@ -154,21 +159,37 @@ class TensorCheck:
         copies = _working_copies({n: leaf for n, leaf in capture.tensors.items() if n not in self.differing})
         with self._team.exchange(self._purpose) as exchange:
             prints = zip(copies.items(), quick_fingerprints(copies.values()), strict=True)
-            own = [(name, copy.device.type, value, Concern.DRIFT) for (name, copy), value in prints]
+            own = [(name, whole.device.type, value, Concern.DRIFT) for (name, whole), value in prints]
             return list(exchange.agree(_Fingerprints(own), _differing, _Differing).tensors)
 
     def look(self, capture: Capture, held: Held) -> TensorReport:
         copies = held.working_copies
-        form = held.private, list(copies), [copy.nbytes for copy in copies.values()]
+        form = held.private, list(copies), [whole.nbytes for whole in copies.values()]
         if form != self._aimed_for:
             self._aim(capture, _pieces(held.leaves), copies)
             self._aimed_for = form
+        if self._team.size == 1:
+            return TensorReport({}, {}, {}, [], [])
         tensors = [*held.tensors, *copies.values()]
         samples = self._sampler.take(list(map(tensors.__getitem__, self._order)), self.turn)
         digests: tuple[Digests, Digests, Digests] = {}, {}, {}
         for group, section, start, end in self._sections:
             digests[section][group] = digest(memoryview(samples)[start:end])
         return TensorReport(*digests, *self._sampler.not_finite(samples))
+
+    def later(self, data: Sequence[Any], *held: Inventory) -> CountNotFinite | None:
+        """On a lone rank, whose samples nothing waits for. `held` is what `look` was last given."""
+        if self._team.size > 1:
+            return None
+        sampler, order, turn = self._sampler, self._order, self.turn
+
+        def count(streams: SideStreams | None) -> tuple[int, int]:
+            positions = [position for each in held for position in each.positions]
+            samples = sampler.take([data[positions[index]] for index in order], turn, streams)
+            nan, infinite = sampler.not_finite(samples)
+            return len(nan), len(infinite)
+
+        return count
 
     def has_changed(self, reports: Sequence[TensorReport]) -> bool:
         """On rank 0: whether tensors have drifted apart, or all that had may be equal again."""
@@ -203,6 +224,7 @@ class TensorCheck:
                 is_whole = group != _ALONE and (name in whole or _is_plain(capture, name, data))
                 count = data.nbytes if is_whole else runs
                 sampled.append(Sampled(name, data.dtype, data.nbytes, count, section is not _Section.APART))
+        self._sampler = copy.copy(self._sampler)  # An earlier save may have yet to take its samples.
         self._sampler.aim(sampled)
         self._order = [position for positions in sections.values() for position in positions]
         edges = map(self._sampler.start, itertools.accumulate(map(len, sections.values()), initial=0))

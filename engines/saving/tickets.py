@@ -8,6 +8,7 @@ import getpass
 import importlib.metadata
 import socket
 import time
+from dataclasses import replace
 
 import torch
 
@@ -18,14 +19,24 @@ from engines.ranks.team import Team
 from engines.saving.destination import Destination
 from engines.saving.planner import SavePlan
 from engines.saving.request import SaveRequest
+from engines.staging.devices import SideStreams
 
 
 def specs_for(
-    request: SaveRequest, plan: SavePlan, destination: Destination, team: Team, engine: str
+    request: SaveRequest,
+    plan: SavePlan,
+    destination: Destination,
+    team: Team,
+    engine: str,
+    *,
+    with_body: bool,
 ) -> list[SaveSpec]:
-    """Collective. What is to be written at each of the destination's places."""
+    """Collective. What is to be written at each of the destination's places.
+
+    Without the body, `complete_ticket` must follow.
+    """
     node_local, step = destination.node_local, request.step
-    body = node_local.manifest_body(plan.manifest_body)
+    body = node_local.manifest_body(plan.manifest_body) if with_body else b""
     sequence = destination.next_sequence(request.follows)
     summary = Summary(
         id=names.save_id(sequence, destination.job),
@@ -58,6 +69,15 @@ def specs_for(
         )
         for group in destination.groups
     ]
+
+
+def complete_ticket(spec: SaveSpec, plan: SavePlan, streams: SideStreams) -> None:
+    """On the save's thread, while the fences hold: add what only the manifest needs."""
+    if plan.count_not_finite is not None:
+        nan, infinite = plan.count_not_finite(streams)
+        spec.summary = replace(spec.summary, nan_tensors=nan, inf_tensors=infinite)
+    if spec.coordinates:
+        spec.body = plan.manifest_body()
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import itertools
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,10 +44,11 @@ def runs_for_each(tensors: int) -> int:
 
 class Sampler:
     def __init__(self) -> None:
-        self._host = HostBuffer(0)
+        self._host, self._lock = HostBuffer(0), threading.Lock()
         self.aim([])
 
     def aim(self, sampled: Sequence[Sampled]) -> None:
+        """A shallow copy that was made before keeps its aim, and shares the host memory."""
         self._sampled = sampled
         runs: list[tuple[int, int, int, int, int]] = []
         self.ends: list[int] = []
@@ -72,21 +74,35 @@ class Sampler:
     def start(self, index: int) -> int:
         return self.ends[index - 1] if index else 0
 
-    def take(self, tensors: Sequence[torch.Tensor], turn: int) -> bytearray:
-        """The samples, end to end. The host waits once for each device that has any."""
+    def take(
+        self, tensors: Sequence[torch.Tensor], turn: int, streams: SideStreams | None = None
+    ) -> bytearray:
+        """The samples, end to end. The host waits once for each device that has any.
+
+        Without `streams`, they follow what this thread has queued.
+        """
         offsets = np.minimum(self._first + turn * _LEAP % self._places * RUN, self._last)
         addresses = np.array(
             [tensor.data_ptr() if tensor.is_cpu and tensor.is_contiguous() else 0 for tensor in tensors],
             np.int64,
         )[self._tensor]
         samples, starts = bytearray(self.start(len(self.ends))), addresses + offsets
-        if len(awkward := np.flatnonzero(addresses == 0)):
-            self._to_host(tensors, awkward, offsets, starts)
-        for width, runs in self._by_width:
-            _copy_runs(samples, self._at[runs], starts[runs] - 1, width)
+        with self._lock:
+            if len(awkward := np.flatnonzero(addresses == 0)):
+                self._to_host(tensors, awkward, offsets, starts, streams=streams)
+            for width, runs in self._by_width:
+                _copy_runs(samples, self._at[runs], starts[runs] - 1, width)
         return samples
 
-    def _to_host(self, tensors: Sequence[torch.Tensor], runs: Any, offsets: Any, starts: Any) -> None:
+    def _to_host(
+        self,
+        tensors: Sequence[torch.Tensor],
+        runs: Any,
+        offsets: Any,
+        starts: Any,
+        *,
+        streams: SideStreams | None,
+    ) -> None:
         """Copy the `runs` that cannot be read where they are, and point their `starts` at the copies."""
         batches: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         holders, firsts, widths = self._tensor.tolist(), offsets.tolist(), self._width.tolist()
@@ -95,10 +111,13 @@ class Sampler:
             batches.setdefault((tensor.device, tensor.dtype), []).append(run)
         if (size := int(self._width[runs].sum())) > len(self._host):
             self._host = HostBuffer(2 * size)
-        streams, at = SideStreams(device for device, _ in batches), 0
+        keeping: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if streams is None:
+            streams = SideStreams(device for device, _ in batches)
+            if streams.cuda:  # Side streams choose the thread's device, and this thread is the user's.
+                keeping = torch.cuda.device(torch.cuda.current_device())
         streams.pin(self._host)
-        # Side streams choose the thread's device, and this thread is the user's.
-        keeping = torch.cuda.device(torch.cuda.current_device()) if streams.cuda else contextlib.nullcontext()
+        at = 0
         with keeping, streams.use():
             for batch in batches.values():
                 parts = [_run_of(tensors[holders[run]], firsts[run], widths[run]) for run in batch]

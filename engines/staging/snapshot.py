@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import itertools
+import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,14 +23,28 @@ from engines.runtime.control import Control
 from engines.runtime.memory import address_of, copy_bytes
 from engines.staging.devices import Copies, HostBuffer, SideStreams
 from engines.staging.layout import FileEntry, FileLayout
-from engines.state.capture import Check, Leaf
-from engines.state.sharded import Computed, Sharded
+from engines.state.capture import Check
+from engines.state.sharded import Computed
 from engines.state.tensors import byte_view, host_bytes, is_packed, packed_range
 from engines.torch_private import version_of
 
 # A tensor that is not packed is gathered on its device. One such copy at a time bounds that memory.
 _GATHER_BYTES = 8 << 20
 _gathering = threading.Lock()
+_is_cpu = operator.attrgetter("is_cpu")
+
+
+class Sources(NamedTuple):
+    """The live tensors behind one file."""
+
+    pieces: list[Any]
+    """For each entry, a tensor or a `Computed`."""
+    watched: list[torch.Tensor]
+    """The save fails if the version counter of one of these moves before its entry is copied."""
+    watching: Sequence[int]
+    """Those entries, in rising order."""
+    computed: Sequence[int]
+    """The entries that have a `Computed`."""
 
 
 class Snapshot:
@@ -36,7 +53,7 @@ class Snapshot:
     def __init__(
         self,
         layouts: Sequence[FileLayout],
-        leaves: Mapping[str, Leaf],
+        sources: Sequence[Sources],
         control: Control,
         before_copy: Sequence[Callable[[], None]] = (),
         *,
@@ -44,7 +61,7 @@ class Snapshot:
     ) -> None:
         """`checks` run within the last read, so after `save()` has returned and before any commit."""
         self._control, self._before_copy, self._checks = control, list(before_copy), list(checks)
-        self._sources = [_FileSources(layout, leaves) for layout in layouts]
+        self._sources = [_FileSources(*pair) for pair in zip(layouts, sources, strict=True)]
         self._streams = SideStreams(device for sources in self._sources for device in sources.devices)
         self.files = [
             SnapshotFile(sources, streams=self._streams, admit=self._admit, count=self._count)
@@ -124,14 +141,14 @@ class CheckedSnapshot(Snapshot):
     def __init__(
         self,
         layouts: Sequence[FileLayout],
-        leaves: Mapping[str, Leaf],
+        sources: Sequence[Sources],
         control: Control,
         before_copy: Sequence[Callable[[], None]],
         checks: Sequence[Check],
     ) -> None:
-        super().__init__(layouts, leaves, control, before_copy, checks=checks)
+        super().__init__(layouts, sources, control, before_copy, checks=checks)
         self._header_bytes = sum(len(layout.header) for layout in layouts)
-        self.guard = ReadGuard()
+        self.guard, self.streams = ReadGuard(), self._streams
 
     def begin(self) -> None:
         """On the save's thread. A rank without files has no last read for the checks to run in."""
@@ -258,29 +275,31 @@ class SnapshotFile:
 
 
 class _FileSources:
-    """The live tensors behind a file's pieces."""
+    """A file's `Sources`, as they were at the call of `save()`."""
 
-    def __init__(self, layout: FileLayout, leaves: Mapping[str, Leaf]) -> None:
+    def __init__(self, layout: FileLayout, sources: Sources) -> None:
         self.layout = layout
-        self.pieces: list[torch.Tensor | _OnDemand] = []
-        self.devices: set[torch.device] = set()
-        self._watched: dict[int, tuple[torch.Tensor, int]] = {}
-        for index, entry in enumerate(layout.entries):
-            leaf = leaves[entry.name]
-            if isinstance(leaf, Sharded):
-                data = leaf.pieces[entry.source].data
-                self.pieces.append(data)
-                if not data.is_cpu:
-                    self.devices.add(data.device)
-                if layout.deferred and leaf.watch is not None and not leaf.watch.is_inference():
-                    self._watched[index] = leaf.watch, version_of(leaf.watch)
-            else:
-                self.pieces.append(_OnDemand(entry, leaf))
+        self.pieces: list[torch.Tensor | _OnDemand] = sources.pieces
+        tensors = sources.pieces
+        if sources.computed:
+            tensors = [piece for piece in tensors if not isinstance(piece, Computed)]
+        self.devices = {tensor.device for tensor in itertools.filterfalse(_is_cpu, tensors)}
+        for index in sources.computed:
+            self.pieces[index] = _OnDemand(layout.entries[index], sources.pieces[index])
+        self._watched, self._watching = sources.watched, sources.watching
+        try:
+            self._versions = list(map(version_of, self._watched))
+        except RuntimeError:  # Tensors made in inference mode have no counter.
+            counted = [not tensor.is_inference() for tensor in self._watched]
+            self._watched = list(itertools.compress(self._watched, counted))
+            self._watching = list(itertools.compress(self._watching, counted))
+            self._versions = list(map(version_of, self._watched))
 
     def check_unchanged(self, first: int, last: int) -> None:
-        watched = self._watched
-        for index in range(first, last) if watched else ():
-            if index in watched and version_of(watched[index][0]) != watched[index][1]:
+        span = slice(bisect.bisect_left(self._watching, first), bisect.bisect_left(self._watching, last))
+        now = map(version_of, self._watched[span])
+        for index, then, version in zip(self._watching[span], self._versions[span], now, strict=False):
+            if version != then:
                 raise SaveFailed(
                     f"{self.layout.entries[index].name} was changed before its deferred copy was made. Call "
                     "wait_staged() on its handle before editing it, or set checkpoint.snapshot to eager"
@@ -288,7 +307,7 @@ class _FileSources:
 
     def forget(self) -> None:
         # Also ends the cycle between a snapshot and its files from holding any tensor.
-        self.pieces, self._watched = [], {}
+        self.pieces, self._watched = [], []
 
 
 class _OnDemand:

@@ -13,16 +13,17 @@ from torch.optim import Optimizer
 from engines.torch_private import is_flattened
 
 _FIRST = 64
+_FSDP = "torch.distributed.fsdp"  # No wrapper can exist before its slow import.
 
 
 def _wrappers(module: nn.Module) -> list[Any]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # None can exist before its slow import.
+    fsdp = sys.modules.get(_FSDP)
     return [] if fsdp is None else fsdp.FullyShardedDataParallel.fsdp_modules(module)
 
 
 def has_slices(optimizer: Optimizer, modules: Iterable[nn.Module]) -> bool:
     """Whether its state is each rank's own. `modules` are those of the same state."""
-    if not any(
+    if _FSDP not in sys.modules or not any(
         is_flattened(parameter) for group in optimizer.param_groups for parameter in group["params"][:_FIRST]
     ):
         return False
@@ -32,7 +33,7 @@ def has_slices(optimizer: Optimizer, modules: Iterable[nn.Module]) -> bool:
 
 def unsupported(module: nn.Module) -> str | None:
     # A walk through the whole model would slow every save, and one that FSDP1 has wrapped shows it early.
-    if not any(map(is_flattened, itertools.islice(module.parameters(), _FIRST))):
+    if _FSDP not in sys.modules or not any(map(is_flattened, itertools.islice(module.parameters(), _FIRST))):
         return None
     advice = "Use StateDictType.SHARDED_STATE_DICT"
     for wrapper in _wrappers(module)[:1]:

@@ -15,6 +15,7 @@ from torch import nn
 from engines.errors import StateMismatch
 from engines.state.own_code import OwnCode
 from engines.state.parameter_index import ParameterIndex
+from engines.state.recurring import Recurring, glance
 from engines.state.sharded import Sharded, Spread, is_dtensor
 from engines.state.subclasses import describe_subclass, wraps_tensors
 from engines.state.wrappers import plain_key
@@ -73,6 +74,21 @@ def module_state(module: nn.Module, index: ParameterIndex) -> Spread:
     if index.saves_itself(module):
         check_loadable(module, plain)
     return describe_module(plain, options, {})
+
+
+def recurring_module_state(module: nn.Module, index: ParameterIndex) -> Spread | Recurring:
+    """Code of the module's own may depend on anything, so such a module is walked at every save."""
+    live, parts = index.state_dict(module), index.parts(module)
+    values = list(live.values())
+    if index.memo is None or parts.saves_itself or (seen := glance(values, detach=True)) is None:
+        return module_state(module, index)
+    signature = (
+        (parts.signature, list(live), seen.signature),
+        index.fences_of(values),
+        list(map(parts.buffers.__contains__, map(id, values))),
+        [index.is_frozen(value) for value in values if not value.requires_grad],
+    )
+    return Recurring(signature, seen.data, values, partial(module_state, module, index))
 
 
 def check_loadable(module: nn.Module, live: Mapping[str, Any]) -> None:

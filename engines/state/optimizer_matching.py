@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -117,8 +118,11 @@ def is_optimizer_state(saved: Any) -> bool:
         and all(
             isinstance(group, dict)
             and isinstance(group.get("params"), list)
-            and all(type(key) in (str, int) for key in group["params"])
-            and all(isinstance(saved["state"].get(key, {}), dict) for key in group["params"])
+            and {str, int}.issuperset(map(type, group["params"]))
+            and all(
+                issubclass(kind, dict)
+                for kind in set(map(type, map(saved["state"].get, group["params"], itertools.repeat({}))))
+            )
             for group in saved["param_groups"]
         )
     )

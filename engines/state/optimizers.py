@@ -6,19 +6,21 @@ there, or in another form, than `state` shows. A library that shards parameters 
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
 from engines.errors import StateMismatch, printable
 from engines.state.fence import Fence
 from engines.state.objects import SHARDS, SUBCLASS, Described
 from engines.state.optimizer_matching import GroupMember, group_settings, is_optimizer_state, match_parameters
+from engines.state.parameter_index import ParameterIndex
 from engines.state.protocol import SaveContext
+from engines.state.recurring import Recurring, glance, nested
 from engines.state.restore import LoadContext
 from engines.state.sharded import Sharded, Spread, is_dtensor
 from engines.state.stored import Stored
@@ -122,8 +124,20 @@ class OptimizerState:
         """Those that the optimizer steps in."""
         return sorted({str(pieces.parameter.dtype) for pieces in self.pieces.values()})
 
-    def describe(self, context: SaveContext, fence: Fence | None) -> dict[str, Any]:
+    def describe(self, context: SaveContext, fence: Fence | None, *, layout: object = None) -> dict[str, Any]:
+        """With a `layout`, which stands for where the pieces live, its state may be a `Recurring`."""
         context.notes["parameter_dtypes"] = self.dtypes()
+        state = None
+        if layout is not None:
+            names = [pieces.member.name for pieces in self.pieces.values()]
+            state = _recurring(self.packed, (layout, list(self.pieces), names), fence, lambda: self)
+        groups = [
+            {**group, "params": [member.name for member in members]}
+            for group, members in zip(self.packed["param_groups"], self.groups(), strict=True)
+        ]
+        return {**self.packed, "state": state or self.entries(fence), "param_groups": groups}
+
+    def entries(self, fence: Fence | None) -> Spread:
         state = Spread()
         for number, entry in self.packed["state"].items():
             if (pieces := self.pieces.get(number)) is None:
@@ -133,11 +147,7 @@ class OptimizerState:
         state.vacant = [
             p.member.name for p in self.pieces.values() if p.is_held and p.member.name not in state
         ]
-        groups = [
-            {**group, "params": [member.name for member in members]}
-            for group, members in zip(self.packed["param_groups"], self.groups(), strict=True)
-        ]
-        return {**self.packed, "state": state, "param_groups": groups}
+        return state
 
     def restore(self, saved: Any, context: LoadContext) -> None:
         packed, from_torch = self.packed, type(self.optimizer).__module__.startswith("torch.")
@@ -240,7 +250,8 @@ def unsupported(optimizer: Optimizer, reshaped: Container[int] = ()) -> str | No
     # By class name, since importing the class is slow.
     if any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(optimizer).__mro__):
         return "a ZeroRedundancyOptimizer has a state dict on one rank only; use ZeroPlugin at stage 1"
-    if any(is_lazy(p) and id(p) not in reshaped for group in optimizer.param_groups for p in group["params"]):
+    unusual = (group for group in optimizer.param_groups if set(map(type, group["params"])) != {Parameter})
+    if any(is_lazy(p) and id(p) not in reshaped for group in unusual for p in group["params"]):
         return UNINITIALISED
     return None
 
@@ -259,10 +270,31 @@ def _unsharded(
     return OptimizerState(optimizer, packed, pieces)
 
 
-def optimizer_state(optimizer: Optimizer, context: SaveContext, fence: Fence | None) -> Any:
-    packed = optimizer.state_dict()
-    state = _unsharded(optimizer, packed, context.parameter_names, {})
-    return packed if state is None else state.describe(context, fence)
+def _recurring(
+    packed: Mapping[str, Any], members: object, fence: Fence | None, whole: Callable[[], Any]
+) -> Recurring | None:
+    """`members` is a signature of the parameters, and `whole` gives the `OptimizerState`."""
+    keys, values = nested(packed["state"]) or (None, [])
+    if keys is None or (seen := glance(values, detach=fence is not None)) is None:
+        return None
+    signature = members, fence, keys, seen.signature
+    return Recurring(signature, seen.data, values if fence else (), lambda: whole().entries(fence))
+
+
+def optimizer_state(optimizer: Optimizer, context: SaveContext, index: ParameterIndex) -> Any:
+    packed, fence = optimizer.state_dict(), index.fence_of(optimizer)
+    if (parameters := numbered_parameters(optimizer, packed)) is None:
+        return packed
+    whole: Callable[[], Any] = partial(_unsharded, optimizer, packed, index, {})
+    numbers, found = list(parameters), index.names_of(parameters.values())
+    if index.memo is None or (state := _recurring(packed, (numbers, found), fence, whole)) is None:
+        return whole().describe(context, fence)
+    # As `describe`, without the objects that it takes for each parameter.
+    dtypes = {parameter.dtype for parameter in parameters.values()}
+    context.notes["parameter_dtypes"] = sorted(map(str, dtypes))
+    names = {number: number if name is None else name for number, name in zip(numbers, found, strict=True)}
+    groups = [{**group, "params": list(map(names.get, group["params"]))} for group in packed["param_groups"]]
+    return {**packed, "state": state, "param_groups": groups}
 
 
 def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) -> None:

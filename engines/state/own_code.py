@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from engines.errors import StateMismatch, printable
+from engines.state.module_parts import ModuleParts
 from engines.state.paths import child_name
+from engines.state.recurring import Memo
 from engines.state.sharded import PerRank
 from engines.state.wrappers import plain_key
 from engines.torch_private import (
@@ -49,7 +51,7 @@ class OwnCode(NamedTuple):
 
 
 def saves_itself(module: nn.Module) -> bool:
-    return any(map(has_save_code, module.modules()))
+    return ModuleParts(module).saves_itself
 
 
 def prefixed_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -58,14 +60,33 @@ def prefixed_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def note_metadata(
-    module: nn.Module | None, state: Mapping[Any, Any], notes: dict[str, Any], name: str
+    module: nn.Module | None,
+    state: Mapping[Any, Any],
+    notes: dict[str, Any],
+    name: str,
+    *,
+    memo: Memo | None = None,
+    parts: ModuleParts | None = None,
 ) -> None:
     """Keep what `state_dict()` attached to `state`: for each value, as a literal, the prefixes that have it.
 
-    JSON would not tell a version `(1, 2)` from `[1, 2]`.
+    JSON would not tell a version `(1, 2)` from `[1, 2]`. A `memo` for a module needs its `parts`.
     """
     if not (versions := module_versions(state)):
         return
+    group = functools.partial(_grouped, module, state, versions)
+    if memo is None or (parts and parts.saves_itself):
+        grouped = group()
+    else:
+        signature = parts and parts.signature, list(state), list(versions), repr(list(versions.values()))
+        grouped = memo.recall((_NOTE, name), signature, group)
+    if grouped:
+        notes.setdefault(_NOTE, {})[name] = grouped
+
+
+def _grouped(
+    module: nn.Module | None, state: Mapping[Any, Any], versions: Mapping[str, Any]
+) -> dict[str, list[str]]:
     # A module with no keys may stand in the place of another pipeline stage's, whose version it is not.
     holders = {""}
     for owner in {key[: key.rfind(".") + 1] for key in state if type(key) is str}:
@@ -85,8 +106,7 @@ def note_metadata(
                 f"the state dict's metadata for {read[0].rstrip('.') or 'the model'} is {printable(text)}, "
                 "and only numbers, strings and their containers can be kept there. Use get_extra_state()"
             )
-    if grouped:
-        notes.setdefault(_NOTE, {})[name] = grouped
+    return grouped
 
 
 def saved_metadata(saved: Mapping[Any, Any], notes: Mapping[str, Any], name: str) -> dict[str, Any]:

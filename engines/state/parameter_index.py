@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,13 +13,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engines.state.fence import Fence
-from engines.state.own_code import saves_itself
+from engines.state.module_parts import ModuleParts
+from engines.state.recurring import Memo
 from engines.state.sharded import PerRank, Sharded
 from engines.state.subclasses import wraps_tensors
 from engines.state.wrappers import plain_key
 from engines.torch_private import has_cuda_context, is_sharded_tensor, runs_step_hooks
 
 _MAX_SEARCH_DEPTH = 8
+_LEAVES = {torch.Tensor, int, float, str}
 _fences: weakref.WeakKeyDictionary[Optimizer, Fence] = weakref.WeakKeyDictionary()
 _captured: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
 """For each optimizer that was seen to step: whether it ever did so while a CUDA graph was being captured."""
@@ -27,10 +30,10 @@ _captured: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionar
 class ParameterIndex(Mapping[int, str]):
     """As a mapping: the name of each parameter, by `id()`. Nothing is worked out until it is needed."""
 
-    def __init__(self, state: Any, *, lazy: bool = False) -> None:
-        self._state, self._lazy = state, lazy
+    def __init__(self, state: Any, *, lazy: bool = False, memo: Memo | None = None) -> None:
+        self._state, self._lazy, self.memo = state, lazy, memo
         self._state_dicts: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
-        self._own_code: dict[int, bool] = {}
+        self._parts: dict[int, ModuleParts] = {}
 
     def __getitem__(self, key: int) -> str:
         return self._names[key]
@@ -51,9 +54,18 @@ class ParameterIndex(Mapping[int, str]):
 
     def saves_itself(self, module: nn.Module) -> bool:
         """Such code is called with no options, which may be the only way that it was ever tried."""
-        if id(module) not in self._own_code:
-            self._own_code[id(module)] = saves_itself(module)
-        return self._own_code[id(module)]
+        return self.parts(module).saves_itself
+
+    def parts(self, module: nn.Module) -> ModuleParts:
+        if id(module) not in self._parts:
+            self._parts[id(module)] = ModuleParts(module)
+        return self._parts[id(module)]
+
+    def names_of(self, parameters: Iterable[torch.Tensor]) -> list[str | None]:
+        return list(map(self._names.get, map(id, parameters)))
+
+    def fences_of(self, tensors: Iterable[object]) -> list[Fence | None]:
+        return list(map(self._guards.get, map(id, tensors)))
 
     def fence_of(self, owner: torch.Tensor | Optimizer) -> Fence | None:
         """The fence that guards a parameter, or an optimizer's state, in a lazy snapshot."""
@@ -78,6 +90,16 @@ class ParameterIndex(Mapping[int, str]):
 
     @cached_property
     def _names(self) -> dict[int, str]:
+        if self.memo is None or any(map(self.saves_itself, self.modules)):
+            return self._find_names()
+        signature: list[object] = [list(map(id, _parameters(each))) for each in self._optimizers]
+        for where, module in self._objects:
+            if isinstance(module, nn.Module):
+                live, parts = self.state_dict(module), self.parts(module)
+                signature += where, parts.signature, parts.buffers, list(live), list(map(id, live.values()))
+        return self.memo.recall("parameter names", signature, self._find_names)
+
+    def _find_names(self) -> dict[int, str]:
         owners: dict[int, tuple[str, str]] = {}
         for where, module in self._objects:
             if isinstance(module, nn.Module):
@@ -110,14 +132,14 @@ class ParameterIndex(Mapping[int, str]):
             if (fence := _reliable_fence(optimizer)) is None:
                 unguarded.update(map(id, _parameters(optimizer)))
                 continue
-            guards[id(optimizer)] = fence
-            for parameter in _parameters(optimizer):
-                if guards.setdefault(id(parameter), fence) is not fence:
-                    unguarded.add(id(parameter))
-        for _, found in self._objects if guards else ():
-            if isinstance(found, nn.Module):
-                unguarded.update(id(layer.weight) for layer in found.modules() if renormalises(layer))
-        return {identity: fence for identity, fence in guards.items() if identity not in unguarded}
+            own = dict.fromkeys(map(id, _parameters(optimizer)), fence)
+            unguarded.update(shared for shared in guards.keys() & own.keys() if guards[shared] is not fence)
+            guards |= own | {id(optimizer): fence}
+        for module in self.modules if guards else ():
+            unguarded.update(map(id, self.parts(module).renormalised))
+        for identity in unguarded:
+            guards.pop(identity, None)
+        return guards
 
 
 def _undetached(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
@@ -155,10 +177,6 @@ def note_step(optimizer: Optimizer) -> None:
         _captured[optimizer] = _is_capturing()
 
 
-def renormalises(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
-
-
 def _reliable_fence(optimizer: Optimizer) -> Fence | None:
     if not (changes_only_in_step(optimizer) and runs_step_hooks(optimizer)):
         return None
@@ -187,7 +205,7 @@ def _is_capturing() -> bool:
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
 
 
 def _find(value: Any, where: str, depth: int) -> Iterator[tuple[str, nn.Module | Optimizer]]:
@@ -197,6 +215,8 @@ def _find(value: Any, where: str, depth: int) -> Iterator[tuple[str, nn.Module |
         if not hasattr(type(value), "checkpoint_state"):
             yield where, value
     elif isinstance(value, dict | list | tuple) and depth < _MAX_SEARCH_DEPTH:
+        if _LEAVES.issuperset(map(type, value.values() if isinstance(value, dict) else value)):
+            return
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(item) not in (torch.Tensor, int, float, str):
+            if type(item) not in _LEAVES:
                 yield from _find(item, f"{where}.{key}" if where else str(key), depth + 1)

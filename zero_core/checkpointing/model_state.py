@@ -10,16 +10,19 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 
 from engines.sharding_api import (
     LoadContext,
+    Memo,
     ModuleLoad,
+    ModuleParts,
     OwnCode,
     Piece,
+    Recurring,
     SaveContext,
     Sharded,
     Spread,
@@ -28,13 +31,13 @@ from engines.sharding_api import (
     changes_only_in_step,
     check_loadable,
     describe_module,
+    glance,
     is_dense,
     is_dtensor,
     is_module_state,
     model_configs,
     note_metadata,
     plain_key,
-    renormalises,
     saves_itself,
     wrapped_key,
 )
@@ -54,23 +57,31 @@ def sharded(slot: Slot, part: torch.Tensor, **options: Any) -> Sharded:
     return Sharded(tuple(slot.whole_shape), part.dtype, pieces, **options)
 
 
+class _Saved(NamedTuple):
+    """How a save takes one slot's weight."""
+
+    deferred: bool
+    watched: bool
+    frozen: bool
+
+
 class ModelState:
     def __init__(self, sharding: Sharding, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self._sharding, self._module, self._optimizers = sharding, sharding.module, optimizers
 
     @torch.no_grad()
-    def describe(self, context: SaveContext) -> Spread:
+    def describe(self, context: SaveContext, memo: Memo | None = None) -> Spread | Recurring:
         sharding = self._sharding
         if sharding.unfilled and any(
             have_nan([slot.weight for slot in sharding.slots], sharding.topology.device)
         ):
             raise ZeroError("the model was made on the meta device and has no values yet. Load some first.")
-        own_code = saves_itself(self._module)
-        live = self._live(own_code)
-        entries = self._entries(live)
-        note_metadata(self._module, sharding.layout.outline or live, context.notes, context.name)
-        if own_code:
-            check_loadable(self._module, {key: value for key, (_, value) in entries.items()})
+        parts = ModuleParts(self._module)
+        live = self._live(parts.saves_itself)
+        outline = sharding.layout.outline or live
+        note_metadata(self._module, outline, context.notes, context.name, memo=memo, parts=parts)
+        if parts.saves_itself:
+            check_loadable(self._module, {key: value for key, (_, value) in self._entries(live).items()})
         for slot in sharding.slots:
             if slot.param.requires_grad:
                 slot.trained = True
@@ -79,16 +90,43 @@ class ModelState:
         trains = any(trained.values())
         context.notes.update(model_configs(self._module))
         context.notes["untrained"] = [name for name, is_trained in trained.items() if not is_trained]
-        weights = self._weights(context, trains)
-        quantized = self._quantized_prefixes()
-        pieces = {
-            key: weights[own] for key, (_, value) in entries.items() if (own := sharding.slot_of(value))
-        }
-        return describe_module(
-            {key: value for key, (_, value) in entries.items()},
-            lambda key, _: {"first_holder": True, "frozen": trains and key.startswith(quantized)},
-            pieces,
+        values, saved = self._weights(context, trains, parts)
+        copies = {slot: as_tensor(slot.param.detach()) for slot in sharding.slots if self._has_copy(slot)}
+
+        def make() -> Spread:
+            weights = {
+                slot: sharded(
+                    slot,
+                    part,
+                    fence=sharding.fence if how.deferred else None,
+                    watch=slot.param if how.watched else None,
+                    frozen=how.frozen,
+                    working_copy=copies.get(slot),
+                )
+                for slot, part, how in zip(sharding.slots, values, saved, strict=True)
+            }
+            plain = {key: value for key, (_, value) in self._entries(live).items()}
+            quantized = self._quantized_prefixes()
+            return describe_module(
+                plain,
+                lambda key, _: {"first_holder": True, "frozen": trains and key.startswith(quantized)},
+                {key: weights[own] for key, value in plain.items() if (own := sharding.slot_of(value))},
+            )
+
+        if memo is None or parts.saves_itself:
+            return make()
+        slots = list(map(sharding.slot_of, live.values()))
+        others = [value for value, slot in zip(live.values(), slots, strict=True) if slot is None]
+        # Not detached: `before_copy` may point these very objects at merged values.
+        own, rest = glance([*values, *copies.values()], detach=False), glance(others, detach=False)
+        if own is None or rest is None:
+            return make()
+        signature = (
+            (sharding.fence, parts.signature, list(live), [slot and slot.name for slot in slots]),
+            (trains, saved, [slot.name for slot in copies], own.signature, rest.signature),
         )
+        data = [*values, *copies.values(), *rest.data]
+        return Recurring(signature, data, [slot.param for slot in sharding.slots], make)
 
     def restore(self, saved: Any, context: LoadContext) -> None:
         if not is_module_state(saved, context):
@@ -233,38 +271,37 @@ class ModelState:
         # Not ZeRO's checkpoint. If it left weights out, then those that it kept were trained.
         return loaded if any(isinstance(value, Stored) and value.omitted for value in saved.values()) else []
 
-    def _weights(self, context: SaveContext, trains: bool) -> dict[Slot, Sharded]:
+    def _weights(
+        self, context: SaveContext, trains: bool, parts: ModuleParts
+    ) -> tuple[list[torch.Tensor], list[_Saved]]:
+        """For each slot: this rank's part at its best precision, and how that is to be taken."""
         sharding = self._sharding
         defer = context.snapshot != "eager" and all(map(changes_only_in_step, self._optimizers))
         lazy = defer and context.snapshot == "lazy" and bool(self._optimizers)
-        unchanging = set(sharding.slots) - self._renormalised() if lazy else set()
+        unchanging = (
+            set(sharding.slots).difference(map(sharding.slot_of, parts.renormalised)) if lazy else set()
+        )
         if defer:
             masters = sharding.masters.values_deferred(sharding.slots, context.before_copy, unchanging)
         else:
             masters = sharding.masters.values_now(sharding.slots)
-        described = {}
-        for slot in sharding.slots:
-            guard = {"fence": sharding.fence, "watch": slot.param if slot in unchanging else None}
-            if slot in masters:
-                described[slot] = self._weight(slot, masters[slot], **guard if defer else {})
-            else:
-                frozen = trains and not slot.trained
-                described[slot] = self._weight(
-                    slot, slot.weight, frozen=frozen, **guard if slot in unchanging else {}
-                )
-        return described
+        saved = [
+            _Saved(defer, slot in unchanging, False)
+            if slot in masters
+            else _Saved(slot in unchanging, slot in unchanging, trains and not slot.trained)
+            for slot in sharding.slots
+        ]
+        return [masters.get(slot, slot.weight) for slot in sharding.slots], saved
 
     def _weight(self, slot: Slot, part: torch.Tensor, **options: Any) -> Sharded:
-        # Below stage 3 a rank computes with all of a weight, though it saves a part of it, or its master.
-        saves_other = slot.bounds is not None or slot.master is not None
-        if self._sharding.config.stage < 3 and saves_other and slot.share is None:
+        if self._has_copy(slot):
             options["working_copy"] = as_tensor(slot.param.detach())
         return sharded(slot, part, **options)
 
-    def _renormalised(self) -> set[Slot | None]:
-        return {
-            self._sharding.slot_of(layer.weight) for layer in self._module.modules() if renormalises(layer)
-        }
+    def _has_copy(self, slot: Slot) -> bool:
+        """Below stage 3 a rank computes with all of a weight, though it saves a part of it, or its master."""
+        saves_other = slot.bounds is not None or slot.master is not None
+        return self._sharding.config.stage < 3 and saves_other and slot.share is None
 
 
 @dataclass

@@ -152,9 +152,15 @@ def _is_part(slot: Slot, value: object) -> bool:
     return split and isinstance(value, torch.Tensor) and value.shape == slot.part_shape
 
 
-def describe(inner: Inner, hooks: StateHooks, context: SaveContext) -> dict[str, Any]:
+def describe(
+    inner: Inner, hooks: StateHooks, context: SaveContext, *, recurring: bool = False
+) -> dict[str, Any]:
     defer = context.snapshot != "eager" and changes_only_in_step(inner.optimizer)
-    state = _ShardedState(inner, hooks).describe(context, inner.sharding.fence if defer else None)
+    # A sharding never moves a piece, and its fence stands for it without keeping its tensors alive.
+    fence = inner.sharding.fence
+    state = _ShardedState(inner, hooks).describe(
+        context, fence if defer else None, layout=fence if recurring else None
+    )
     if whole := inner.sharding.layout.groups.get(inner.optimizer):
         state["param_groups"] = list(map(numbering.whole_group, state["param_groups"], whole))
     return state
