@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from engines.errors import CheckpointError as CheckpointError
     from engines.errors import CheckpointNotFound as CheckpointNotFound
     from engines.errors import CheckpointWarning as CheckpointWarning
+    from engines.errors import CompressorError as CompressorError
     from engines.errors import ConfigError as ConfigError
     from engines.errors import CorruptCheckpoint as CorruptCheckpoint
     from engines.errors import DirectoryInUse as DirectoryInUse

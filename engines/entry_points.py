@@ -14,6 +14,7 @@ from engines.errors import CheckpointError, printable
 
 T = TypeVar("T")
 ENGINES_GROUP, FORMATS_GROUP = "zero_ckpt.engines", "zero_ckpt.formats"
+COMPRESSORS_GROUP = "zero_ckpt.compressors"
 
 
 class Package(NamedTuple):

@@ -21,6 +21,10 @@ class EngineNotFound(CheckpointError):
     """The chosen engine is not installed, or cannot be loaded or started."""
 
 
+class CompressorError(CheckpointError):
+    """A compressor is not installed, or does not work. That says nothing about the checkpoint's health."""
+
+
 class CheckpointNotFound(CheckpointError):
     """No committed checkpoint is where one was asked for."""
 

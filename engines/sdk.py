@@ -1,4 +1,4 @@
-"""Everything that an engine is written against. The built-in engines use nothing else of the core.
+"""All that engines and compressors are written against. The built-in ones use nothing else of the core.
 
 Names are imported on first use, so a writer process that needs no torch does not get it.
 """
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from engines.commit.spec import Commit as Commit
     from engines.commit.ticket import Ticket as Ticket
     from engines.commit.transaction import Transaction as Transaction
+    from engines.compression.compressor import Compressor as Compressor
     from engines.config import CheckpointConfig as CheckpointConfig
     from engines.config import Seconds as Seconds
     from engines.config import Size as Size

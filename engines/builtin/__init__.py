@@ -1,1 +1,1 @@
-"""The four engines that come with the library. They use only `engines.sdk`, as an add-on does."""
+"""The engines and the compressor that come with the library. They use only `engines.sdk`, as add-ons do."""

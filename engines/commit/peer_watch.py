@@ -255,7 +255,5 @@ def read_part(folder: Location, save: str, rank: int) -> Part:
     """A rank's receipt, from the piece table that it puts in place once its data is durable."""
     name = names.table_file(save, rank)
     data = folder.read(name, documents.MAX_BYTES)
-    part = Part(rank, len(data), digest(data), 0)
-    return part._replace(
-        data_size=sum(file.size for file in table.decode(data, part, folder.path(name)).files)
-    )
+    files = table.decode(data, Part(rank, len(data), digest(data), 0), folder.path(name)).files
+    return table.part_for(rank, data, [(file.size, file.frames) for file in files])

@@ -28,7 +28,7 @@ def check_part(ticket: SaveSpec, data: bytes, part: Part) -> None:
         for spec, record in zip(ticket.files, records, strict=True):
             path = folder.path(record.name)
             _check_layout(spec, record, path)
-            if not folder.remote and (os.path.islink(path) or folder.size(record.name) != record.size):
+            if not folder.remote and (os.path.islink(path) or folder.size(record.name) != record.stored_size):
                 raise damaged(path, "it was changed after it had been finished")
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import threading
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from engines.commit.incremental import EarlierFile
+from engines.compression.policy import Policy
+from engines.compression.writing import FrameWriter
 from engines.errors import SaveFailed
-from engines.format import table
+from engines.format import names, table
 from engines.format.checksums import chunk_size_for, chunk_sums
-from engines.format.table import FileSpec
+from engines.format.table import FileSpec, Frames
 from engines.runtime.control import Control
 from engines.runtime.memory import round_up
 from engines.storage.location import FileWriter, Location
@@ -35,8 +38,11 @@ class Sink:
         direct: bool,
         planned: bool,
         earlier: EarlierFile | None,
+        policy: Policy,
     ) -> None:
-        self.name, self.spec = name, spec
+        """`name` is that of the plain file."""
+        self.name, self.spec = names.with_extension(name, names.FRAMES) if policy.compresses else name, spec
+        self._extension, self._policy = names.extension_of(name), policy
         self._folder, self._control, self._direct, self._earlier = folder, control, direct, earlier
         self._planned = planned
         self._chunk = chunk_size_for(spec.size)
@@ -46,10 +52,11 @@ class Sink:
         self._writer: FileWriter | None = None
         self._closed = False
         self.record: bytes | None = None
+        self.frames: Frames | None = None
         self.size = self.bytes_written = 0
         # A local file that may turn out unchanged is not created until it differs.
         unit = self._open().alignment if earlier is None or folder.remote else 1
-        self.alignment = max(self._chunk, unit)
+        self.alignment = max(policy.alignment(self._chunk), unit)
         """Each block starts at a multiple of this, and ends at one or at the end of the file."""
 
     def blocks(self, size: int) -> Iterator[tuple[int, int]]:
@@ -98,11 +105,15 @@ class Sink:
                 for offset, length in self._same:
                     self._store(offset, self._earlier.read(offset, length))
                     self._control.advance()
-            self._open().finish(self.size)
+            writer = self._open()
+            writer.finish(self.size)
             self._writer = None
+            if isinstance(writer, FrameWriter):
+                self.frames = writer.frames(self._extension)
+                self.bytes_written = sum(self.frames.lengths)
         self.close()
         spec = self.spec if offsets is None else self.spec._replace(offsets=offsets)
-        self.record = table.encode_file(spec, self.name, self.size, self._chunk, b"".join(sums))
+        self.record = table.encode_file(spec, self.name, self.size, self._chunk, b"".join(sums), self.frames)
 
     def close(self) -> None:
         with self._lock:
@@ -122,7 +133,13 @@ class Sink:
             if self._closed:
                 raise SaveFailed("the engine wrote to a finished file", path=self._folder.path(self.name))
             if self._writer is None:
-                self._writer = self._folder.create(self.name, self.spec.size, direct=self._direct)
+                with contextlib.ExitStack() as undo:
+                    file = self._folder.create(self.name, self.spec.size, direct=self._direct)
+                    undo.callback(file.discard)
+                    self._writer = self._policy.wrap(
+                        file, self.spec, chunk=self._chunk, planned=self._planned
+                    )
+                    undo.pop_all()
             return self._writer
 
     def _link(self) -> bool:
@@ -131,7 +148,12 @@ class Sink:
         if self._writer is not None:
             self._writer.discard()
             self._writer = None
-        return self._earlier.link_as(self._folder, self.name)
+        # Under `auto` the earlier file may have another form than this one would get.
+        frames = self._earlier.record.frames
+        name = names.with_extension(self.name, self._extension if frames is None else names.FRAMES)
+        if linked := self._earlier.link_as(self._folder, name):
+            self.name, self.frames = name, frames
+        return linked
 
 
 class SinkStream(io.RawIOBase):

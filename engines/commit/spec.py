@@ -69,6 +69,8 @@ class SaveSpec:
     replicated: Collection[str] = ()
     """The core's own `spare`: the last save that has replicas, and those that are getting them."""
     board: Board = field(default_factory=Board)
+    compression: str = "none"
+    """A value of `checkpoint.compression`, which the sinks carry out."""
 
     @property
     def folder(self) -> Location:

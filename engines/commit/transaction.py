@@ -27,13 +27,14 @@ from engines.catalog.index import Index
 from engines.catalog.lease import check_lease
 from engines.catalog.retention import prune
 from engines.commit import readable
-from engines.commit.incremental import earlier_files
+from engines.commit.incremental import EarlierFile, earlier_files
 from engines.commit.peer_watch import CLEARED, PeerWatch, read_part
 from engines.commit.sink import Sink
 from engines.commit.spec import Commit, SaveSpec
+from engines.compression.codec import Workspace
+from engines.compression.policy import Policy
 from engines.errors import CheckpointError, SaveFailed, UnsupportedVersion
 from engines.format import documents, manifest, names, table
-from engines.format.checksums import digest
 from engines.format.manifest import Part
 from engines.format.table import FileSpec
 from engines.runtime.control import Abandoned, Failure
@@ -62,10 +63,13 @@ class Transaction:
         self._posted = True
         """Whether a commit may depend on this rank's files. Unless we wrote them ourselves, it may."""
         self._replaced: set[str] = set()
-        base = ticket.base
-        self._earlier = (
-            earlier_files(self._directory.child(base.folder_name), base.id, base.part) if base else {}
-        )
+        workspace = Workspace()
+        self._policy = Policy(ticket.compression, workspace)
+        self._size = sum(spec.size for spec in ticket.files)
+        self._earlier: dict[tuple[str, int, int], EarlierFile] = {}
+        if base := ticket.base:
+            folder = self._directory.child(base.folder_name)
+            self._earlier = earlier_files(folder, base.id, base.part, workspace)
 
     def __enter__(self) -> Transaction:
         self._control.begun, self._posted = True, False
@@ -117,11 +121,19 @@ class Transaction:
         """Start one of the ticket's files. `extension` is for an engine that lays the file out by itself."""
         self._control.advance()
         name = names.data_file(self._ticket.id, self._ticket.rank, spec.slot, extension or "safetensors")
-        if spec.slot in self._sinks or names.parse(name) is None or extension == "json":
+        if spec.slot in self._sinks or names.parse(name) is None or extension in ("json", names.FRAMES):
             raise SaveFailed(f"the engine created {name} twice, or gave it an extension that is not allowed")
+        self._policy.settle(self._folder, names.with_extension(name, "probe"), self._size)
         earlier = self._earlier.get(table.first_piece(spec)) if self._earlier else None
         sink = self._sinks[spec.slot] = Sink(
-            self._folder, name, spec, self._control, direct=direct, planned=not extension, earlier=earlier
+            self._folder,
+            name,
+            spec,
+            self._control,
+            direct=direct,
+            planned=not extension,
+            earlier=earlier if earlier and self._policy.accepts(earlier.record) else None,
+            policy=self._policy,
         )
         return sink
 
@@ -134,8 +146,9 @@ class Transaction:
             self._sinks[spec.slot].finish()
             records.append(self._sinks[spec.slot].record or b"")
             self._control.advance()
+        self._policy.conclude()
         data = table.encode(records, ticket.per_rank)
-        part = Part(ticket.rank, len(data), digest(data), sum(sink.size for sink in self._sinks.values()))
+        part = table.part_for(ticket.rank, data, [(sink.size, sink.frames) for sink in self._sinks.values()])
         written = len(data) + sum(sink.bytes_written for sink in self._sinks.values())
         name = names.table_file(ticket.id, ticket.rank)
         _check_size(name, data)
@@ -313,7 +326,7 @@ class Transaction:
 
     def _publish(self, parts: list[Part]) -> int:
         ticket, folder = self._ticket, self._folder
-        data = manifest.encode(ticket.summary, parts, ticket.body)
+        data = manifest.encode(manifest.as_stored(ticket.summary, parts), parts, ticket.body)
         _check_size(names.MANIFEST, data)
         readable.check_manifest(ticket, data)
         vacant = False

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from engines.config.fields import Seconds, Section, Size, check_length
+from engines.format.names import COMPRESSOR
 from engines.storage.remote.credentials import HIDDEN, public_url
 from engines.storage.retry import DEFAULT_TIMEOUT
 
@@ -34,6 +35,14 @@ _MODE_OF_WORD = {
 def _engine_name(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[\w.-]*\w", value.strip(), re.ASCII):
         raise ValueError("must be an engine's name: torch, fast, pinned, decoupled or an add-on's")
+    return value.strip().lower()
+
+
+def _compression(value: object) -> str:
+    if value is None:
+        return "none"
+    if not isinstance(value, str) or not re.fullmatch(COMPRESSOR, value.strip().lower()):
+        raise ValueError("must be none, zstd, auto or the name of an add-on's compressor")
     return value.strip().lower()
 
 
@@ -126,6 +135,8 @@ class CheckpointConfig(Section):
     """How much an asynchronous engine copies before `save` returns."""
     incremental: bool = False
     """Link data that has not changed since the last save, in place of writing it again."""
+    compression: Annotated[str, BeforeValidator(_compression)] = "none"
+    """Lossless compression of the data files: `none`, `zstd`, `auto` or an add-on's name."""
     trainable_only: bool = False
     """Leave out weights that were never trained."""
     timeout: Seconds = DEFAULT_TIMEOUT

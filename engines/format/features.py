@@ -9,7 +9,10 @@ from __future__ import annotations
 BY_RANK = "by_rank"
 """Values and tensors that were found to differ by rank, with each rank's in its piece table."""
 
+COMPRESSION = "compression"
+"""Data files that are stored as frames, by the compressor that the summary names."""
+
 OBJECTS = "objects"
 """The `object` node, and the codecs for UUIDs, `BytesIO` and the generators of Python and numpy."""
 
-KNOWN = frozenset({OBJECTS, BY_RANK})
+KNOWN = frozenset({OBJECTS, BY_RANK, COMPRESSION})

@@ -32,6 +32,8 @@ _FIRST_LINE = re.compile(
 )
 # Only among the first plain members: further on, "version" may be a key of the saved state.
 _ANY_VERSION = re.compile(rb'\s*\{[\w\s":,.-]{0,400}?"version"\s*:\s*([0-9]{1,9})\s*[,}]')
+_LEFT_OUT = {"requires": (), "nan_tensors": 0, "inf_tensors": None, "compression": None, "stored_bytes": None}
+"""The values at which these fields of a summary are not written."""
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 
 
@@ -58,6 +60,10 @@ class Summary:
     """How many tensors had a NaN among their sampled elements."""
     inf_tensors: Count | None = None
     """How many had an infinity, leaving out those of one element. `None` if the writer did not look."""
+    compression: str | None = None
+    """The compressor's name, if any data file in this folder is compressed."""
+    stored_bytes: Count | None = None
+    """In that case, the size of those data files as they are stored."""
 
     @property
     def version(self) -> int:
@@ -75,6 +81,9 @@ class Part(NamedTuple):
     table_size: Count
     table_digest: Digest
     data_size: Count
+    """As they are stored."""
+    compressor: str | None = None
+    """Only in a receipt. A manifest has it in its summary."""
 
 
 @dataclass(frozen=True)
@@ -153,14 +162,27 @@ def body_of(data: bytes) -> bytes:
     return data.split(b"\n", 3)[3].removesuffix(b"}\n")
 
 
+def as_stored(summary: Summary, parts: Sequence[Part]) -> Summary:
+    """With what the ranks' receipts say about compression, which under `auto` nobody knew before."""
+    used = ", ".join(sorted({part.compressor for part in parts if part.compressor}))
+    requires = set(summary.requires) - {features.COMPRESSION} | ({features.COMPRESSION} if used else set())
+    return dataclasses.replace(
+        summary,
+        requires=tuple(sorted(requires)),
+        compression=used or None,
+        stored_bytes=sum(part.data_size for part in parts) if used else None,
+    )
+
+
 def encode(summary: Summary, parts: Sequence[Part], body: bytes) -> bytes:
     """`body` comes from `encode_body` or `body_of`."""
     fields = dataclasses.asdict(summary)
-    for name, default in (("requires", ()), ("nan_tensors", 0), ("inf_tensors", None)):
+    for name, default in _LEFT_OUT.items():
         if fields[name] == default:
             del fields[name]
     head = b'"version":%d,\n"summary":%s,\n' % (summary.version, dump(fields))
-    rest = b'"summary_checksum":"%s",%s"parts":%s,\n%s}\n' % (digest(head).encode(), head, dump(parts), body)
+    listed = dump([part[:4] for part in parts])
+    rest = b'"summary_checksum":"%s",%s"parts":%s,\n%s}\n' % (digest(head).encode(), head, listed, body)
     return b'{"checksum":"%s",%s' % (digest(rest).encode(), rest)
 
 

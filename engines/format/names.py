@@ -6,7 +6,11 @@ import re
 
 MANIFEST = "manifest.json"
 SAVE_ID = r"[0-9]{6,18}-[0-9a-f]{8}"
-DATA_FILE = rf"{SAVE_ID}-rank[0-9]{{5,7}}(?:-[0-9]{{1,6}})?\.[a-z0-9]{{1,16}}"
+EXTENSION = r"[a-z0-9]{1,16}"
+DATA_FILE = rf"{SAVE_ID}-rank[0-9]{{5,7}}(?:-[0-9]{{1,6}})?\.{EXTENSION}"
+FRAMES = "frames"
+"""The extension of a compressed data file."""
+COMPRESSOR = r"[a-z0-9_.-]{1,64}"
 
 _STEP_FOLDER = re.compile(r"step-([0-9]{8,19})(?:\.again-[0-9]{1,18})?")
 _MARKER = r"pending|failed|(?:beat|receipt|left)-[0-9]{1,7}"
@@ -47,6 +51,10 @@ def slot_of(data_file: str) -> int:
 
 def extension_of(data_file: str) -> str:
     return data_file.rpartition(".")[2]
+
+
+def with_extension(data_file: str, extension: str) -> str:
+    return f"{data_file.rpartition('.')[0]}.{extension}"
 
 
 def table_file(save: str, rank: int) -> str:

@@ -29,8 +29,28 @@ class FileSpec(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Frames:
+    """How a compressed file is stored. The lists have an item for each frame, in the plain file's order."""
+
+    compressor: Annotated[str, Field(pattern=f"^{names.COMPRESSOR}$")]
+    package: str
+    """The one that provided the compressor."""
+    extension: Annotated[str, Field(pattern=f"^{names.EXTENSION}$")]
+    """That of the plain file."""
+    size: Annotated[Count, Field(ge=MIN_CHUNK, le=MAX_CHUNK)]
+    """The plain bytes in each frame but the last."""
+    starts: Items[Count]
+    lengths: Items[Count]
+    sums: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
+    """Of the frames as they are stored."""
+
+    def sum_of(self, index: int) -> str:
+        return self.sums[2 * SUM_SIZE * index : 2 * SUM_SIZE * (index + 1)]
+
+
+@dataclass(frozen=True)
 class FileRecord:
-    """A data file as written."""
+    """A data file as written. Its size, checksums and offsets are those of the plain bytes."""
 
     name: Annotated[str, Field(pattern=f"^{names.DATA_FILE}$")]
     size: Count
@@ -39,6 +59,22 @@ class FileRecord:
     offsets: Items[Count]
     pieces: Items[tuple[str, Count, Count, tuple[Shape, Shape] | None]]
     """The tensor's name and the piece's region: start, stop and box."""
+    frames: Frames | None = None
+
+    @property
+    def stored_size(self) -> int:
+        return self.size if self.frames is None else sum(self.frames.lengths)
+
+    def stored_size_of(self, offset: int, length: int) -> int:
+        """How many stored bytes hold that range."""
+        if self.frames is None:
+            return length
+        step = self.frames.size
+        return sum(self.frames.lengths[offset // step : -(-(offset + length) // step)])
+
+    @property
+    def plain_extension(self) -> str:
+        return names.extension_of(self.name) if self.frames is None else self.frames.extension
 
     def spec(self) -> FileSpec:
         """The plan for a copy of this file."""
@@ -83,14 +119,26 @@ def per_rank_of(data: bytes) -> bytes:
     return data.removesuffix(b"}\n").rpartition(b"\n")[2]
 
 
-def encode_file(spec: FileSpec, name: str, size: int, chunk: int, sums: bytes) -> bytes:
-    described = members(name=name, size=size, chunk=chunk, sums=sums.hex())
+def encode_file(
+    spec: FileSpec, name: str, size: int, chunk: int, sums: bytes, frames: Frames | None = None
+) -> bytes:
+    more = {} if frames is None else {"frames": vars(frames)}
+    described = members(name=name, size=size, chunk=chunk, sums=sums.hex(), **more)
     return b'{%s,"offsets":%s,"pieces":%s}' % (described, dump(spec.offsets), spec.pieces)
 
 
 def encode(files: Sequence[bytes], per_rank: bytes) -> bytes:
     """`files` come from `encode_file`, and `per_rank` from `encode_per_rank` or `per_rank_of`."""
     return b'{"files":[%s],\n%s}\n' % (b",\n".join(files), per_rank)
+
+
+def part_for(rank: int, data: bytes, files: Iterable[tuple[int, Frames | None]]) -> Part:
+    """The receipt for the table `data`. `files` has the plain size and the frames of each data file."""
+    stored, compressor = 0, None
+    for size, frames in files:
+        stored += size if frames is None else sum(frames.lengths)
+        compressor = compressor if frames is None else frames.compressor
+    return Part(rank, len(data), digest(data), stored, compressor)
 
 
 def check(data: bytes, part: Part, path: str) -> None:
@@ -106,8 +154,24 @@ def decode(data: bytes, part: Part, path: str) -> Table:
             raise damaged(path, f"its checksums do not cover {file.name}")
         if len(file.offsets) != len(file.pieces):
             raise damaged(path, f"its offsets are not those of the pieces of {file.name}")
+        if file.frames is not None and not _make_up(file.frames, file):
+            raise damaged(path, f"its frames do not make up {file.name}")
     if len({file.name for file in table.files}) != len(table.files):
         raise damaged(path, "it lists a file twice")
     for tensor in table.tensors:
         check_tensor(*tensor, path)
     return table
+
+
+def _make_up(frames: Frames, file: FileRecord) -> bool:
+    """They must fill the stored file with no overlap, or a few bytes could stand for a huge one."""
+    count, reached = -(-file.size // frames.size), 0
+    if frames.size % file.chunk or len(frames.sums) != 2 * SUM_SIZE * count:
+        return False
+    if not len(frames.starts) == len(frames.lengths) == count:
+        return False
+    for start, length, index in sorted(zip(frames.starts, frames.lengths, range(count), strict=True)):
+        if start != reached or not 0 < length <= min(frames.size, file.size - index * frames.size):
+            return False
+        reached += length
+    return True

@@ -15,6 +15,7 @@ from engines.format import documents, manifest, names, table
 from engines.format.documents import damaged
 from engines.format.manifest import Manifest, Part
 from engines.format.regions import Box, Region
+from engines.format.table import FileRecord
 from engines.runtime.workers import Workers
 from engines.state.stored import Stored
 from engines.state.tensors import TORCH_DTYPES
@@ -43,6 +44,8 @@ class RankTable:
     def __init__(self, data: bytes, part: Part, path: str, shared: dict[str, Stored]) -> None:
         decoded = table.decode(data, part, path)
         self.path, self.files, self.values = path, decoded.files, decoded.values
+        self.forms = {part.table_digest: decoded.files}
+        """The files of each copy that has been looked at, by its table's checksum."""
         self.tensors = {
             name: Stored(name, shape, TORCH_DTYPES[dtype], owner=part.rank)
             for name, dtype, shape in decoded.tensors
@@ -198,6 +201,17 @@ class SavedFiles:
     def copies_of(self, rank: int) -> list[tuple[Location, Part]]:
         return self._holders.get(rank, [])
 
+    def record_in(self, folder: Location, part: Part, file: int) -> FileRecord:
+        """A file as one of `copies_of` has it. A tier's copy is plain where the directory's is compressed."""
+        known = self.table(part.rank)
+        if part.table_digest not in known.forms:
+            data, _, path = self.read_table(part.rank, among=[(folder, part)])
+            files = table.decode(data, part, path).files
+            if [(f.size, f.sums) for f in files] != [(f.size, f.sums) for f in known.files]:
+                raise damaged(path, f"it describes other data than {known.path}")
+            known.forms[part.table_digest] = files
+        return known.forms[part.table_digest][file]
+
     def has_table(self, rank: int) -> bool:
         return rank in self._tables or rank in self._holders
 
@@ -209,9 +223,9 @@ class SavedFiles:
     def add_table(self, data: bytes, part: Part, path: str) -> None:
         self._tables[part.rank] = RankTable(data, part, path, self.tensors)
 
-    def read_table(self, rank: int) -> tuple[bytes, Part, str]:
+    def read_table(self, rank: int, among: Sequence[tuple[Location, Part]] = ()) -> tuple[bytes, Part, str]:
         name, problems = names.table_file(self.summary.id, rank), []
-        for folder, part in self._holders.get(rank, ()):
+        for folder, part in among or self.copies_of(rank):
             path = folder.path(name)
             try:
                 if reason := documents.excess(part.table_size):

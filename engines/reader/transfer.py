@@ -14,10 +14,13 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from engines.catalog.entries import reading
+from engines.compression.codec import Workspace
+from engines.compression.reading import open_plain_bytes
 from engines.errors import ConfigError, CorruptCheckpoint
 from engines.format.checksums import MAX_CHUNK, SUM_SIZE, chunk_sums
 from engines.format.documents import damaged
 from engines.format.regions import Box, Region, boxes
+from engines.format.table import FileRecord
 from engines.reader.plan import Block, Move, fills_its_box
 from engines.reader.source import SavedFiles, passed_over
 from engines.runtime.memory import address_of, copy_bytes, round_up
@@ -73,6 +76,7 @@ class Transfer:
         self._open: dict[str, FileReader] = {}
         self._users: collections.Counter[str] = collections.Counter()
         self._bad: set[str] = set()
+        self._workspace = Workspace()
 
     def close(self) -> None:
         self._workers.shutdown()
@@ -129,7 +133,7 @@ class Transfer:
         def attempt(file: FileReader, path: str) -> None:
             count = file.read_into(block.low, buffer[: min(round_up(size, BLOCK), len(buffer))])
             with self._lock:
-                self.bytes_read += count
+                self.bytes_read += block.record.stored_size_of(block.low, count)
             if count < size:
                 raise damaged(path, "it is truncated")
             verify(block, buffer[:size], path)
@@ -151,20 +155,21 @@ class Transfer:
         return copies
 
     def _from_any_copy(self, block: Block, action: Callable[[FileReader, str], None]) -> None:
-        folders, problems = [folder for folder, _ in self._source.copies_of(block.rank)], []
-        for folder in folders:
-            path = folder.path(block.record.name)
-            if path in self._bad and folder is not folders[-1]:
+        copies, problems = self._source.copies_of(block.rank), []
+        for folder, part in copies:
+            copy = folder.path(block.record.name)
+            if copy in self._bad and folder is not copies[-1][0]:
                 continue
             try:
-                with reading(path), self._file(folder, block.record.name) as file:
+                record = self._source.record_in(folder, part, block.file)
+                with reading(path := folder.path(record.name)), self._file(folder, record) as file:
                     if file.size != block.record.size:
                         raise damaged(
                             path, f"it has {file.size:,} bytes, and should have {block.record.size:,}"
                         )
                     action(file, path)
             except CorruptCheckpoint as error:
-                self._bad.add(path)
+                self._bad.add(copy)
                 problems.append(error)
                 continue
             passed_over(problems)
@@ -172,15 +177,15 @@ class Transfer:
         raise problems[0]
 
     @contextlib.contextmanager
-    def _file(self, folder: Location, name: str) -> Iterator[FileReader]:
+    def _file(self, folder: Location, record: FileRecord) -> Iterator[FileReader]:
         """Files stay open, which keeps them readable if they are pruned, but never very many."""
-        path = folder.path(name)
+        path = folder.path(record.name)
         with self._lock:
             self._users[path] += 1
             file = self._open.get(path)
         try:
             if file is None:
-                opened = folder.open(name)
+                opened = open_plain_bytes(folder, record, self._workspace)
                 if (file := self._open.setdefault(path, opened)) is not opened:
                     opened.close()
             yield file

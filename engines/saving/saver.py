@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, cast
 from engines.catalog.retention import Retention
 from engines.commit.spec import Commit
 from engines.commit.ticket import Ticket
+from engines.compression.registry import check_setting
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointError, DirectoryInUse, SaveFailed
 from engines.format import names
@@ -74,6 +75,7 @@ class Saver:
         self, config: CheckpointConfig, directory: Location | None, find_team: Callable[[], Team]
     ) -> None:
         self._config, self._directory, self._find_team = config, directory, find_team
+        check_setting(config.compression)
         self.choice = EngineChoice(config)
         self.frozen = FrozenWeights() if config.trainable_only else None
         self.damaged: set[str] = set()
@@ -86,7 +88,7 @@ class Saver:
         self._last: SaveHandle | None = None
         """Under `on_failure: warn`, the one save whose failure is raised, at the end."""
         self.queue = SaveQueue(self.choice)
-        self._tiers = TierManager()
+        self._tiers = TierManager(config.compression)
         self._team: Team | None = None
         self._destination: Destination | None = None
         self._planner: Planner | None = None
@@ -188,6 +190,8 @@ class Saver:
             request.nan_tensors, request.inf_tensors = plan.count_not_finite(None)
         spec, *onward = specs_for(request, plan, destination, team, self.choice.name, with_body=not late)
         spec.replicated = self._tiers.needed
+        # Never in a tier, which the trainer may be waiting for.
+        (onward[0] if onward else spec).compression = self._config.compression
         copy = self._tiers.copy_for(spec, onward[0], team) if onward else None
         snapshot = CheckedSnapshot(
             plan.layouts, plan.sources, spec.control, plan.capture.before_copy, plan.capture.checks

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ from engines.catalog import index
 from engines.catalog.entries import list_entries, reading
 from engines.catalog.lease import check_lease
 from engines.catalog.leftovers import remove_checkpoint
-from engines.commit.incremental import EarlierFile
+from engines.commit.copying import copy_file
 from engines.commit.replica import Replica
 from engines.commit.spec import Commit, FolderGroup, SaveSpec
 from engines.commit.transaction import Transaction
@@ -22,13 +21,11 @@ from engines.format.table import FileRecord
 from engines.ranks.status import SaveStatus
 from engines.ranks.watchdog import Watchdog
 from engines.runtime.control import Control, Failure
-from engines.runtime.memory import round_up
 from engines.runtime.outcome import Outcome
 from engines.runtime.workers import Workers
 from engines.storage.location import Location
 from engines.tiers.replicas.folders import remove_replicas
 
-_BLOCK = 4 << 20
 _STUCK_SECONDS = 15.0
 _LOOKS_A_SECOND = 500
 
@@ -161,7 +158,7 @@ class TierCopy(Replica):
             try:
                 with self._copying:
                     for record in records:
-                        self._copy_file(transaction, source, record, copiers)
+                        copy_file(transaction, source, record, copiers)
                 self.commits[spec.rank] = transaction.commit()
             except Exception as error:
                 self._fail(error)  # Now, since clearing up may take a while.
@@ -183,16 +180,6 @@ class TierCopy(Replica):
         records = table.decode(data, part, source.path(name)).files
         files = [record.spec() for record in records]
         return replace(spec, files=files, per_rank=table.per_rank_of(data), body=body), records
-
-    def _copy_file(
-        self, transaction: Transaction, source: Location, record: FileRecord, copiers: Workers
-    ) -> None:
-        extension = names.extension_of(record.name)
-        sink = transaction.create(record.spec(), extension=None if extension == "safetensors" else extension)
-        with contextlib.closing(EarlierFile(source, record, threading.local())) as file:
-            blocks = sink.blocks(round_up(_BLOCK, record.chunk))
-            copiers.each(lambda block, _: sink.write(block[0], file.read(*block)), blocks)
-        sink.finish(record.offsets)
 
     def _fail(self, error: Exception) -> None:
         failure = Failure.of(error, self.rank, self.path)

@@ -54,7 +54,9 @@ class LeftInTier(NamedTuple):
 
 
 class TierManager:
-    def __init__(self) -> None:
+    def __init__(self, compression: str = "none") -> None:
+        """`compression` is for copies of the saves that an earlier job has left."""
+        self._compression = compression
         self._open: list[TierCopy] = []
         self._last: TierCopy | None = None
         self._replicator: Replicator | None = None
@@ -216,6 +218,7 @@ class TierManager:
                 body=b"",
                 timeout=team.timeout,
                 unsound=damaged,
+                compression=self._compression,
             )
             for saver in shares
         ]

@@ -5,6 +5,7 @@ import torch
 import engines
 from engines.catalog.entries import list_entries
 from engines.catalog.liveness import Identity
+from engines.commit.copying import copy_file
 from engines.commit.spec import FolderGroup
 from engines.commit.transaction import Transaction
 from engines.ranks.team import Team
@@ -28,7 +29,7 @@ def test_a_share_that_starts_late_is_heard_from_while_another_copies(tmp_path, m
     left = LeftInTier(_Inheritance(entry.id, copiers=[0, 0], identities=[Identity.own()]), entry)
     copy = TierManager().inherit(left, Team(30), groups, frozenset())
     copying, begun, heard = threading.Event(), threading.Event(), []
-    copy_share, copy_file, enter = TierCopy._copy_share, TierCopy._copy_file, Transaction.__enter__
+    copy_share, enter = TierCopy._copy_share, Transaction.__enter__
 
     def late_share(self, spec, *rest):
         if spec.rank:
@@ -46,7 +47,7 @@ def test_a_share_that_starts_late_is_heard_from_while_another_copies(tmp_path, m
         return enter(self)
 
     monkeypatch.setattr(TierCopy, "_copy_share", late_share)
-    monkeypatch.setattr(TierCopy, "_copy_file", slow_file)
+    monkeypatch.setattr("engines.tiers.copy.copy_file", slow_file)
     monkeypatch.setattr(Transaction, "__enter__", noted_enter)
     copy.start()
     copy.outcome.wait(60)
