@@ -11,6 +11,7 @@ from engines.runtime.lazy import exports
 
 if TYPE_CHECKING:
     from engines.checkpointer.front import Checkpointer as Checkpointer
+    from engines.checkpointer.front import prepare_together as prepare_together
     from engines.config import CheckpointConfig as CheckpointConfig
     from engines.config import Config as Config
     from engines.config import ConfigSource as ConfigSource

@@ -24,6 +24,7 @@ from engines.sharding_api import (
     RngState,
     SaveHandle,
     load_config,
+    prepare_together,
 )
 from zero_core import advice, lora, memory, precision, topology, wrapping
 from zero_core.errors import ZeroError, ZeroWarning
@@ -370,15 +371,21 @@ class ZeroPlugin(Plugin):
     def _register(self, kind: str, value: object) -> None:
         count = sum(key.partition("_")[0] == kind for key in self._state)
         self._state[f"{kind}_{count}" if count else kind] = value
+        if self._checkpointer is not None:
+            prepare_together(self._checkpointer, self._own_state())
 
-    def _whole_state(self, extra: Mapping[str, Any] | None) -> dict[str, Any]:
-        self._check_open()
+    def _own_state(self) -> dict[str, Any]:
         tp_size = self._topology.tp_size
         # Tensor-parallel peers must go on drawing the same numbers.
         rng = RngState(stream=self.rank // tp_size, layout=f"tp={tp_size}" if tp_size > 1 else "")
         state = self._state | {"rng": rng}
         if self._loss_scale is not None:
             state["loss_scale"] = self._loss_scale
+        return state
+
+    def _whole_state(self, extra: Mapping[str, Any] | None) -> dict[str, Any]:
+        self._check_open()
+        state = self._own_state()
         if extra is not None and not isinstance(extra, Mapping):
             raise ZeroError(f"extra must be a dict of further state, not a {type(extra).__name__}.")
         if taken := [key for key in extra or () if key in state or key == "loss_scale"]:

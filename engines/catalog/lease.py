@@ -63,7 +63,7 @@ class Lease:
                 raise LeaseHeld(directory, owner)
             await_writers(Index(directory).unsettled(), timeout)
         # A notebook cell that is run again: this process still holds the lease, through an older object.
-        self._key = directory.path() if directory.remote else os.path.realpath(directory.path())
+        self._key = _key_of(directory)
         if older := self._taken.get(self._key):
             older.release()
         self._name = _name(earlier[-1] + 1 if earlier else 0)
@@ -89,6 +89,11 @@ class Lease:
         except BaseException:
             self.release()
             raise
+
+    @classmethod
+    def is_held_here(cls, directory: Location) -> bool:
+        """Whether this process has it, through any object."""
+        return _key_of(directory) in cls._taken
 
     @property
     def held(self) -> bool:
@@ -154,6 +159,10 @@ def await_orphans(directory: Location, listed: Index, timeout: float) -> bool:
         if owner is None or not owner.who.alive() or owner.who.dying():
             return await_writers(listed.unsettled(), timeout)
     return False
+
+
+def _key_of(directory: Location) -> str:
+    return directory.path() if directory.remote else os.path.realpath(directory.path())
 
 
 def _name(generation: int) -> str:

@@ -13,6 +13,7 @@ from engines.catalog import index
 from engines.catalog.entries import list_entries, look_at
 from engines.catalog.leftovers import remove_checkpoint
 from engines.checkpointer.loads import loading
+from engines.checkpointer.preparation import Preparation
 from engines.config import load_config
 from engines.errors import ConfigError, StorageError
 from engines.format import names
@@ -60,6 +61,7 @@ class FolderWriter:
         self._find_team = team_finder(self.config.timeout, collective=collective, group=process_group)
         self._saver = Saver(self.config, None, self._find_team)
         weakref.finalize(self, self._saver.close_unwatched).atexit = False
+        self._preparation = Preparation(self.config, self._saver)
 
     @property
     def engine(self) -> str:
@@ -123,6 +125,11 @@ class FolderWriter:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._saver.close(error)
+
+
+def preparation_of(writer: FolderWriter) -> Preparation:
+    """For a host that knows its state before the first save."""
+    return writer._preparation  # noqa: SLF001
 
 
 def _remove(folder: Location) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from engines.catalog.entries import list_entries
 from engines.checkpointer.loads import loading
+from engines.checkpointer.preparation import Preparation
 from engines.checkpointer.triggers import Triggers
 from engines.config import CheckpointConfig, ConfigSource, load_config
 from engines.errors import CheckpointNotFound, ConfigError, warn
@@ -70,6 +71,7 @@ class Checkpointer:
         self._on_commit = on_commit
         weakref.finalize(self, self._saver.close_unwatched).atexit = False
         self._triggers = Triggers(self.config, self._saver)
+        self._preparation = Preparation(self.config, self._saver)
         self._metric_mentioned = False
 
     @classmethod
@@ -117,13 +119,17 @@ class Checkpointer:
         no other rank.
         """
         if not self._triggers.due(check_step(step)):
+            self._preparation.show(state)
             return None
         handle = self.save(step, state, metrics=metrics)
         self.should_stop |= self._triggers.stopped
         return handle
 
     def prepare(self, state: Mapping[Any, Any]) -> None:
-        """Plan saves of `state` and set up their memory in the background, so that the first is fast."""
+        """Plan saves of `state` and set up their memory in the background, so that the first is fast.
+
+        After `resume` or `maybe_save`, an asynchronous engine does much of this by itself at the first step.
+        """
         self._saver.prepare(SaveRequest(self._with_tokenizer(state)))
 
     def resume(
@@ -133,6 +139,7 @@ class Checkpointer:
         result = self._load(state, None, strict, optional, fall_back=True)
         if result is not None and not strict and (result.missing or result.unexpected or result.mismatched):
             warn(f"Only a part of the state was resumed: {result}")
+        self._preparation.expect(state)
         return 0 if result is None else result.step
 
     def load(
@@ -236,3 +243,10 @@ class Checkpointer:
                     f'keep_best goes by "{best.metric}", which this save has no value for, so it cannot be '
                     f'kept as the best. Pass metrics={{"{best.metric}": ...}} to save.'
                 )
+
+
+def prepare_together(checkpointer: Checkpointer, state: Mapping[Any, Any]) -> None:
+    """For a plugin whose optimizers step on all ranks at once, so that a step may plan the first save."""
+    preparation = checkpointer._preparation  # noqa: SLF001
+    preparation.together = True
+    preparation.expect(state)

@@ -133,6 +133,8 @@ class CheckpointConfig(Section):
     """Keep the checkpoints with the best value of a metric: its name, or a mapping."""
     snapshot: Literal["auto", "eager", "lazy"] = "auto"
     """How much an asynchronous engine copies before `save` returns."""
+    auto_prepare: bool = True
+    """Get an asynchronous engine ready for the first save once training has begun, as `prepare` does."""
     incremental: bool = False
     """Link data that has not changed since the last save, in place of writing it again."""
     compression: Annotated[str, BeforeValidator(_compression)] = "none"

@@ -16,7 +16,7 @@ from torch import nn
 
 from engines.catalog.entries import look_at
 from engines.catalog.leftovers import sweep_folder
-from engines.checkpointer.folders import FolderWriter
+from engines.checkpointer.folders import FolderWriter, preparation_of
 from engines.convert.formats.accelerate import RANK_0_FILE, has_file_of, own_files, saved_processes
 from engines.convert.formats.saved_dicts import numbered_key
 from engines.errors import CheckpointError, ConfigError, CorruptCheckpoint, StateMismatch, warn
@@ -88,6 +88,18 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         """Closures that are sent to worker processes often hold the accelerator."""
         return vars(self) | {"_engine_writer": None, "_engine_saves": {}}
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        """As accelerate's. Once an optimizer has stepped, an asynchronous engine gets ready to save."""
+        prepared = super().prepare(*args, **kwargs)
+        registered = _Registered.of(self)
+        if registered.optimizers and self._engine_config.auto_prepare:
+            state = _numbered("model", registered.models)
+            state |= _numbered("optimizer", list(map(_unwrapped, registered.optimizers))) | {
+                "rng": RngState()
+            }
+            preparation_of(self._engine_folders()).expect(state)
+        return prepared
 
     def save_state(
         self, output_dir: str | os.PathLike[str] | None = None, safe_serialization: bool = True, **kwargs: Any

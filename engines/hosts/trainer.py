@@ -14,7 +14,7 @@ from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 from engines.catalog.entries import look_at
-from engines.checkpointer.folders import FolderWriter
+from engines.checkpointer.folders import FolderWriter, preparation_of
 from engines.config import CheckpointConfig
 from engines.errors import ConfigError, CorruptCheckpoint, warn
 from engines.hosts.extras import NothingToResume, needs
@@ -213,6 +213,11 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """The Trainer calls this on every rank after each step, and after each epoch."""
         self._engine_events.deliver(wait=False)
+        if self.args.save_strategy != "no":
+            state = {"model": self.model}
+            if not self.args.save_only_model:
+                state |= self._training_state() | {"rng": RngState()}
+            preparation_of(self._engine_folders()).show(state)
         if self._engine_signal.asks_for_save():
             self.control.should_save, self.control.should_training_stop = False, True
             self._save_checkpoint(self.model, None)

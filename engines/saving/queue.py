@@ -39,8 +39,17 @@ class SaveQueue:
             r.outcome.ended.is_set() for r in tuple(self._runs)
         )
 
-    def warm(self, snapshot: Snapshot) -> None:
-        self._warming = self.start_threads().submit(self._choice.engine.prepare, snapshot)
+    def warm(self, snapshot: Snapshot, then: Callable[[], None]) -> None:
+        """In the background. `drain` waits for both the engine and `then`."""
+        engine = self._choice.engine
+
+        def prepare() -> None:
+            try:
+                engine.prepare(snapshot)
+            finally:
+                then()
+
+        self._warming = self.start_threads().submit(prepare)
 
     def start_threads(self) -> Workers:
         self._threads = self._threads or Workers(self._choice.engine.max_in_flight, "save")

@@ -7,10 +7,11 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
+from engines.catalog.lease import Lease
 from engines.catalog.retention import Retention
 from engines.commit.spec import Commit
 from engines.commit.ticket import Ticket
@@ -26,13 +27,14 @@ from engines.runtime.gc_pause import gc_paused
 from engines.saving.choice import EngineChoice
 from engines.saving.destination import Destination, Place
 from engines.saving.domains import domain_of
+from engines.saving.forecast import forecast
 from engines.saving.handle import SaveHandle, Unstarted
 from engines.saving.planner import Findings, Planner, Report, SavePlan
 from engines.saving.queue import SaveQueue
 from engines.saving.request import SaveRequest
 from engines.saving.retention_warnings import RetentionWarnings
 from engines.saving.run import SaveRun, Work
-from engines.saving.tickets import complete_ticket, specs_for
+from engines.saving.tickets import complete_ticket, specs_for, writer_details
 from engines.staging.snapshot import CheckedSnapshot, Snapshot
 from engines.state.capture import Capture
 from engines.state.interrupted_steps import refuse_if_interrupted, watch_steps
@@ -93,7 +95,7 @@ class Saver:
         self._destination: Destination | None = None
         self._planner: Planner | None = None
         self._memo = Memo()
-        self._saved = self._closed = False
+        self._used = self._saved = self._closed = False
         self._closing_lock = threading.RLock()
         self._turn = threading.RLock()
         """Threads share one plan, which must not change between its making and its use."""
@@ -113,6 +115,16 @@ class Saver:
             self.choice.agree(team)
             self._team = team
         return self._team
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether it is open, and has been asked neither to save nor to prepare."""
+        return not (self._used or self._closed)
+
+    @property
+    def is_alone(self) -> bool:
+        """Unlike `team`, this is never collective."""
+        return (self._team or self._find_team()).size == 1
 
     def places(self, folder: Location | None = None) -> list[Place]:
         """Where saves go and loads look, fastest first."""
@@ -163,12 +175,44 @@ class Saver:
         return SaveHandle(save)
 
     def prepare(self, request: SaveRequest) -> None:
+        self._prepare(request, asked=True)
+        self._used = True
+
+    def prepare_unasked(self, state: Any) -> None:
+        """Collective. It raises no earlier failure, and a lone rank takes its folders in the background."""
+        self._prepare(SaveRequest(state), asked=False)
+
+    def prepare_memory(self, objects: Iterable[object]) -> None:
+        """For a state with these modules, optimizers and tensors, without a word to the other ranks."""
+        team, config = self._team or self._find_team(), self._config
+        # Otherwise the engine may yet change, or it is not known which ranks will write.
+        if team.size == 1 or ((self._team or not config.fallback) and config.data_parallel == "replica"):
+            with self._turn:
+                if self.queue.idle:
+                    snapshot = forecast(objects, team.size, trainable_only=config.trainable_only)
+                    self.queue.warm(snapshot, functools.partial(self._get_ahead, team))
+
+    def _prepare(self, request: SaveRequest, *, asked: bool) -> None:
+        team = self.team
         with self._turn:
-            self.queue.drain()
-            plan, _, _ = self._plan(request, self.team, saving=False)
+            if asked or team.size > 1:
+                self.queue.drain()
+            elif not self.queue.idle:
+                return  # It is at it already, and training is not to wait for that.
+            with gc_paused():
+                plan, _ = self._plan(request, team, saving=False, asked=asked)
             snapshot = Snapshot(plan.layouts, plan.sources, Control())
             snapshot.end()
-            self.queue.warm(snapshot)
+            self.queue.warm(snapshot, functools.partial(self._get_ahead, team))
+
+    def _get_ahead(self, team: Team) -> None:
+        """On the save's thread, which every save and load waits for. Exchanges cannot be held there."""
+        writer_details()
+        if team.size > 1 or self._directory is None or self._destination is not None:
+            return
+        # Another Checkpointer of this process may be saving there, and would lose its lease.
+        if not any(map(Lease.is_held_here, self.locations())):
+            self._destination = self._take(team, None)
 
     def persist_resumed(self, step: int) -> None:
         """Collective, after a resume: persist a step that only the tiers hold, and restore its replicas."""
@@ -182,7 +226,9 @@ class Saver:
                     self.choice.engine.ended(copy)
 
     def _launch(self, request: SaveRequest, team: Team) -> tuple[SaveRun, SaveHandle]:
-        plan, destination, agreed = self._plan(request, team, saving=True)
+        self._used = True
+        plan, agreed = self._plan(request, team, saving=True)
+        destination = cast(Destination, self._destination)
         # Nothing waits for the engine then, so what only the manifest needs is left to the save's thread.
         late = [group.shared_by_all for group in destination.groups] == [True] and bool(plan.fences)
         late = late and all(layout.deferred for layout in plan.layouts)
@@ -238,8 +284,10 @@ class Saver:
             complete()
         return run, handle
 
-    def _plan(self, request: SaveRequest, team: Team, *, saving: bool) -> tuple[SavePlan, Destination, Any]:
-        """Also gives the destination, and what the engine decided."""
+    def _plan(
+        self, request: SaveRequest, team: Team, *, saving: bool, asked: bool = True
+    ) -> tuple[SavePlan, Any]:
+        """Also takes the destination, and gives what the engine decided."""
         config, engine = self._config, self.choice.engine
         purpose = f"save(step={request.step})" if saving else "prepare()"
         mode = config.snapshot if engine.asynchronous else "eager"
@@ -264,7 +312,8 @@ class Saver:
             )
 
         with team.exchange(purpose) as exchange:
-            self.raise_unreported()
+            if asked:
+                self.raise_unreported()
             request.check()
             if saving:
                 refuse_if_interrupted(request.state)
@@ -287,13 +336,14 @@ class Saver:
         request.nan_tensors, request.inf_tensors = found.nan_tensors, found.inf_tensors
         capture.requires.update(agreed.requires)
         self._tiers.needed = agreed.replicated
-        if agreed.needs_destination or self._destination is None:
-            self._release()
-            self._destination = self._take_destination(request, team, saving=saving)
-        self._destination.note_damage(self.damaged)
-        self.damaged = set()
+        if asked or team.size > 1:
+            if agreed.needs_destination or self._destination is None:
+                self._release()
+                self._destination = self._take_destination(request, team, saving=saving)
+            self._destination.note_damage(self.damaged)
+            self.damaged = set()
         plan = planner.plan(capture, found, notes=request.notes or {}, omitted=omitted)
-        return plan, self._destination, agreed.engine
+        return plan, agreed.engine
 
     def _take(self, team: Team, folder: Location | None) -> Destination:
         taken = Destination(team, self.places(folder), leased=folder is None)

@@ -46,7 +46,7 @@ def specs_for(
         world_size=team.size,
         tensor_bytes=plan.tensor_bytes,
         metrics=dict(request.metrics or {}),
-        writer=_writer(),
+        writer=writer_details(),
         partial=request.partial,
         nan_tensors=request.nan_tensors,
         inf_tensors=request.inf_tensors,
@@ -81,7 +81,7 @@ def complete_ticket(spec: SaveSpec, plan: SavePlan, streams: SideStreams) -> Non
 
 
 @functools.cache
-def _writer() -> dict[str, str]:
+def writer_details() -> dict[str, str]:
     found = {"host": socket.gethostname(), "torch": str(torch.__version__)}
     with contextlib.suppress(OSError, KeyError):
         found["user"] = getpass.getuser()

@@ -174,7 +174,7 @@ def changes_only_in_step(optimizer: Optimizer) -> bool:
 def note_step(optimizer: Optimizer) -> None:
     """Called as the optimizer steps, to learn whether a CUDA graph is recording it."""
     if not _captured.get(optimizer):
-        _captured[optimizer] = _is_capturing()
+        _captured[optimizer] = is_capturing()
 
 
 def _reliable_fence(optimizer: Optimizer) -> Fence | None:
@@ -198,7 +198,7 @@ def _await_copy(optimizer: Optimizer, *_: object) -> None:
         note_step(optimizer)
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
     # Asking CUDA could start a context on the current device, which may be another rank's.
     in_use = torch.cuda.is_initialized() and has_cuda_context(torch.cuda.current_device())
     return in_use and torch.cuda.is_current_stream_capturing()
