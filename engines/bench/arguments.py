@@ -16,10 +16,13 @@ from engines.bench.harness import devices
 from engines.bench.harness.suite import Suite
 from engines.bench.suites import (
     comparison,
+    compression,
     conversion,
     drift,
+    first_save,
     incremental,
     object_store,
+    overhead,
     simulation,
     tiers,
     training,
@@ -34,9 +37,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _words(text: str) -> list[str]:
+    return [word for word in dict.fromkeys(word.strip().lower() for word in text.split(",")) if word]
+
+
 def _names(text: str) -> list[str]:
-    found = dict.fromkeys(name.strip().lower() for name in text.split(","))
-    return [name for name in found if name not in ("", "none")]
+    return [name for name in _words(text) if name != "none"]
 
 
 def _size(text: str) -> int:
@@ -47,6 +53,10 @@ def _size(text: str) -> int:
     if size < 1e6:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size of 1MB or more, such as 200MB or 1.5GB")
     return size
+
+
+def _rates(text: str) -> list[int]:
+    return list(dict.fromkeys(0 if rate.strip() == "disk" else _size(rate) for rate in text.split(",")))
 
 
 def _worlds(text: str) -> list[int]:
@@ -78,6 +88,9 @@ def _option(text: str) -> tuple[str, str, Any]:
 SUITES = {
     "compare": comparison.COMPARE,
     "train": training.TRAIN,
+    "first": first_save.FIRST,
+    "overhead": overhead.OVERHEAD,
+    "compress": compression.COMPRESS,
     "tiny": comparison.TINY,
     "scaling": comparison.SCALING,
     "drift": drift.DRIFT,
@@ -92,7 +105,7 @@ SUITES = {
 # The suites whose flag takes a value, which goes to the field of `Settings` with that name.
 _SUITE_VALUES: dict[str, dict[str, Any]] = {
     "throttle": {"nargs": "?", "const": 100_000_000, "type": _size, "metavar": "RATE"},
-    "store": {"metavar": "URL"},
+    "store": {"nargs": "?", "const": "", "metavar": "URL"},
     "convert": {"metavar": "FOLDER"},
 }
 
@@ -105,9 +118,11 @@ def parse(argv: Sequence[str] | None, prog: str, only: str | None) -> tuple[Suit
     suite = SUITES[name]
     for key in given:
         if key != name and not suite.takes(key):
-            flag = {"memory": "no-memory", "options": "option"}.get(key, key)
+            flag = {"memory": "no-memory", "tuning": "no-tuning", "options": "option"}.get(key, key)
             users = [f"--{other}" for other in SUITES if other != "compare" and SUITES[other].takes(key)]
             parser.error(f"--{flag} has no effect on this benchmark. It goes with {', '.join(users)}.")
+    if given.get("store") and "latency" in given:
+        parser.error("--latency has no effect on a real server. Give --store no URL to simulate one.")
     if unknown := [peer for peer in given.get("peers", ()) if peer not in suite.peers]:
         parser.error(f"--peers: {unknown[0]} is not one of {', '.join(suite.peers)}, none.")
     options: dict[str, dict[str, Any]] = {}
@@ -139,7 +154,11 @@ def _parser(prog: str, only: str | None) -> argparse.ArgumentParser:
         if only is None or SUITES[only].takes(how.get("dest", flag)):
             parser.add_argument(f"--{flag}", help=text, **how)
 
-    add("size", "of the state (1.49GB; --scaling: 500MB; --throttle and --store: 200MB)", type=_size)
+    add(
+        "size",
+        "of the state (1.49GB; --scaling: 500MB; --compress: 300MB; --throttle and --store: 200MB)",
+        type=_size,
+    )
     add("dir", "a folder on the disk to measure (the current one); it is left as it was")
     add("device", "that holds the state (cuda where there is a GPU)", choices=("cpu", "cuda"))
     add("ranks", "processes that share the state (1; ZeRO stages: 2, if there are the GPUs)", type=_positive)
@@ -157,15 +176,28 @@ def _parser(prog: str, only: str | None) -> argparse.ArgumentParser:
         metavar="[NAME.]KEY=VALUE",
     )
     add("no-memory", "skip the pass that measures memory", dest="memory", action="store_false")
+    add("no-tuning", "do not look for the peers' best options", dest="tuning", action="store_false")
+    add("targets", "also print the project's own targets, and whether each is met", action="store_true")
     add("json", "to FILE, or in place of the tables", nargs="?", const="-", metavar="FILE")
     add("plot", "draw the results as .png, .svg or .pdf", metavar="FILE")
-    add("steps", "--train: in a round (3, or --every if that is more)", type=_positive)
+    add(
+        "steps",
+        "--train: in a round (3, or --every if that is more); --first: before the save (3)",
+        type=_positive,
+    )
     add("every", "--train: save every N steps (1; on a GPU, 10)", type=_positive, metavar="N")
     add(
-        "tokens", "in a rank's step (--train: 512; ZeRO stages: 128; on a GPU, by its memory)", type=_positive
+        "tokens",
+        "in a rank's step (--train: 512; --first, ZeRO stages: 128; on a GPU, by its memory)",
+        type=_positive,
     )
-    add("stage", "--train: of ZeRO (2)", type=int, choices=range(4))
-    add("snapshots", "--train: of auto, lazy, eager (all; for add-ons, auto)", type=_names, metavar="A,B")
+    add("stage", "--train and --first: of ZeRO (2)", type=int, choices=range(4))
+    add(
+        "snapshots",
+        "of auto, lazy, eager (--train: all; for add-ons and --first: auto)",
+        type=_names,
+        metavar="A,B",
+    )
     add(
         "cache",
         "--train: set this option to a tenth of the state's size, and check that it bounds the memory",
@@ -173,9 +205,17 @@ def _parser(prog: str, only: str | None) -> argparse.ArgumentParser:
         type=_cache,
         metavar="ENGINE.KEY",
     )
-    add("tensors", "--tiny and --scaling: how many (10000; --drift: 1200)", type=_positive)
+    add("tensors", "--tiny and --scaling: how many (10000; --drift and --overhead: 1200)", type=_positive)
+    add("rates", "--compress: of the storage, a second (100MB,500MB,disk)", type=_rates, metavar="A,B")
+    add("states", "--compress: of adam, bf16 (both)", type=_names, metavar="A,B")
+    add("compressions", "--compress: values of that key (none,zstd,auto)", type=_words, metavar="A,B")
     add("worlds", "--simulate: the numbers of ranks (64,512,4096)", type=_worlds, metavar="A,B")
-    add("latency", "--simulate: of each request to the object store (20)", type=_milliseconds, metavar="MS")
+    add(
+        "latency",
+        "--simulate and --store: of each request to a simulated store (20)",
+        type=_milliseconds,
+        metavar="MS",
+    )
     add("layers", "of the model (ZeRO stages: 6; --simulate: 80, which makes 70B parameters)", type=_positive)
     add("width", "ZeRO stages: of the model (768)", type=_positive)
     add("vocabulary", "ZeRO stages: of the model (8192)", type=_positive)

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from engines.bench.arguments import defaults, parse
+from engines.bench.contenders.entrant import missing_package
 from engines.bench.harness import memory
 from engines.bench.harness.job import launch
 from engines.bench.harness.plot import plot
@@ -40,7 +41,7 @@ def main(
                 given["disk"] = scratch.enter_context(_scratch(given.get("dir", ".")))
                 given["ram"] = scratch.enter_context(_scratch(_ram_disk()))
             report = _run(suite, given)
-        _deliver(report, json_path, plot_path)
+        _deliver(report, json_path, plot_path, targets="targets" in given)
     except (CheckpointError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -55,7 +56,7 @@ def _run(suite: Suite, given: dict[str, Any]) -> Report:
     values = defaults(suite, given.get("device")) | given
     settings = Settings(**{key: values[key] for key in values.keys() & Settings.__dataclass_fields__})
     suite.check(settings)
-    notes = []
+    notes = _drop_missing_peers(settings, named="peers" in given)
     if suite.takes("engines"):
         notes += _choose_engines(settings, values.get("engines"), named="engines" in given)
     if settings.memory and not memory.available():
@@ -75,6 +76,18 @@ def _run(suite: Suite, given: dict[str, Any]) -> Report:
     report.ran_on(settings.device)
     report.notes += notes
     return report
+
+
+def _drop_missing_peers(settings: Settings, *, named: bool) -> list[str]:
+    """Returns a note on those that are not installed. One that was asked for is an error instead."""
+    missing = {peer: package for peer in settings.peers if (package := missing_package(peer))}
+    if not missing:
+        return []
+    advice = f"{', '.join(missing)} (pip install {' '.join(missing.values())})."
+    if named or not missing.keys().isdisjoint(settings.options):
+        raise BenchError(f"Not installed: {advice}")
+    settings.peers = [peer for peer in settings.peers if peer not in missing]
+    return [f"Not installed, and so left out: {advice}"]
 
 
 def _choose_engines(settings: Settings, names: Sequence[str] | None, *, named: bool) -> list[str]:
@@ -111,12 +124,12 @@ def _check_engine(name: str, settings: Settings) -> None:
     engine_options(cls, WriterConfig(type=name, **given))
 
 
-def _deliver(report: Report, json_path: str | None, plot_path: str | None) -> None:
+def _deliver(report: Report, json_path: str | None, plot_path: str | None, *, targets: bool) -> None:
     text = json.dumps(report.as_json(), indent=2, default=str)
     if json_path == "-":
         print(text)
     else:
-        report.show()
+        report.show(targets=targets)
         if json_path is not None:
             with open(json_path, "w", encoding="utf-8") as file:
                 print(text, file=file)

@@ -44,19 +44,17 @@ def test_the_gpu_is_the_default_and_a_pinned_copy_is_the_limit(bench):
 
 def test_every_peer_saves_from_the_gpu_of_its_rank(bench):
     peers = ["torch.save", "safetensors", "dcp", "dcp-process", "dcp-thread", "memcpy", "direct-io"]
-    report = bench(
-        *TINY, "--ranks", str(up_to(2)), "--engines", "decoupled", "--peers", ",".join(peers), "--no-memory"
-    )
+    flags = ["--ranks", str(up_to(2)), "--no-memory", "--no-tuning"]
+    report = bench(*TINY, *flags, "--engines", "decoupled", "--peers", ",".join(peers))
     assert list(report["rows"]) == ["decoupled", *peers]
 
 
 @pytest.mark.simulation
 @pytest.mark.parametrize("peer", ["memcpy", "dcp-thread"])
 def test_the_limit_and_dcp_copy_into_pinned_memory(bench, peer):
-    options = ["--option", "dcp-thread.threads=1"] if peer == "dcp-thread" else []
     torch.cuda.init()  # Starting the device pins memory too.
     with counting() as counts:
-        bench(*TINY, "--engines", "none", "--peers", peer, *options, "--no-memory")
+        bench(*TINY, "--engines", "none", "--peers", peer, "--no-tuning", "--no-memory")
     # The warm-up's save and the round's, into buffers that are pinned once.
     to_host = counts.pinned_copies - counts.waits.get("H2D pinned copy_", 0)  # The check copies them back.
     assert to_host == 2 * 6
@@ -65,8 +63,7 @@ def test_the_limit_and_dcp_copy_into_pinned_memory(bench, peer):
 
 
 def test_training_checks_the_targets_for_gpus(bench):
-    peers = ["--peers", "dcp-thread,dcp-overlap"]
-    peers += ["--option", "dcp-thread.threads=1", "--option", "dcp-overlap.threads=1"]
+    peers = ["--peers", "dcp-thread,dcp-overlap", "--no-tuning"]
     report = bench(
         *TRAIN, "--every", "1", "--steps", "1", "--engines", "pinned", "--snapshots", "auto", *peers
     )

@@ -24,6 +24,8 @@ class Setup:
     device: str
     checkpoint: Mapping[str, Any] = field(default_factory=dict)
     """Keys of an engine's `Checkpointer`. DCP follows `keep_last` and `storage_options` too."""
+    rate: int = 0
+    """The bytes a second that the disk is held to, for engines and `direct-io`. 0 is no limit."""
 
 
 class Contender(ABC):
@@ -36,6 +38,10 @@ class Contender(ABC):
     tries: ClassVar[int] = 1
     """How often the warm-up tries each value."""
     stores: ClassVar[bool] = True
+    saves: ClassVar[bool] = True
+    """Whether the time of its save is its own, and so is reported."""
+    package: ClassVar[str] = ""
+    """What it needs beyond our own dependencies, by the name that both pip and `import` take."""
 
     def __init__(self, setup: Setup, options: dict[str, Any]) -> None:
         self.setup, self.options, self.step = setup, options, 0

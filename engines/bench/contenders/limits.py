@@ -13,6 +13,7 @@ import torch
 from engines.bench.contenders.contender import Contender, Setup
 from engines.bench.harness.disk import fsync
 from engines.bench.harness.settings import BenchError
+from engines.bench.harness.slow_disk import link_of
 from engines.bench.harness.states import State, Tensors
 from engines.runtime import memory
 from engines.runtime.workers import Workers
@@ -129,7 +130,9 @@ class DirectIo(_Limit):
     def _move(self, call: Callable[[int, Any, int], int], descriptor: int, threads: int, block: int) -> None:
         def move(offset: int) -> None:
             view = self._buffer[offset : offset + block]
-            if call(descriptor, [view], offset) != len(view):
+            with link_of(self.setup.rate).carrying(len(view)):
+                moved = call(descriptor, [view], offset)
+            if moved != len(view):
                 raise BenchError("the disk took or gave only a part of a block; it may be full")
 
         self._each(move, range(0, len(self._buffer), block), threads)

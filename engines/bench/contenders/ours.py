@@ -7,6 +7,7 @@ from typing import Any
 
 from engines.bench.contenders.contender import Contender, Setup
 from engines.bench.harness.disk import evict, remove
+from engines.bench.harness.slow_disk import slowed
 from engines.bench.harness.states import State
 from engines.checkpointer.front import Checkpointer
 from engines.saving.handle import SaveHandle
@@ -30,7 +31,8 @@ class Ours(Contender):
 
     def __init__(self, setup: Setup, options: dict[str, Any]) -> None:
         super().__init__(setup, options)
-        self.checkpointer = _Checkpointer(setup.folder, writer=options, **setup.checkpoint)
+        with slowed(setup.rate):
+            self.checkpointer = _Checkpointer(setup.folder, writer=options, **setup.checkpoint)
         self.handles: list[SaveHandle] = []
         """Of the saves since `clear`."""
 

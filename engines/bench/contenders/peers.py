@@ -8,7 +8,7 @@ from typing import ClassVar
 import safetensors.torch
 import torch
 
-from engines.bench.contenders.contender import Contender
+from engines.bench.contenders.contender import Choices, Contender
 from engines.bench.harness.disk import fsync
 from engines.bench.harness.states import State
 
@@ -32,7 +32,7 @@ class TorchSave(Contender):
 
 
 class Safetensors(Contender):
-    load_choices: ClassVar = {"backend": ("mmap", "pread")}
+    load_choices: ClassVar[Choices] = {"backend": ("mmap", "pread")}
     tries = 2
 
     def write(self, state: State) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from engines.bench.harness.report import Report, shown
 
 _COLOURS = {"engine": "#1f6fb2", "peer": "#d98a2b"}
-_SCALES = {"MB": 1e-6, "GB/s": 1e-9, "%": 100.0}
+_SCALES = {"ms": 1e3, "MB": 1e-6, "GB/s": 1e-9, "%": 100.0}
 
 
 def plot(report: Report, path: str) -> None:

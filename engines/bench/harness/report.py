@@ -18,6 +18,7 @@ from engines.bench.harness import devices
 
 _FORMATS: dict[str, Callable[[float], str]] = {
     "s": lambda value: f"{value:.4f}" if abs(value) < 0.1 else f"{value:.3f}",
+    "ms": lambda value: f"{value * 1e3:.1f}",
     "MB": lambda value: f"{value / 1e6:,.1f}" if abs(value) < 1e7 else f"{value / 1e6:,.0f}",
     "GB/s": lambda value: f"{value / 1e9:.2f}",
     "x": lambda value: f"{value:.2f}",
@@ -114,7 +115,7 @@ class Report:
             "notes": self.notes,
         }
 
-    def show(self) -> None:
+    def show(self, *, targets: bool) -> None:
         # Wide enough for any table: a figure that is cut short is worse than a line that wraps.
         console = Console(width=200, markup=False, highlight=False, emoji=False, soft_wrap=True)
         console.print(self.title, style="bold")
@@ -128,7 +129,7 @@ class Report:
             cells = ["failed"] if row.error else [shown(row.get(c.key), c.unit) for c in columns]
             table.add_row(row.name, *cells, end_section=following is not None and following.kind != row.kind)
         console.print("", table, "")
-        if self.targets:
+        if targets and self.targets:
             table = _table("Measure", "Measured", "Target", "")
             for target in self.targets:
                 value, bound = (

@@ -32,6 +32,8 @@ class Settings:
     ranks: int = 1
     rounds: int = 7
     memory: bool = True
+    tuning: bool = True
+    """Whether the warm-up looks for the peers' best options."""
     engines: Sequence[str] = ()
     peers: Sequence[str] = ()
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -50,6 +52,10 @@ class Settings:
     worlds: Sequence[int] = (64, 512, 4096)
     latency: float = 0.02
     """In seconds."""
+    rates: Sequence[int] = (100_000_000, 500_000_000, 0)
+    """In bytes a second. 0 is the plain disk."""
+    states: Sequence[str] = ("adam", "bf16")
+    compressions: Sequence[str] = ("none", "zstd", "auto")
     throttle: int = 0
     store: str = ""
     endpoint: str = ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from engines.bench.harness.settings import GPT2_BYTES, BenchError
+from engines.bench.harness.values import realistic
 
 Shapes = dict[str, tuple[int, ...]]
 Tensors = dict[str, torch.Tensor]
 TINY_ELEMENTS = 64
+_WIDTH = 768
+_WITH_ADAM = ("model", "exp_avg", "exp_avg_sq")
+_LINEAR_LAYERS = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
 
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcmp", ctypes.CDLL(None))
@@ -36,29 +40,42 @@ class State(NamedTuple):
 
 
 def gpt2_with_adam(size: int) -> Shapes:
-    """GPT-2 small's 148 weights with two moments each, their rows scaled to about `size` bytes in all."""
-    width = 768
-    weights: Shapes = {"wte.weight": (50257, width), "wpe.weight": (1024, width)}
-    linears = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
+    """GPT-2 small's 148 weights with two moments each, their rows scaled to about `size` bytes in fp32."""
+    return _gpt2(size / GPT2_BYTES, _WITH_ADAM)
+
+
+def gpt2_weights(size: int) -> Shapes:
+    """The weights alone, scaled to about `size` bytes in bf16."""
+    return _gpt2(6 * size / GPT2_BYTES, ["model"])
+
+
+def _gpt2(factor: float, kinds: Sequence[str]) -> Shapes:
+    weights: Shapes = {"wte.weight": (50257, _WIDTH), "wpe.weight": (1024, _WIDTH)}
     for layer in range(12):
-        for name, (inputs, outputs) in linears.items():
-            weights[f"h.{layer}.{name}.weight"] = (inputs * width, outputs * width)
-            weights[f"h.{layer}.{name}.bias"] = (outputs * width,)
+        weights |= _linear_layers(layer)
     for norm in ("ln_f", *(f"h.{layer}.ln_{index}" for layer in range(12) for index in (1, 2))):
-        weights[f"{norm}.weight"] = weights[f"{norm}.bias"] = (width,)
-    factor = size / GPT2_BYTES
+        weights[f"{norm}.weight"] = weights[f"{norm}.bias"] = (_WIDTH,)
     return {
         f"{kind}.{name}": (max(1, round(rows * factor)), *rest)
-        for kind in ("model", "exp_avg", "exp_avg_sq")
+        for kind in kinds
         for name, (rows, *rest) in weights.items()
     }
 
 
 def gpt2_blocks(size: int) -> Shapes:
     """The linear layers of as many of GPT-2 small's blocks as make about `size` bytes."""
-    shapes = [(768, 2304), (2304,), (768, 768), (768,), (768, 3072), (3072,), (3072, 768), (768,)]
-    blocks = max(1, round(size / (4 * sum(map(math.prod, shapes)))))
-    return {f"{block}.{index}": shape for block in range(blocks) for index, shape in enumerate(shapes)}
+    blocks = max(1, round(size / (4 * sum(map(math.prod, _linear_layers(0).values())))))
+    return {
+        f"model.{name}": shape for block in range(blocks) for name, shape in _linear_layers(block).items()
+    }
+
+
+def _linear_layers(block: int) -> Shapes:
+    shapes: Shapes = {}
+    for name, (inputs, outputs) in _LINEAR_LAYERS.items():
+        shapes[f"h.{block}.{name}.weight"] = (inputs * _WIDTH, outputs * _WIDTH)
+        shapes[f"h.{block}.{name}.bias"] = (outputs * _WIDTH,)
+    return shapes
 
 
 def tiny_tensors(count: int) -> Shapes:
@@ -66,23 +83,25 @@ def tiny_tensors(count: int) -> Shapes:
 
 
 class Workload:
-    """Random fp32 tensors, and others to load them into. Ranks hold equal shares of each one's rows."""
+    """Tensors with realistic values, and others to load them into. Ranks hold equal shares of the rows."""
 
-    def __init__(self, shapes: Shapes, device: str) -> None:
-        ranks, generator = dist.get_world_size(), np.random.default_rng(dist.get_rank())
-        shares = {}
-        for name, (rows, *rest) in shapes.items():
-            share = torch.empty(-(-rows // ranks), *rest)
-            generator.random(dtype=np.float32, out=share.numpy())
-            shares[name] = share.to(device)
+    def __init__(self, shapes: Shapes, device: str, dtype: torch.dtype = torch.float32) -> None:
+        ranks, bits = dist.get_world_size(), np.random.SFC64(dist.get_rank())
+        shares = {
+            name: realistic(name, (-(-rows // ranks), *rest), dtype, bits).to(device)
+            for name, (rows, *rest) in shapes.items()
+        }
         self.saved = _state(shares, device)
         self.loaded = _state({name: torch.zeros_like(share) for name, share in shares.items()}, device)
         self.nbytes = ranks * sum(share.nbytes for share in shares.values())
 
     def advance(self) -> None:
-        """Change every value, so that data left from an earlier save cannot pass the check."""
+        """Change every value, so that data left from an earlier save cannot pass the check.
+
+        Each becomes the next one that its type has, which keeps their distribution.
+        """
         for tensor in self.saved.shares.values():
-            tensor.add_(1.0)
+            tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int16).add_(1)
 
     def blank(self) -> None:
         for tensor in self.loaded.shares.values():

@@ -9,7 +9,7 @@ from typing import Any
 from engines.bench.harness.report import Report
 from engines.bench.harness.settings import Settings
 
-COMPETING = "dir device ranks engines peers options memory"
+COMPETING = "dir device ranks engines peers options memory tuning"
 """The flags of every suite that compares the engines with their peers."""
 
 
@@ -32,4 +32,4 @@ class Suite:
     """The free space that it needs, in multiples of `size`."""
 
     def takes(self, flag: str) -> bool:
-        return flag in ("rounds", "json", "plot", *self.flags.split())
+        return flag in ("rounds", "json", "plot", "targets", *self.flags.split())

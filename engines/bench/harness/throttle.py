@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import threading
-import time
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
 
+from engines.bench.harness.slow_disk import Link
+
 _PROTOCOL = "zero-ckpt-throttled"
-# A sleep overshoots. The link may make up for this much, or it would be slower than it claims.
-_CREDIT_SECONDS = 0.01
 
 
 def throttled_url(folder: str) -> str:
@@ -21,28 +19,15 @@ def throttled_url(folder: str) -> str:
     return f"{_PROTOCOL}://{folder}"
 
 
-class _Link:
-    def __init__(self, rate: int) -> None:
-        self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
-
-    def carry(self, count: int) -> None:
-        if self._rate:
-            with self._lock:
-                now = time.monotonic()
-                self._free_at = max(self._free_at, now - _CREDIT_SECONDS) + count / self._rate
-                pause = self._free_at - now
-            time.sleep(max(0.0, pause))
-
-
 class _File(LocalFileOpener):  # type: ignore[misc]
     def read(self, *args: Any) -> bytes:
         data: bytes = super().read(*args)
-        self.fs.link_.carry(len(data))
-        return data
+        with self.fs.link_.carrying(len(data)):
+            return data
 
     def write(self, data: bytes) -> int:
-        self.fs.link_.carry(len(data))
-        return int(super().write(data))
+        with self.fs.link_.carrying(len(data)):
+            return int(super().write(data))
 
 
 class _Throttled(LocalFileSystem):  # type: ignore[misc]
@@ -51,7 +36,7 @@ class _Throttled(LocalFileSystem):  # type: ignore[misc]
 
     def __init__(self, rate: int = 0, **options: Any) -> None:
         super().__init__(**options)
-        self.link_ = _Link(rate)
+        self.link_ = Link(rate)
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> str:

@@ -38,9 +38,9 @@ def sized_for_gpu() -> dict[str, int]:
 
 
 class Trainer:
-    """GPT-2 in bf16 with fused AdamW. It has taken one step, so the optimizer has its state."""
+    """GPT-2 in bf16 with fused AdamW. If `stepped`, it has taken a step, so the optimizer has its state."""
 
-    def __init__(self, settings: Settings, *, lora: bool = False) -> None:
+    def __init__(self, settings: Settings, *, lora: bool = False, stepped: bool = True) -> None:
         torch.manual_seed(0)
         self.device = settings.device
         with torch.device(self.device):
@@ -61,14 +61,15 @@ class Trainer:
         self._plugin = ZeroPlugin(stage=settings.stage, precision="bf16")
         optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
         self._model, self._optimizer = self._plugin.configure(model, optimizer)
-        self._objects = {"model": self._model, "optimizer": self._optimizer}
-        self.step()
+        self.objects = {"model": self._model, "optimizer": self._optimizer}
+        if stepped:
+            self.step()
 
     @functools.cached_property
     def state(self) -> State:
         """Peers get the same tensors as the engines, as a flat dict that they do not have to build anew."""
         flat = by_name(self.pieces())
-        return State(flat, flat, self._objects)
+        return State(flat, flat, self.objects)
 
     def step(self, before_update: Callable[[], None] = lambda: None) -> None:
         """Nothing here makes the host wait for a GPU."""
@@ -83,7 +84,7 @@ class Trainer:
         """The live tensors that a save takes from this rank, by name and first element."""
         return {
             (name, piece.start): piece.data
-            for name, leaf in Capture(self._objects, rank=dist.get_rank()).tensors.items()
+            for name, leaf in Capture(self.objects, rank=dist.get_rank()).tensors.items()
             if isinstance(leaf, Sharded)
             for piece in leaf.pieces
             if piece.data.numel()

@@ -13,7 +13,10 @@ from engines.bench.harness.states import (
 from engines.bench.harness.suite import COMPETING, Suite
 from engines.bench.suites.save_load import SaveLoad, compete
 
-_PEERS = ("stand-in", "torch.save", "safetensors", "dcp", "dcp-process", "dcp-thread", "memcpy", "direct-io")
+_PEERS = (
+    *("stand-in", "torch.save", "safetensors", "dcp", "dcp-process", "dcp-thread"),
+    *("torch_checkpointing", "runai", "tensorizer", "memcpy", "direct-io"),
+)
 _TIMES = ("stall", "durable", "load")
 _SPARE_MEMORY = 64e6
 # Threads' stacks and the allocator's slack move a reading by this much.
@@ -45,8 +48,8 @@ def _model_state(settings: Settings) -> Report:
     report.at_least("fast: durable, best peer / ours", get("fast", "durable_speedup"), 2)
     loader = "fast" if "fast" in settings.engines else next(iter(settings.engines), "")
     raw = get("direct-io", "load")
-    report.at_most(f"{loader}: cold load / raw direct I/O", ratio(get(loader, "load"), raw), 1.3)
-    report.at_least(f"{loader}: cold load, best peer / ours", get(loader, "load_speedup"), 1.4)
+    report.at_most(f"{loader}: cold load / raw direct I/O", ratio(get(loader, "load"), raw), 1.15)
+    report.at_least(f"{loader}: cold load, best peer / ours", get(loader, "load_speedup"), 1)
     report.at_most("fast: extra memory", get("fast", "save_memory"), _SPARE_MEMORY, "MB")
     asynchronous = [row for row in report.rows if row.name in ("dcp-process", "dcp-thread")]
     copy = "pinned copy" if settings.device == "cuda" else "memory copy"

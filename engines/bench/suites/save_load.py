@@ -24,21 +24,23 @@ class SaveLoad(ContenderEntrant):
     def warm_up(self) -> None:
         """The first save is kept apart. Then each option that was not given gets its fastest value."""
         self.open()
-        self.row.values |= {f"first_{key}": value for key, value in self._round().items()}
+        self.row.values |= {f"first_{key}": value for key, value in self.round().items()}
         contender = self.contender
 
         def save_again() -> float:
             together(contender.clear)
             return self._save()["durable" if contender.stores else "stall"]
 
-        self.tune(contender.save_choices, save_again)
+        if self.tune(contender.save_choices, save_again):
+            save_again()  # What is loaded next must have been saved with the chosen values.
         self.tune(contender.load_choices, self._load)
-        together(contender.clear)
         if self.row.kind == "engine":
-            self.measure()
+            save_again()  # An engine may settle on its settings only in its second save.
+            together(contender.settle)
+        together(contender.clear)
 
     def measure(self) -> dict[str, float]:
-        times = self._round()
+        times = self.round()
         together(self.contender.clear)
         return times
 
@@ -55,12 +57,15 @@ class SaveLoad(ContenderEntrant):
         loading = meters.peak_above(before, "load_")
         together(self._check)
         together(self.contender.clear)
-        return saving | loading
+        return saving | loading if self.contender.saves else loading
 
-    def _round(self) -> dict[str, float]:
+    def round(self) -> dict[str, float]:
+        """One save and its load."""
         times, seconds = self._save(), self._load()
         together(self._check)
-        return times | {"load": seconds} if self.contender.stores else {"stall": times["stall"]}
+        if not self.contender.stores:
+            return {"stall": times["stall"]}
+        return times | {"load": seconds} if self.contender.saves else {"load": seconds}
 
     def _save(self) -> dict[str, float]:
         def save() -> dict[str, float]:

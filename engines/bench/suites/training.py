@@ -153,15 +153,17 @@ def _steps(settings: Settings) -> int:
 def _check(settings: Settings) -> None:
     if _steps(settings) % settings.every:
         raise BenchError(f"--steps must be a multiple of --every, which is {settings.every}.")
+    check_snapshots(settings)
+
+
+def check_snapshots(settings: Settings) -> None:
     if unknown := [kind for kind in settings.snapshots if kind not in _SNAPSHOTS]:
         raise BenchError(f"--snapshots: {unknown[0]} is not one of {', '.join(_SNAPSHOTS)}.")
 
 
 def _run(settings: Settings) -> Report:
-    variants = [(name, snapshot) for name in settings.engines for snapshot in _snapshots(settings, name)]
-    variants += [(name, None) for name in settings.peers]
     with contextlib.closing(Trainer(settings)) as trainer:
-        entries = [_Saving(settings, name, snapshot, trainer) for name, snapshot in variants]
+        entries = [_Saving(settings, name, snapshot, trainer) for name, snapshot in variants(settings)]
         rows = run_rounds([*entries, _NoSaving(trainer, _steps(settings))], settings)
     every = "step" if settings.every == 1 else f"{settings.every} steps"
     title = (
@@ -172,6 +174,12 @@ def _run(settings: Settings) -> Report:
     report = Report("train", title, _COLUMNS, rows, ("lost", "stall", "memory"))
     _compare(report, entries, settings)
     return report
+
+
+def variants(settings: Settings) -> list[tuple[str, str | None]]:
+    """Each contender's name, with each snapshot mode that it is to run in."""
+    ours = [(name, snapshot) for name in settings.engines for snapshot in _snapshots(settings, name)]
+    return ours + [(name, None) for name in settings.peers]
 
 
 def _snapshots(settings: Settings, name: str) -> list[str | None]:
@@ -199,9 +207,9 @@ def _compare(report: Report, entries: list[_Saving], settings: Settings) -> None
             if settings.device == "cuda":
                 _gpu_targets(report, row, blocking, settings.every)
             else:
-                bound = 8 if entry.snapshot == "auto" else 20
+                bound = 10 if entry.snapshot == "auto" else 30
                 report.at_least(f"{row.name}: stall, DCP's / ours", ratio(blocking, row.get("stall")), bound)
-            report.at_most(f"{row.name}: time lost / DCP's least", row.get("lost_ratio"), 1 / 3)
+            report.at_most(f"{row.name}: time lost / DCP's least", row.get("lost_ratio"), 0.25)
         if entry.cache is not None:
             report.at_most(f"{row.name}: extra memory", row.get("memory"), entry.cache + _SPARE_MEMORY, "MB")
             report.at_most(

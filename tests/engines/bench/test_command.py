@@ -4,8 +4,10 @@ import os
 import pytest
 import torch
 
+from engines.bench.arguments import SUITES
 from engines.bench.command import main
-from engines.bench.contenders import peers
+from engines.bench.contenders import optional, peers
+from engines.bench.contenders.entrant import missing_package
 from engines.bench.contenders.ours import Ours
 from engines.bench.harness import memory
 from engines.bench.harness.report import Report, Row
@@ -16,6 +18,7 @@ from engines.registry import EngineInfo, installed_engines
 from engines.testing import run_ranks
 
 QUICK = ["--size", "2MB", "--rounds", "1"]
+FEW = ["--tiny", "--tensors", "4", "--rounds", "1", "--no-memory"]
 
 
 @pytest.fixture
@@ -39,7 +42,7 @@ def bench(tmp_path, capsys, monkeypatch):
 def test_the_comparison_has_every_column(bench, tmp_path):
     plot = tmp_path / "plot.svg"
     others = "torch.save,safetensors,memcpy,direct-io"
-    report = bench(*QUICK, "--engines", "fast,pinned", "--peers", others, "--plot", str(plot))
+    report = bench(*QUICK, "--engines", "fast,pinned", "--peers", others, "--plot", str(plot), "--no-tuning")
     assert list(report["rows"]) == ["fast", "pinned", *others.split(",")]
     assert [row["error"] for row in report["rows"].values()] == [None] * 6
     fast = report["rows"]["fast"]["values"]
@@ -48,27 +51,47 @@ def test_the_comparison_has_every_column(bench, tmp_path):
     assert fast["durable_speedup"] == pytest.approx(best / fast["durable"])
     assert fast["tensors"] == 444
     assert (report["machine"]["device"], report["machine"]["simulated"]) == ("CPU", False)
-    assert "fast: durable / raw direct I/O" in report["text"]
+    assert "fast: durable / raw direct I/O" in [target["measure"] for target in report["targets"]]
+    assert "raw direct I/O" not in report["text"] and "MISSED" not in report["text"]
     assert "<svg" in plot.read_text()
 
 
+def test_targets_are_printed_on_request(bench):
+    text = bench(*FEW, "--engines", "fast", "--peers", "safetensors", "--targets")["text"]
+    assert "fast: cold load / safetensors" in text
+
+
+def test_tuning_picks_the_fastest_value_unless_it_is_fixed(bench, monkeypatch):
+    load, backends = peers.Safetensors.load, []
+
+    def noting(self, state):
+        backends.append(self.options["backend"])
+        load(self, state)
+
+    monkeypatch.setattr(peers.Safetensors, "load", noting)
+    # A clock by which a load takes a second with mmap, and no time with pread.
+    monkeypatch.setattr("engines.bench.harness.devices.clock", lambda device: backends.count("mmap"))
+    flags = [*FEW, "--engines", "none", "--peers", "safetensors"]
+    assert bench(*flags)["rows"]["safetensors"]["options"] == {"backend": "pread"}
+    for fixed in (["--no-tuning"], ["--option", "safetensors.backend=mmap"]):
+        backends.clear()
+        bench(*flags, *fixed)
+        assert backends == ["mmap", "mmap"]
+
+
+def test_a_peer_that_is_not_installed_is_left_out_unless_it_is_named(bench, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(optional.Tensorizer, "package", "no_such_package")
+    monkeypatch.setitem(SUITES["tiny"].defaults, "peers", ("torch.save", "tensorizer"))
+    report = bench(*FEW, "--engines", "none")
+    assert list(report["rows"]) == ["torch.save"]
+    assert "left out: tensorizer (pip install no_such_package)" in report["text"]
+    assert main([*FEW, "--peers", "tensorizer", "--dir", str(tmp_path)]) == 2
+    assert "pip install no_such_package" in capsys.readouterr().err
+
+
 def test_ranks_share_the_state(bench):
-    report = bench(
-        "--tiny",
-        "--tensors",
-        "8",
-        "--ranks",
-        "2",
-        "--rounds",
-        "2",
-        "--engines",
-        "decoupled",
-        "--peers",
-        "dcp,safetensors",
-        "--option",
-        "dcp.threads=2",
-        "--no-memory",
-    )
+    flags = ["--tiny", "--tensors", "8", "--ranks", "2", "--rounds", "2", "--no-memory", "--no-tuning"]
+    report = bench(*flags, "--engines", "decoupled", "--peers", "dcp,safetensors")
     for row in report["rows"].values():
         assert (row["error"], row["values"]["bytes"], len(row["samples"]["load"])) == (None, 8 * 256, 2)
 
@@ -218,12 +241,54 @@ def test_an_object_store_is_measured_and_left_empty(bench, s3):
     assert s3.keys() == []
 
 
+def test_the_simulated_store_charges_its_latency(bench):
+    report = bench("--store", *QUICK, "--latency", "10", "--engines", "fast", "--no-tuning")
+    assert report["title"].startswith("SIMULATED STORE")
+    assert [row["error"] for row in report["rows"].values()] == [None, None]
+    # DCP reads each of the 8 tensors with a request of its own.
+    assert report["rows"]["dcp-s3"]["values"]["load"] >= 8 * 0.01
+
+
+def test_compression_is_compared_with_raw_io_at_the_same_rate(bench):
+    report = bench("--compress", "--size", "10MB", "--rounds", "1", "--rates", "200MB", "--states", "bf16")
+    plain, zstd, _, raw = (row["values"] for row in report["rows"].values())
+    assert plain["stored"] > 1 and zstd["stored"] < 0.75
+    for values in (plain, zstd, raw):
+        least = 0.9 * values["bytes"] * values.get("stored", 1) / 200e6 - 0.01
+        assert min(values["durable"], values["load"]) >= least
+    assert zstd["load_ratio"] == pytest.approx(zstd["load"] / raw["load"])
+    assert [target["bound"] for target in report["targets"]] == [0.72] * 4 + [1.03]
+
+
+def test_a_lazy_save_is_compared_with_the_state_dict_calls(bench):
+    report = bench("--overhead", "--tensors", "8", "--rounds", "1", "--engines", "pinned")
+    assert list(report["rows"]) == ["pinned (8 tensors)", "pinned (80 tensors)"]
+    for values in (row["values"] for row in report["rows"].values()):
+        assert values["ratio"] == pytest.approx(values["save"] / values["state_dict"])
+    assert [target["bound"] for target in report["targets"]] == [3, 3]
+
+
+def test_the_first_stall_is_compared_with_the_second(bench):
+    report = bench("--first", *QUICK, "--tokens", "8", "--engines", "pinned", "--peers", "dcp-thread")
+    assert list(report["rows"]) == ["pinned (auto)", "dcp-thread"]
+    for values in (row["values"] for row in report["rows"].values()):
+        assert values["ratio"] == pytest.approx(values["first"] / values["later"])
+    assert [target["bound"] for target in report["targets"]] == [2]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", [[], ["--train", "--tokens", "8", "--steps", "1"]], ids=["save", "train"])
-def test_every_peer_and_engine_runs_on_two_ranks(bench, mode):
-    rows = bench(*mode, *QUICK, "--ranks", "2")["rows"]
-    assert "dcp-process" in rows
+def test_every_peer_and_engine_runs_on_two_ranks(bench):
+    installed = [peer for peer in SUITES["tiny"].peers if not missing_package(peer)]
+    rows = bench(*FEW, "--ranks", "2", "--no-tuning", "--peers", ",".join(installed))["rows"]
+    assert {"decoupled", "dcp-process"} <= rows.keys()
     assert {name: row["error"] for name, row in rows.items() if row["error"]} == {}
+
+
+@pytest.mark.slow
+def test_training_runs_on_two_ranks(bench):
+    flags = ["--train", *QUICK, "--tokens", "8", "--steps", "1", "--ranks", "2", "--no-tuning", "--no-memory"]
+    rows = bench(*flags, "--engines", "fast,pinned", "--snapshots", "auto", "--peers", "dcp-overlap")["rows"]
+    assert [row["error"] for row in rows.values()] == [None] * 4
 
 
 @pytest.mark.parametrize(
@@ -243,6 +308,12 @@ def test_every_peer_and_engine_runs_on_two_ranks(bench, mode):
         (["--simulate", "--worlds", "100"], "multiples of 64"),
         (["--zero", "--dir", "."], "--dir has no effect"),
         (["--store", "s3://bucket/prefix"], "needs --endpoint"),
+        (["--store", "--endpoint", "http://127.0.0.1:1"], "needs a place"),
+        (["--store", "s3://bucket/prefix", "--latency", "5"], "no effect on a real server"),
+        (["--compress", "--rates", "slow"], "not a size"),
+        (["--compress", "--states", "fp8"], "adam, bf16"),
+        (["--compress", "--compressions", "zsdt"], "zsdt"),
+        (["--overhead", "--engines", "fast"], "asynchronous engines"),
         (["--option", "fats.io_threads=2"], "not in this run"),
         (["--dir", "/no/such/folder"], "--dir must be"),
         (["--json", "/no/such/folder/out.json"], "cannot be written"),

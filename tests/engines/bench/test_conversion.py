@@ -1,13 +1,18 @@
 """The conversion benchmark, on a small checkpoint that DeepSpeed wrote."""
 
+import contextlib
+import io
 import json
+import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from engines.bench.command import main
+from engines.testing import run_ranks
 
 CASES = Path(__file__).parents[1] / "convert" / "cases"
 CASE = CASES / "deepspeed_stage2_bf16"
@@ -17,8 +22,24 @@ SCRIPT = "import shutil, sys; shutil.copytree(sys.argv[1] + '/../weights', sys.a
 pytestmark = pytest.mark.slow
 
 
+def as_python(*arguments):
+    """What `python ARGUMENTS` would print."""
+    as_module = arguments[0] == "-m"
+    sys.argv = [str(argument) for argument in arguments[as_module:]]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            (runpy.run_module if as_module else runpy.run_path)(sys.argv[0], run_name="__main__")
+        except SystemExit as exit:
+            assert not exit.code
+    return printed.getvalue()
+
+
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
+    # Forked, since 15 new interpreters would spend a minute importing torch.
+    monkeypatch.setattr(
+        "engines.bench.suites.conversion._python", lambda *arguments: run_ranks(as_python, 1, *arguments)[0]
+    )
     shutil.copytree(CASE / "checkpoint", tmp_path / "deepspeed")
     shutil.copy(CASES / "config.json", tmp_path / "deepspeed")
     (tmp_path / "deepspeed" / "zero_to_fp32.py").write_text(SCRIPT)
