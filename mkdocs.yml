@@ -34,6 +34,7 @@ nav:
   - docs/troubleshooting.md
   - Checkpoints:
       - docs/checkpointer.md
+      - docs/runs.md
       - docs/engines.md
       - docs/configuration.md
       - docs/values.md

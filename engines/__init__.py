@@ -9,9 +9,12 @@ if sys.platform == "win32":
     raise ImportError("zero-ckpt needs POSIX files and processes, so on Windows it runs only inside WSL 2.")
 
 if TYPE_CHECKING:
+    from engines.catalog.history import HistoryEvent as HistoryEvent
     from engines.checkpointer.folders import FolderWriter as FolderWriter
     from engines.checkpointer.folders import save as save
     from engines.checkpointer.front import Checkpointer as Checkpointer
+    from engines.convert.averaging import AverageResult as AverageResult
+    from engines.convert.averaging import average_checkpoints as average_checkpoints
     from engines.engine import Engine as Engine
     from engines.engine import EngineOptions as EngineOptions
     from engines.errors import CheckpointError as CheckpointError
@@ -33,6 +36,13 @@ if TYPE_CHECKING:
     from engines.reader.checkpoint import Checkpoint as Checkpoint
     from engines.reader.checkpoint import load as load
     from engines.reader.checkpoint import open_checkpoint as open_checkpoint
+    from engines.runs.copying import CopyResult as CopyResult
+    from engines.runs.copying import copy_checkpoint as copy_checkpoint
+    from engines.runs.history import History as History
+    from engines.runs.history import read_history as read_history
+    from engines.runs.pinning import pin as pin
+    from engines.runs.pinning import unpin as unpin
+    from engines.runs.recording import record as record
     from engines.saving.handle import SaveHandle as SaveHandle
     from engines.state.codecs import register_codec as register_codec
     from engines.state.fence import Fence as Fence

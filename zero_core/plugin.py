@@ -329,6 +329,18 @@ class ZeroPlugin(Plugin):
 
         return map(with_extra, self.checkpointer.follow(state, **options))
 
+    def pin(self, step: int) -> None:
+        """Keep that step's checkpoint from all pruning until `unpin`, as `Checkpointer.pin` does."""
+        self.checkpointer.pin(step)
+
+    def unpin(self, step: int) -> bool:
+        """Let the next pruning remove that step. Returns whether it was pinned."""
+        return self.checkpointer.unpin(step)
+
+    def record(self, step: int, metrics: Mapping[str, Any]) -> bool:
+        """Attach metrics to a step that is saved already, as `Checkpointer.record` does."""
+        return self.checkpointer.record(step, metrics)
+
     def close(self) -> None:
         """Finish the saves in flight, and end the process group if this plugin started it."""
         self._close(None, None, None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from engines.errors import (
@@ -43,6 +43,13 @@ class Entry:
     """Why there is no summary: a `CorruptCheckpoint`, an `UnsupportedVersion` or a `LinkRefused`."""
     indexed: bool = False
     """Known from the directory's index, which holds no folder that has a marker."""
+    pinned: bool = False
+    recorded: Mapping[str, float | None] = field(default_factory=dict, hash=False)
+    """Metrics that were attached after the save. `retention.annotated` fills in these and `pinned`."""
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        return {**(self.summary.metrics if self.summary else {}), **self.recorded}
 
     @property
     def sequence(self) -> int:

@@ -22,6 +22,7 @@ from collections.abc import Collection, Sequence
 
 from engines.catalog.entries import committed_id, finished_saves, in_parallel, is_linked, saves_in
 from engines.catalog.liveness import HOPELESS, HeartbeatReader
+from engines.catalog.pins import Pinned, is_pinned
 from engines.errors import CheckpointError
 from engines.format import names
 from engines.runtime.waiting import polls
@@ -34,10 +35,13 @@ _WRITERS_WATCHED = 32
 def mark_unfinished(folder: Location, *saves: str, owner: str = "") -> None:
     """Before committed saves are removed. `owner` is the save that replaces them."""
     for save in saves:
-        # Some stores take one write a second to a name, and the save began by writing `pending`.
-        name = names.marker(save, "left", 0) if folder.remote else names.marker(save, "pending")
-        folder.write(name, b"", owner=owner)
+        folder.write(_removal_mark(folder, save), b"", owner=owner)
     folder.sync()
+
+
+def _removal_mark(folder: Location, save: str) -> str:
+    # Some stores take one write a second to a name, and the save began by writing `pending`.
+    return names.marker(save, "left", 0) if folder.remote else names.marker(save, "pending")
 
 
 def discard(folder: Location, save: str, *, lost: bool = False, writing: Collection[int] = ()) -> None:
@@ -73,10 +77,13 @@ def discard(folder: Location, save: str, *, lost: bool = False, writing: Collect
         folder.remove_if_empty()
 
 
-def remove_checkpoint(folder: Location, only: str | None = None) -> None:
+def remove_checkpoint(
+    folder: Location, only: str | None = None, *, directory: Location | None = None, first: str | None = None
+) -> None:
     """Remove the committed checkpoint in a folder. Foreign files and saves in flight stay.
 
-    `only` is the save that a listing showed there, which may be out of date by now.
+    `only` is the save that a listing showed there, which may be out of date by now. Raises `Pinned`
+    if it is pinned in `directory`, which is the one above. `first` is a host's file that goes before ours.
     """
     saves, committed = finished_saves(folder.names()), None
     with contextlib.suppress(CheckpointError):
@@ -90,6 +97,11 @@ def remove_checkpoint(folder: Location, only: str | None = None) -> None:
     except FileNotFoundError:
         # With no heartbeat beside it, a sweep took the mark's temporary for a leftover.
         mark_unfinished(folder, *saves)
+    if directory is not None and any(is_pinned(directory, save) for save in saves):
+        folder.delete(*(_removal_mark(folder, save) for save in saves))
+        raise Pinned(f"{folder.path()} is pinned, and stays. `zero-ckpt unpin` lets it go.")
+    if first is not None:
+        folder.delete(first)
     folder.delete(names.MANIFEST)
     for save in saves:
         discard(folder, save, lost=True)

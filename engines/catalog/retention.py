@@ -10,9 +10,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from engines.catalog.divergence import Divergence, judge_all, last_finite
-from engines.catalog.entries import Entry, is_linked
+from engines.catalog.entries import Entry, is_linked, names_in
 from engines.catalog.index import Index
 from engines.catalog.leftovers import discard, remove_checkpoint
+from engines.catalog.pins import Pinned, is_pinned, pinned_among
+from engines.catalog.recorded import recorded_in
 from engines.errors import CheckpointError, CorruptCheckpoint
 from engines.format import names
 from engines.storage.location import Location
@@ -27,7 +29,7 @@ _undeletable: dict[tuple[str, str | None], None] = {}
 class Retention:
     """A checkpoint stays if any rule keeps it. With no rule all do.
 
-    The newest always stays, and so does the newest that has not diverged.
+    The newest always stays, and so do the newest that has not diverged and those that are pinned.
     """
 
     keep_last: int | None = None
@@ -35,6 +37,8 @@ class Retention:
     best_metric: str | None = None
     best_is_max: bool = False
     best_count: int = 1
+    best_pending: int = 0
+    """How many of the newest that lack the metric wait for it to be recorded."""
     never_loaded: bool = False
     """The job may have been started on another run's directory, whose higher steps must then stay."""
 
@@ -56,12 +60,14 @@ class Retention:
         verdicts = judge_all([entry.summary for entry in valid if entry.summary])
         recent = valid if self.keeps_all else valid[-(self.keep_last or 1) :]
         finite = [valid[index] for index in last_finite(verdicts)]
-        kept = {entry.name for entry in (*recent, *finite, *self._best(valid, verdicts))}
+        kept = {
+            entry.name for entry in (*recent, *finite, *self._best(valid, verdicts), *self._pending(valid))
+        }
 
         def stays(entry: Entry) -> bool:
             # One that is unread for another reason than damage may be the best, or the last finite one.
             unknown = entry.problem is not None and not isinstance(entry.problem, CorruptCheckpoint)
-            if entry.name in kept or entry.id is None or unknown:
+            if entry.name in kept or entry.pinned or entry.id is None or unknown:
                 return True
             successor = by_step.get(entry.step)
             if successor is not None and successor.sequence > entry.sequence:
@@ -78,9 +84,28 @@ class Retention:
         scored = [
             (verdicts[index].in_tensors, -score if self.best_is_max else score, -entry.sequence, index)
             for index, entry in enumerate(valid)
-            if entry.summary and (score := entry.summary.metrics.get(self.best_metric or "")) is not None
+            if (score := entry.metrics.get(self.best_metric or "")) is not None
         ]
         return [valid[index] for *_, index in sorted(scored)[: self.best_count]] if self.best_metric else []
+
+    def _pending(self, valid: list[Entry]) -> list[Entry]:
+        return [entry for entry in reversed(valid) if self.best_metric not in entry.metrics][
+            : self.best_pending
+        ]
+
+
+def annotated(
+    entries: Sequence[Entry], directory: Location, listing: list[str] | None = None, *, metrics: bool = True
+) -> list[Entry]:
+    """The entries with their pins and their recorded metrics. `listing` is a recent one of the directory."""
+    listing = names_in(directory) if listing is None else listing
+    pinned, recorded = pinned_among(listing), recorded_in(directory, listing) if metrics else {}
+    return [
+        replace(entry, pinned=entry.id in pinned, recorded=recorded.get(entry.id, {}))
+        if entry.id is not None and (entry.id in pinned or entry.id in recorded)
+        else entry
+        for entry in entries
+    ]
 
 
 def marked_damaged(entries: Sequence[Entry]) -> set[str]:
@@ -99,29 +124,31 @@ def prune(
 ) -> Iterator[Entry]:
     """Apply the rules to a directory that `job` owns, and yield each checkpoint once it is removed."""
     index = index or Index(directory)
-    entries, last = index.entries(job), retention.keep_last
-    expired = retention.expired(entries, damaged, job)
+    entries = annotated(index.entries(job), directory, index.listing, metrics=bool(retention.best_metric))
+    expired, last = retention.expired(entries, damaged, job), retention.keep_last
     # A spared checkpoint takes the place of one that would have been kept.
     while last and last > 1 and last + sum(e.id in spare for e in expired) > (retention.keep_last or 0):
         last -= 1
         expired = replace(retention, keep_last=last).expired(entries, damaged, job)
     going = {entry.name: entry for entry in expired if entry.id not in spare}
     index.record([entry for entry in entries if entry.name not in going], job or "0" * 8)
-    yield from _remove_each(list(going.values()))
+    yield from _remove_each(list(going.values()), directory)
 
 
-def remove(entry: Entry) -> None:
-    """Also on a disk with no room for one more file."""
+def remove(entry: Entry, directory: Location) -> None:
+    """Also on a disk with no room for one more file. Raises `Pinned` if it was pinned since it was listed."""
     try:
-        remove_checkpoint(entry.folder, entry.id if entry.summary else None)
+        remove_checkpoint(entry.folder, entry.id if entry.summary else None, directory=directory)
     except OSError as error:
         if not is_full(error) or entry.folder.remote or entry.id is None:
             raise
         # One rename both ends the checkpoint and marks its files as leftovers.
+        manifest, marker = map(entry.folder.path, (names.MANIFEST, names.marker(entry.id, "pending")))
         with contextlib.suppress(FileNotFoundError):
-            os.replace(
-                entry.folder.path(names.MANIFEST), entry.folder.path(names.marker(entry.id, "pending"))
-            )
+            os.replace(manifest, marker)
+            if is_pinned(directory, entry.id):
+                os.replace(marker, manifest)
+                raise Pinned(f"{entry.folder.path()} is pinned, and stays.") from None
         discard(entry.folder, entry.id)
 
 
@@ -129,14 +156,16 @@ def is_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def _remove_each(entries: list[Entry]) -> Iterator[Entry]:
+def _remove_each(entries: list[Entry], directory: Location) -> Iterator[Entry]:
     """One that cannot be removed stops no other. Few of those are tried again, however many there are."""
     by_key = {(entry.folder.path(), entry.id): entry for entry in entries}
     again = [key for key in tuple(_undeletable) if key in by_key][:_RETRIES_A_PRUNE]
     for key in [*(key for key in by_key if key not in _undeletable), *again]:
         _undeletable.pop(key, None)
         try:
-            remove(by_key[key])
+            remove(by_key[key], directory)
+        except Pinned:
+            pass
         except (OSError, CheckpointError) as error:
             _undeletable[key] = None
             if key not in again:

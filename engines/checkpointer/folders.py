@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, Self
 from engines.catalog import index
 from engines.catalog.entries import list_entries, look_at
 from engines.catalog.leftovers import remove_checkpoint
+from engines.catalog.pins import Pinned
 from engines.checkpointer.loads import loading
 from engines.checkpointer.preparation import Preparation
 from engines.config import load_config
-from engines.errors import ConfigError, StorageError
+from engines.errors import ConfigError, StorageError, warn
 from engines.format import names
 from engines.loading.loader import LoadResult
 from engines.loading.recovery import load_folder
@@ -25,7 +26,7 @@ from engines.saving.request import SaveRequest
 from engines.saving.run import in_on_commit
 from engines.saving.saver import Saver
 from engines.storage.location import Location
-from engines.storage.resolve import resolve
+from engines.storage.resolve import resolve, split
 from engines.tiers import sequence_ranges
 
 if TYPE_CHECKING:
@@ -79,10 +80,9 @@ class FolderWriter:
         """A checkpoint that is at `path` already stays whole until this one replaces it."""
         folder = self._locate(path)
         request = SaveRequest(obj, folder=folder, metrics=metrics, on_commit=on_commit)
-        # A URL as it was given, since the one for display has lost its credentials.
-        parent, _, name = (os.fspath(path) if folder.remote else folder.path()).rstrip("/").rpartition("/")
+        parent, name = split(path, folder)
         if names.folder_step(name) is not None and self._saver.team.rank == 0:
-            request.follows = _last_sequence(self._locate(parent or "/"))
+            request.follows = _last_sequence(self._locate(parent))
         return self._saver.save(request)
 
     def load(
@@ -103,14 +103,18 @@ class FolderWriter:
         return resolve(path, config.storage_options, follow_links=config.follow_links, timeout=config.timeout)
 
     def remove(self, path: str | os.PathLike[str]) -> None:
-        """Remove the checkpoint at `path`, if any, once a save to it has ended. Foreign files stay."""
+        """Remove the checkpoint at `path`, if any, once a save to it has ended. Foreign files stay.
+
+        A checkpoint that is pinned stays too, with a warning.
+        """
         folder = self._locate(path)
+        directory = self._locate(split(path, folder)[0])
         self._saver.queue.await_path(folder.path())
         team = Team(self.config.timeout) if in_on_commit() else self._find_team()
-        team.on_rank_zero("remove()", lambda: _remove(folder), NoneType)
+        team.on_rank_zero("remove()", lambda: _remove(folder, directory), NoneType)
         with team.exchange("remove()"):
             if team.rank and os.environ.get("LOCAL_RANK") == "0":  # For a part on another node's own disk.
-                _remove(folder)
+                _remove(folder, directory)
 
     def wait(self) -> None:
         """Block until every save so far is committed. Raises `SaveFailed` if one was not."""
@@ -132,10 +136,12 @@ def preparation_of(writer: FolderWriter) -> Preparation:
     return writer._preparation  # noqa: SLF001
 
 
-def _remove(folder: Location) -> None:
+def _remove(folder: Location, directory: Location) -> None:
     try:
         if (entry := look_at(folder)) is not None and entry.id is not None:
-            remove_checkpoint(folder)
+            remove_checkpoint(folder, directory=directory)
+    except Pinned as error:
+        warn(str(error))
     except OSError as error:
         raise StorageError(f"{folder.path()} cannot be removed: {error}.") from error
 

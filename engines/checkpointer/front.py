@@ -19,6 +19,9 @@ from engines.loading.following import Follower, FollowRules
 from engines.loading.loader import LoadResult
 from engines.loading.recovery import load_step
 from engines.ranks.team import team_finder
+from engines.runs.pinning import unpin_all
+from engines.runs.recording import record_for
+from engines.runs.tier_pins import find_anywhere
 from engines.saving.handle import SaveHandle
 from engines.saving.request import SaveRequest, check_state, check_step
 from engines.saving.saver import Saver
@@ -118,7 +121,8 @@ class Checkpointer:
         Every rank calls it at each step, and all save at the same ones. A call that does not save waits for
         no other rank.
         """
-        if not self._triggers.due(check_step(step)):
+        self._saver.note_step(step := check_step(step))
+        if not self._triggers.due(step):
             self._preparation.show(state)
             return None
         handle = self.save(step, state, metrics=metrics)
@@ -194,6 +198,35 @@ class Checkpointer:
         )
         return list(dict.fromkeys(step for _, step in reversed(ordered)))[::-1]
 
+    def pin(self, step: int) -> None:
+        """Keep that step's checkpoint from all pruning until `unpin`. It waits for a save of that step.
+
+        This is not collective: one rank is enough, or on node-local disks one on each node. Raises
+        `CheckpointNotFound` if there is no such step.
+        """
+        saver = self._saver
+        saver.queue.await_step(step := check_step(step))
+        saver.pins.pin(saver.locations(), step, saving=saver.is_saving)
+
+    def unpin(self, step: int) -> bool:
+        """Let the next pruning remove that step. Returns whether it was pinned. This is not collective."""
+        locations = self._saver.locations()
+        found = find_anywhere(locations, check_step(step))
+        found.newest()
+        was_pinned = [unpin_all(found._replace(directory=location)) for location in locations]
+        return any(was_pinned)
+
+    def record(self, step: int, metrics: Mapping[str, Any]) -> bool:
+        """Attach metrics to a step that is saved already, for `keep_best` to go by. This is not collective.
+
+        Returns `False`, with a warning, if the checkpoint has been pruned, or has been replaced since this
+        Checkpointer loaded it. The metrics then appear only in the history.
+        """
+        saver = self._saver
+        saver.queue.await_step(step := check_step(step))
+        loaded = saver.last_loaded.id if saver.last_loaded and saver.last_loaded.step == step else None
+        return record_for(find_anywhere(saver.locations(), step), metrics, loaded)
+
     def wait(self) -> None:
         """Block until every save so far is committed. Raises `SaveFailed` if one was not."""
         self._saver.wait()
@@ -238,10 +271,11 @@ class Checkpointer:
         best = self.config.keep_best
         if best is not None and not self._metric_mentioned:
             self._metric_mentioned = True
-            if best.metric not in metrics:
+            if best.metric not in metrics and not best.pending:
                 warn(
                     f'keep_best goes by "{best.metric}", which this save has no value for, so it cannot be '
-                    f'kept as the best. Pass metrics={{"{best.metric}": ...}} to save.'
+                    f'kept as the best. Pass metrics={{"{best.metric}": ...}} to save, or set '
+                    "keep_best.pending and record it later."
                 )
 
 

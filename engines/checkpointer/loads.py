@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Collection, Iterator, MutableMapping
 from typing import Any
 
@@ -34,6 +35,7 @@ def loading(
     # Only now, since `saver.team` may have brought in the fallback engine, with another tier or none.
     for location in saver.locations(folder):
         await_saves_in(location.path())
+    started = time.perf_counter()
     try:
         yield loader
     finally:
@@ -41,6 +43,8 @@ def loading(
     if loader.overwritten:
         saver.has_loaded = True
         note_loaded(state)
+    if loader.summary is not None:
+        saver.note_load(loader.summary, time.perf_counter() - started)
     saver.base = saver.base or loader.base
     if saver.frozen is not None:
         saver.frozen.loaded(loader.loaded)

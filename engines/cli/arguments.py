@@ -10,6 +10,8 @@ from engines.cli.output import FAILED, plain
 
 _PATTERN = "a part of a name, or a whole name with * and ?"
 _CHECKPOINT = "a checkpoint's folder, or a directory for its newest"
+_ONE = "a checkpoint's folder, or a directory together with --step"
+_OUT = "the directory that gets the step, or for a checkpoint without a step its own folder"
 _SETTINGS = (
     *("precision", "max-norm", "stage", "cpu-offload", "communication-dtype", "master-weights"),
     *("hysteresis", "tp-size", "writer", "directory"),
@@ -47,7 +49,7 @@ class _ExportFormats:
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="zero-ckpt",
-        description="Look at, check, prune and convert checkpoints, on disk or at a URL.",
+        description="Look at, check, prune, copy and convert checkpoints, on disk or at a URL.",
         epilog="Exit status: 0 if all is well, 1 for damage, a difference or a failed check, 2 for an error.",
         allow_abbrev=False,
     )
@@ -74,6 +76,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     sub.add_argument(
         "--tensors", nargs="?", const="*", metavar="PATTERN", help=f"list all tensors, or those of {_PATTERN}"
     )
+    sub.add_argument(
+        "--values",
+        nargs="?",
+        const="*",
+        metavar="PATTERN",
+        help="likewise for the values that are no tensors",
+    )
 
     sub = command("verify", "verifying:run", "check every byte against its checksum")
     sub.add_argument("paths", nargs="+", metavar="CKPT_OR_DIR")
@@ -84,6 +93,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     sub.add_argument("--match", metavar="PATTERN", help=f"compare only these: {_PATTERN}")
 
     _prune(command("prune", "pruning:run", "remove the checkpoints that no rule keeps"))
+    _pin(command("pin", "annotating:run_pin", "keep a checkpoint from all pruning"), _CHECKPOINT)
+    _pin(command("unpin", "annotating:run_unpin", "let a pinned checkpoint be pruned again"), _ONE)
+    sub = command("record", "annotating:run_record", "attach metrics to a saved checkpoint")
+    _pin(sub, _ONE)
+    sub.add_argument("metrics", nargs="+", metavar="NAME=NUMBER", help="such as val_loss=0.3")
+    _copy(command("copy", "copying:run", "copy a checkpoint to another folder or store"))
+    _average(command("average", "converting:run_average", "write the mean of checkpoints' weights"))
+    sub = command("history", "history:run", "show each save and resume, and the time that they cost")
+    sub.add_argument("path", metavar="DIR")
+    sub.add_argument("--plot", metavar="FILE", help="also draw it, as .png, .svg or .pdf")
     _import(command("import", "converting:run_import", "bring in another library's checkpoint"))
     _export(command("export", "converting:run_export", "write a checkpoint in another library's format"))
     _doctor(command("doctor", "doctor.command:run", "check whether this machine and this storage are fit"))
@@ -127,10 +146,47 @@ def _prune(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--keep-best", metavar="METRIC", help="keep the best by this metric")
     sub.add_argument("--best-mode", choices=["min", "max"], help="needed if the metric's name does not tell")
     sub.add_argument("--best-count", type=int, metavar="N", help="how many of the best (default 1)")
+    sub.add_argument(
+        "--best-pending", type=int, metavar="N", help="also keep the N newest that lack the metric"
+    )
     sub.add_argument("-n", "--dry-run", action="store_true", help="say what would go, and change nothing")
     sub.add_argument(
         "--no-verify", action="store_true", help="do not first read the last and the best to check them"
     )
+
+
+def _pin(sub: argparse.ArgumentParser, which: str) -> None:
+    sub.add_argument("path", metavar="CKPT", help=which)
+    sub.add_argument("--step", type=int, metavar="N", help="this step of the directory")
+
+
+def _copy(sub: argparse.ArgumentParser) -> None:
+    _pin(sub, _CHECKPOINT)
+    sub.add_argument("out", metavar="OUT", help=_OUT)
+    sub.add_argument("--compression", metavar="NAME", help="none, zstd or an add-on's (default: as it is)")
+    group = sub.add_argument_group("for an OUT that needs other options than CKPT")
+    group.add_argument("--out-storage-option", action="append", default=[], metavar="KEY=VALUE", help="as -o")
+    group.add_argument("--out-storage-from", metavar="FILE", help="as --storage-from")
+
+
+def _average(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument(
+        "paths", nargs="+", metavar="CKPT", help="the checkpoints, or one directory to choose from"
+    )
+    sub.add_argument("out", metavar="OUT", help=_OUT)
+    which = sub.add_mutually_exclusive_group()
+    which.add_argument("--steps", type=int, nargs="+", metavar="N", help="these steps")
+    which.add_argument("--last", type=int, metavar="N", help="the N most recently saved")
+    which.add_argument("--best", metavar="METRIC", help="the best by this metric, with --best-count")
+    sub.add_argument("--best-count", type=int, metavar="N", help="how many of the best")
+    sub.add_argument("--best-mode", choices=["min", "max"], help="needed if the metric's name does not tell")
+    for flag, text in (
+        ("model", "a top-level key to average"),
+        ("keep", "one to take from the newest as it is"),
+    ):
+        sub.add_argument(
+            f"--{flag}", action="append", default=[], metavar="KEY", help=f"{text}; may be repeated"
+        )
 
 
 def _doctor(sub: argparse.ArgumentParser) -> None:

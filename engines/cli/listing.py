@@ -10,7 +10,7 @@ from engines.catalog.divergence import Divergence, judge_all, last_finite
 from engines.catalog.entries import Entry
 from engines.catalog.retention import marked_damaged
 from engines.cli.output import FOUND, OK, Output, Styled, moment, size
-from engines.cli.places import each, find_all, locate
+from engines.cli.places import each, find_all, locate, with_annotations
 from engines.errors import LinkRefused, UnsupportedVersion
 from engines.format.manifest import Summary
 
@@ -19,7 +19,7 @@ _METRICS_SHOWN = 4
 
 def run(args: argparse.Namespace, out: Output) -> int:
     (place,) = locate(args, args.path)
-    entries = find_all(place, out)
+    entries = with_annotations(find_all(place, out), args.path, args, out)
     records = each(place, lambda entry: describe(entry) | _health(entry), entries)
     records = [record | marks for record, marks in zip(records, divergence_of(entries), strict=True)]
     if out.as_json:
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
         out.table(
             ["CHECKPOINT", "STEP", "SAVED", "SIZE", "RANKS", "ENGINE", "METRICS", "NOTE"],
             [
-                [entry.name, entry.step, *_columns(entry.summary), _note(record)]
+                [entry.name, entry.step, *_columns(entry), _with_pin(_note(record), entry)]
                 for entry, record in zip(entries, records, strict=True)
             ],
             right=["STEP", "SIZE", "RANKS"],
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
 def describe(entry: Entry) -> dict[str, Any]:
     """The JSON keys that all commands use for a checkpoint. What a lost summary held is `None`."""
     summary = entry.summary
-    known = ("engine", "world_size", "tensor_bytes", "metrics", "writer", "partial", "ranks")
+    known = ("engine", "world_size", "tensor_bytes", "writer", "partial", "ranks")
     return {
         "name": entry.name,
         "path": entry.folder.path(),
@@ -49,6 +49,8 @@ def describe(entry: Entry) -> dict[str, Any]:
         "id": entry.id,
         "created": moment(summary.created).isoformat(timespec="seconds") if summary else None,
         **{key: getattr(summary, key, None) for key in known},
+        "metrics": entry.metrics if summary else None,
+        "pinned": entry.pinned,
     }
 
 
@@ -95,16 +97,25 @@ def _health(entry: Entry) -> dict[str, Any]:
     return {"status": "committed", "problem": None}
 
 
-def _columns(summary: Summary | None) -> list[object]:
-    if summary is None:
+def _columns(entry: Entry) -> list[object]:
+    if (summary := entry.summary) is None:
         return [None] * 5
     return [
         f"{moment(summary.created):%Y-%m-%d %H:%M:%S}",
         size(summary.tensor_bytes),
         summary.world_size,
         summary.engine,
-        metrics_text(summary.metrics, _METRICS_SHOWN),
+        # The recorded ones first, since only a few are shown.
+        metrics_text({**entry.recorded, **entry.metrics}, _METRICS_SHOWN),
     ]
+
+
+def _with_pin(note: object, entry: Entry) -> object:
+    if not entry.pinned:
+        return note
+    if isinstance(note, Styled):
+        return Styled(f"pinned; {note.text}", note.style)
+    return "pinned" if note is None else f"pinned; {note}"
 
 
 def _note(record: dict[str, Any]) -> object:

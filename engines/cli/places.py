@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from engines.catalog.entries import Entry, look_at, unreadable
+from engines.catalog.retention import annotated
 from engines.cli.output import Output
-from engines.errors import CheckpointNotFound, ConfigError, StorageError
+from engines.errors import CheckpointNotFound, ConfigError, CorruptCheckpoint, StorageError
 from engines.format import names
 from engines.storage.location import Location
-from engines.storage.resolve import is_url, resolve
+from engines.storage.resolve import is_url, resolve, split
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -108,6 +110,25 @@ def find_one(place: Location, out: Output) -> Entry:
     if entry.problem is not None:
         raise entry.problem
     return entry
+
+
+def with_annotations(entries: list[Entry], path: str, args: argparse.Namespace, out: Output) -> list[Entry]:
+    """With their pins and recorded metrics, which for the checkpoint at `path` lie in the folder above."""
+    (place,) = locate(args, path)
+
+    def at(directory: Location, some: list[Entry]) -> list[Entry]:
+        try:
+            return annotated(some, directory) if some else []
+        except CorruptCheckpoint as error:
+            out.warn(str(error))
+            return annotated(some, directory, metrics=False)
+
+    own = [entry for entry in entries[:1] if entry.folder.path() == place.path()]
+    # Whoever may read one checkpoint need not be allowed to list its neighbours.
+    with contextlib.suppress(StorageError):
+        above = split(path, place)[0] if place.remote else os.path.dirname(os.path.realpath(place.path()))
+        own = at(locate(args, above)[0], own)
+    return [*own, *at(place, entries[len(own) :])]
 
 
 def each(place: Location, function: Callable[[T], R], items: Sequence[T]) -> list[R]:

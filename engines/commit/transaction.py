@@ -25,10 +25,12 @@ from engines.catalog import leftovers
 from engines.catalog.entries import committed_id, is_linked, saves_in
 from engines.catalog.index import Index
 from engines.catalog.lease import check_lease
+from engines.catalog.pins import is_pinned
 from engines.catalog.retention import prune
 from engines.commit import readable
 from engines.commit.incremental import EarlierFile, earlier_files
 from engines.commit.peer_watch import CLEARED, PeerWatch, read_part
+from engines.commit.set_aside import set_aside
 from engines.commit.sink import Sink
 from engines.commit.spec import Commit, SaveSpec
 from engines.compression.codec import Workspace
@@ -343,6 +345,10 @@ class Transaction:
             self._check_standing()  # The mark is no business of a job that has lost the directory.
         # Also makes the names of the new files durable, before the manifest that needs them.
         leftovers.mark_unfinished(folder, *self._replaced, owner=ticket.id)
+        for save in self._replaced if ticket.folder_name else ():
+            if is_pinned(self._directory, save):
+                aside = names.step_folder(ticket.summary.step or 0, names.sequence_of(save))
+                set_aside(save, folder, self._directory.child(aside), self._control)
         self._posted = True
         with self._unless_committed():
             if folder.remote:

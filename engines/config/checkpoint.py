@@ -95,13 +95,15 @@ class KeepBest(Section):
     """Whether the lowest or the highest value is best. It may be left out where the name tells."""
     count: int = Field(default=1, ge=1)
     """How many to keep."""
+    pending: int = Field(default=0, ge=0)
+    """Also keep this many of the newest checkpoints that lack the metric, until `record` gives them one."""
 
     @model_validator(mode="before")
     @classmethod
     def _with_mode(cls, value: Any) -> Any:
         if isinstance(value, str):
             value = {"metric": value}
-        if not isinstance(value, Mapping) or not value.keys() <= {"metric", "count"} or "metric" not in value:
+        if not isinstance(value, Mapping) or value.keys() - {"count", "pending"} != {"metric"}:
             return value
         # A fixed default would keep the worst checkpoints of half of all metrics, and delete the best.
         words = re.split(r"[^a-z0-9]+", str(value["metric"]).lower())

@@ -178,7 +178,7 @@ class LightningFolders:
                 if is_last_finite(folder.path(), self._run_of(folder, path)):
                     self._spared.add(path)
                 else:
-                    remove_checkpoint(folder)
+                    remove_checkpoint(folder, directory=self.writers.locate(_parent(folder, path) or "/"))
             elif _SHARDED_LAST_FILE in (names := folder.names()):
                 folder.delete(_SHARDED_LAST_FILE)  # First, so that the rest is never taken for a checkpoint.
                 folder.delete(*filter(_SHARDED_FILE.fullmatch, names))

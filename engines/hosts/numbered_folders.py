@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from engines.catalog.leftovers import remove_checkpoint, sweep_folder, unfinished_saves
+from engines.catalog.pins import pinned_among
 from engines.hosts.rotation import is_last_finite, removing
 from engines.loading.trainer_runs import Folder, whole_folders
 from engines.storage.resolve import resolve
@@ -52,11 +53,13 @@ class NumberedFolders:
         # By number, since a resumed state may spell the best checkpoint's path another way.
         kept = set(map(self.number, protected))
         spare = [path for path in valid if self.number(path) not in kept]
+        pinned = pinned_among(root.names())
         for path in spare[: max(0, len(valid) - limit)]:
+            if (entry := valid[path]) is not None and entry.id in pinned:
+                continue
             if os.path.islink(path) or is_last_finite(path, list(filter(None, valid.values()))):
                 continue
             with removing(path):
-                # First, so that what a kill leaves is never taken for a checkpoint in the host's format.
-                resolve(path).delete(self.last_file)
-                remove_checkpoint(resolve(path))
+                # That file goes first, so that what a kill leaves is never taken for the host's own format.
+                remove_checkpoint(resolve(path), directory=root, first=self.last_file)
                 shutil.rmtree(path, ignore_errors=True)

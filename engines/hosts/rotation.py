@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from engines.catalog.divergence import judge_all, last_finite
 from engines.catalog.entries import Entry
+from engines.catalog.pins import Pinned
 from engines.errors import StorageError, warn
 
 log = logging.getLogger("engines")
@@ -29,6 +30,8 @@ def removing(path: str) -> Iterator[None]:
     """A checkpoint that cannot be removed stops neither training nor the removal of others."""
     try:
         yield
+    except Pinned as error:
+        log.info("%s", error)
     except (OSError, StorageError) as error:
         if path not in _undeletable:
             _undeletable.add(path)

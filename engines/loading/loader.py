@@ -13,6 +13,7 @@ import torch
 from engines.commit.spec import Commit
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointError, CorruptCheckpoint, StateMismatch, printable, warn
+from engines.format.manifest import Summary
 from engines.format.tree import OWN
 from engines.frozen_weights import check_unchanged
 from engines.loading.candidates import Candidate
@@ -107,6 +108,8 @@ class StateLoader:
     """Whether an attempt has begun to write into the live state, on any rank."""
     damaged: set[str] = field(default_factory=set)
     loaded: list[str] = field(default_factory=list)
+    summary: Summary | None = None
+    """Of the checkpoint that was loaded."""
     base: Commit | None = None
     """This rank's files in the loaded checkpoint, for an incremental save to link to."""
     _touched: set[str] = field(default_factory=set)
@@ -154,6 +157,7 @@ class StateLoader:
             differences, *_ = exchange.agree(own, _merge, _Compared)
         result = self._judge(candidate, source, plan, differences)
         self.loaded = [stored.name.removesuffix(OWN) for stored, _ in plan.reads]
+        self.summary = source.summary
         for folder, part in source.copies_of(team.rank)[:1]:
             self.base = Commit(source.summary.id, folder.path().rpartition("/")[2], part, 0)
         for message in dict.fromkeys(plan.warnings):

@@ -77,6 +77,11 @@ class SaveQueue:
             if run.path == path:
                 run.await_end()
 
+    def await_step(self, step: int) -> None:
+        for run in tuple(self._runs):
+            if run.step == step:
+                run.await_end()
+
     def drain(self, leave: int = 0) -> None:
         """Wait until no more than `leave` saves are in flight. Their errors stay for `raise_unreported`."""
         if self._warming is not None:

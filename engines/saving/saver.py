@@ -19,8 +19,10 @@ from engines.compression.registry import check_setting
 from engines.config import CheckpointConfig
 from engines.errors import CheckpointError, DirectoryInUse, SaveFailed
 from engines.format import names
+from engines.format.manifest import Summary
 from engines.frozen_weights import FrozenWeights
 from engines.ranks.team import Team
+from engines.runs.tier_pins import TierPins
 from engines.runtime import exit
 from engines.runtime.control import Control
 from engines.runtime.gc_pause import gc_paused
@@ -29,6 +31,7 @@ from engines.saving.destination import Destination, Place
 from engines.saving.domains import domain_of
 from engines.saving.forecast import forecast
 from engines.saving.handle import SaveHandle, Unstarted
+from engines.saving.history import HistoryWriter
 from engines.saving.planner import Findings, Planner, Report, SavePlan
 from engines.saving.queue import SaveQueue
 from engines.saving.request import SaveRequest
@@ -91,6 +94,10 @@ class Saver:
         """Under `on_failure: warn`, the one save whose failure is raised, at the end."""
         self.queue = SaveQueue(self.choice)
         self._tiers = TierManager(config.compression)
+        self.pins = TierPins(config.compression, self._tiers.is_open)
+        self.last_loaded: Summary | None = None
+        """Until the next save, which may be of the same step."""
+        self._history = None if directory is None else HistoryWriter(directory, config.timeout)
         self._team: Team | None = None
         self._destination: Destination | None = None
         self._planner: Planner | None = None
@@ -114,6 +121,8 @@ class Saver:
             team = self._find_team()
             self.choice.agree(team)
             self._team = team
+            if team.rank:
+                self._history = None
         return self._team
 
     @property
@@ -126,12 +135,26 @@ class Saver:
         """Unlike `team`, this is never collective."""
         return (self._team or self._find_team()).size == 1
 
+    @property
+    def is_saving(self) -> bool:
+        """Whether this job has taken its destination."""
+        return self._destination is not None
+
+    def note_load(self, summary: Summary, duration: float) -> None:
+        self.last_loaded = summary
+        if self._history is not None:
+            self._history.loaded(summary.step or 0, duration)
+
+    def note_step(self, step: int) -> None:
+        if self._history is not None:
+            self._history.reached(step)
+
     def places(self, folder: Location | None = None) -> list[Place]:
         """Where saves go and loads look, fastest first."""
         if self._directory is None:
             return [Place(folder, Retention())] if folder else []
         config, best = self._config, self._config.keep_best
-        rules = (best.metric, best.mode == "max", best.count) if best else ()
+        rules = (best.metric, best.mode == "max", best.count, best.pending) if best else ()
         retention = Retention(config.keep_last, config.keep_every, *rules)
         places = [Place(self._directory, replace(retention, never_loaded=not self.has_loaded))]
         if tier := self.choice.engine.tier():
@@ -172,6 +195,8 @@ class Saver:
         save = Unstarted(request.step, path, stall=time.perf_counter() - request.started)
         failure.__cause__ = failure.__context__ = None  # Their frames hold the state.
         save.outcome.end(failure.with_traceback(None))
+        if self._history is not None:
+            self._history.saving(save, None, request.started)
         return SaveHandle(save)
 
     def prepare(self, request: SaveRequest) -> None:
@@ -280,6 +305,10 @@ class Saver:
             job_is_ending=lambda: self.queue.flushing,
         )
         self.queue.launch(run, work)
+        self.last_loaded = None
+        # An import is no part of a run.
+        if self._history is not None and "imported_from" not in (request.notes or {}).get("model", {}):
+            self._history.saving(run, spec.summary, request.started)
         if not late:
             complete()
         return run, handle
@@ -439,6 +468,7 @@ class Saver:
         if not self._closed:
             self.queue.flush()
             self._tiers.flush()
+            self.pins.wait()
         if self._team is not None:
             self._team.linger()
 
@@ -449,6 +479,8 @@ class Saver:
                 self._closed = True
                 self._tiers.close()  # First, since the engine may empty its tier.
                 self.queue.close()
+                if self._history is not None:
+                    self._history.close()
                 self._planner, self._memo = None, Memo()  # The first holds pinned memory.
                 self._release()
 

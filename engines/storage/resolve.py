@@ -33,6 +33,14 @@ def resolve(
     return location if timeout is None else location.within(timeout)
 
 
+def split(where: str | os.PathLike[str], folder: Location) -> tuple[str, str]:
+    """The path or URL of the folder above, and this folder's name. `folder` was resolved from `where`."""
+    # A URL as it was given, since the one for display has lost its credentials.
+    parent, _, name = (os.fspath(where) if folder.remote else folder.path()).rstrip("/").rpartition("/")
+    # Nothing lies above a bucket or the root, so each stands for its own parent.
+    return (os.fspath(where) if parent.endswith(":/") else parent or "/"), name
+
+
 def _locate(
     where: str | os.PathLike[str], storage_options: Mapping[str, Any] | None, follow_links: bool
 ) -> Location:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from engines.catalog import index
 from engines.catalog.entries import list_entries, reading
 from engines.catalog.lease import check_lease
 from engines.catalog.leftovers import remove_checkpoint
+from engines.catalog.pins import Pinned
 from engines.commit.copying import copy_file
 from engines.commit.replica import Replica
 from engines.commit.spec import Commit, FolderGroup, SaveSpec
@@ -110,7 +112,8 @@ class TierCopy(Replica):
             remove_replicas(tier.directory)
             for entry in list_entries(tier.directory):
                 if entry.sequence <= names.sequence_of(self.id):
-                    remove_checkpoint(entry.folder)
+                    with contextlib.suppress(Pinned):
+                        remove_checkpoint(entry.folder, directory=tier.directory)
 
     def raise_unreported(self) -> None:
         # By the status too, so that all ranks raise in the same call though some are still clearing up.

@@ -73,6 +73,10 @@ class TierManager:
         for copy in self._open:
             copy.raise_unreported()
 
+    def is_open(self, save: str) -> bool:
+        """Whether the engine may yet persist that save, or is doing so."""
+        return any(copy.id == save and not copy.done() for copy in tuple(self._open))
+
     def copy_for(self, spec: SaveSpec, onward: SaveSpec, team: Team) -> TierCopy:
         """`spec` is a new save in the tier, and `onward` the same in the directory."""
         if not onward.site.shared_by_all:

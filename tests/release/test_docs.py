@@ -88,6 +88,11 @@ SCENES = {
         "assert step == 7",
         1,
     ),
+    '"pending": 4': (
+        TOY + "def evaluate(model): return 0.5",
+        "assert engines.read_history('checkpoints').events[1].metrics == {'val_loss': 0.5}",
+        1,
+    ),
     "class Progress": ("", "", 1),
     'with engines.Checkpointer("checkpoints"': (TOY, SAVED, 1),
     "FolderWriter(collective": (TOY, "assert list(engines.load('best')) == ['model', 'optimizer']", 1),

@@ -36,7 +36,7 @@ def _harm(rng, folder, name, sound, others):
 
 
 def _files(folder):
-    return {name: folder.read(name, 1 << 24) for name in sorted(folder.names())}
+    return {name: folder.read(name, 1 << 24) for name in sorted(folder.names()) if name[0] != "."}
 
 
 def trials(seeds, storage, rng):

@@ -77,7 +77,10 @@ class LocalDisk:
         for folder in [
             self.folder().child(name) for name in self.folder().names() if name.startswith("step-")
         ]:
-            names = folder.names() + folder.temporaries()
+            everything = folder.names() + folder.temporaries()
+            names = [name for name in everything if not name.startswith(".zero-ckpt-history-")]
+            if everything and not names:
+                continue
             if "manifest.json" not in names:
                 found += [folder.path(), *names]
                 continue

@@ -15,6 +15,7 @@ import pickle
 import re
 import secrets
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -147,6 +148,8 @@ class Disk:
                 continue
             if action == "record":
                 recording = True
+            elif threading.current_thread().name == "zero-ckpt-history":
+                continue  # It works at moments of its own, and would take faults that are meant for a save.
             elif skip <= next(self._counts[rule]) < skip + times:
                 if not self.hit(rule):
                     (self.home / f"hit-{rule}").write_text(str(os.getpid()))

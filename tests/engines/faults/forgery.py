@@ -38,7 +38,7 @@ class Forgery:
 
     @staticmethod
     def read(folder):
-        return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        return {file.name: file.read_bytes() for file in Path(folder).glob("[!.]*")}
 
     def replace_data(self, name, data):
         self.data[name] = data

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import engines
+from engines.catalog import history
 
 ENGINES = ("torch", "fast", "pinned", "decoupled")
 BACKGROUND = ("pinned", "decoupled")
@@ -71,8 +72,13 @@ def folder(directory, step):
     return Path(directory, f"step-{step:08d}")
 
 
+def listed(place):
+    """A folder's names, less the run's history."""
+    return sorted(name for name in os.listdir(place) if not name.startswith(history.PREFIX))
+
+
 def debris(directory):
-    """All in a directory that is neither its lease nor a part of a committed checkpoint."""
+    """All in a directory that is neither its lease, its history nor a part of a committed checkpoint."""
     found = []
     for entry in Path(directory).iterdir():
         if (entry / "manifest.json").exists():
@@ -81,7 +87,7 @@ def debris(directory):
             found += [f"{entry.name}/{name}" for name in os.listdir(entry) if not re.fullmatch(ours, name)]
         elif not re.fullmatch(r"\.zero-ckpt-lease-[0-9]+(\.[0-9a-f]{8}\.tmp)?", entry.name):
             found += [entry.name, *(os.listdir(entry) if entry.is_dir() else ())]
-    return sorted(found)
+    return sorted(name for name in found if history.PREFIX not in name)
 
 
 def flip(path, at=None, bit=0):

@@ -12,7 +12,7 @@ import engines
 from engines.storage import retry
 from engines.testing.ranks import run_ranks
 from tests.engines.faults.disk import DATA, MANIFEST, Disk
-from tests.engines.faults.states import blank, flip, folder, make, rank, resumed, version_of
+from tests.engines.faults.states import blank, flip, folder, listed, make, rank, resumed, version_of
 
 HARMS = {
     "flip": lambda file, other: flip(file),
@@ -39,7 +39,7 @@ def data_file(directory, step):
 def _harm_each_file(directory, writer):
     save_steps(directory, 1, 2, writer=writer)
     dist.barrier()
-    pairs = list(zip(*(sorted(folder(directory, step).iterdir()) for step in (2, 1)), strict=True))
+    pairs = list(zip(*(sorted(folder(directory, step).glob("[!.]*")) for step in (2, 1)), strict=True))
     dist.barrier()
     with engines.Checkpointer(directory) as ckpt:
         for file, other in pairs:
@@ -131,7 +131,7 @@ def test_saving_over_a_damaged_checkpoint_mends_it(tmp_path, lost):
     flip(next(folder(tmp_path, 2).glob(lost)), 40)
     save_steps(tmp_path, 2)
     assert resumed(tmp_path) == (2, 2, [])
-    assert len(os.listdir(folder(tmp_path, 2))) == 3
+    assert len(listed(folder(tmp_path, 2))) == 3
 
 
 def _read_errors(home):

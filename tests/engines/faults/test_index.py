@@ -83,7 +83,7 @@ def test_a_step_that_was_saved_again_since_the_listing_is_not_pruned(tmp_path):
     listed = list_entries(resolve(tmp_path))[0]
     save(tmp_path, [1], 9, keep_last=1)
     with pytest.raises(engines.CheckpointError, match="another checkpoint"):
-        retention.remove(listed)
+        retention.remove(listed, resolve(tmp_path))
     assert contents(tmp_path) == {1: 9}
 
 

@@ -24,6 +24,7 @@ from tests.engines.faults.states import (
     contents,
     debris,
     folder,
+    listed,
     make,
     resumed,
     version_of,
@@ -181,7 +182,7 @@ def test_a_notebook_cell_can_be_run_again(disk, writer):
     kept[0].save(4, make(4))  # Even the object of an earlier run still works.
     for ckpt in kept:
         ckpt.close()
-    assert (contents(disk.root), sorted(os.listdir(disk.root))[0]) == ({3: 3, 4: 4}, "step-00000003")
+    assert (contents(disk.root), listed(disk.root)[0]) == ({3: 3, 4: 4}, "step-00000003")
 
 
 def test_a_notebook_cell_that_first_removes_the_directory(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from engines.storage.local import LocalLocation
 from engines.storage.remote.s3 import S3Location
 from engines.storage.resolve import resolve
 from tests.engines.faults.disk import MANIFEST
-from tests.engines.faults.states import blank, make, version_of
+from tests.engines.faults.states import blank, listed, make, version_of
 
 RENAMED = [".beat-0", ".pending", "-rank00000.json", "manifest.json"]
 DEAD = "000009-0123abcd"
@@ -38,7 +38,7 @@ def before_rename(monkeypatch, name, action, skip=0):
 
 
 def holds_only(folder, version):
-    return version_of(engines.load(folder)) == version and len(os.listdir(folder)) == 3
+    return version_of(engines.load(folder)) == version and len(listed(folder)) == 3
 
 
 @pytest.mark.parametrize(("name", "skip"), [*((name, 0) for name in RENAMED), (".pending", 1)])
@@ -164,7 +164,7 @@ def test_a_writer_that_was_swept_just_before_its_manifest_harms_nothing(tmp_path
         monkeypatch.setattr(LocalLocation, "write", swept_first)
         with pytest.raises(engines.SaveFailed, match="cleared by someone else"):
             ckpt.save(step, make(2))
-    assert holds_only(tmp_path / "step-00000001", 1) and len(os.listdir(tmp_path)) == 1
+    assert holds_only(tmp_path / "step-00000001", 1) and len(listed(tmp_path)) == 1
 
 
 @pytest.mark.parametrize(("step", "successor"), [(1, False), (2, False), (2, True)])
@@ -186,4 +186,4 @@ def test_a_writer_that_is_swept_after_its_last_check_harms_no_object_store(s3, m
         with pytest.raises(engines.SaveFailed, match="cleared by someone else"):
             ckpt.save(step, make(2))
         assert (ckpt.resume(state := blank()), version_of(state)) == ((2, 3) if successor else (1, 1))
-    assert len(s3.keys()) == 3 * (1 + successor)
+    assert sum("history" not in key for key in s3.keys()) == 3 * (1 + successor)  # noqa: SIM118

@@ -17,6 +17,7 @@ def run(tmp_path, request):
     with engines.Checkpointer(tmp_path / "run") as ckpt:
         for step in (1, 2):
             ckpt.save(step, make(step, SIZE))
+    next(tmp_path.glob("run/*/.zero-ckpt-history-*")).unlink()
     (cache := tmp_path / "cache").mkdir()
     for file in folder(tmp_path / "run", 2).glob(request.param):
         file.symlink_to(os.path.relpath(file.rename(cache / file.name), file.parent))

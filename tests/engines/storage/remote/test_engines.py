@@ -49,7 +49,8 @@ def save_prune_and_resume(url, options, writers, size):
 def check_bucket(s3):
     assert s3.uploads() == []
     for key in s3.keys():  # noqa: SIM118
-        assert "/step-00000002/" in key and key.endswith((".json", ".safetensors", ".pt"))
+        assert "/step-00000002/" in key
+        assert key.endswith((".json", ".safetensors", ".pt")) or "/.zero-ckpt-history-" in key
         if key.endswith(".json"):
             text = s3.client.get_object(Bucket=s3.name, Key=key)["Body"].read().decode()
             assert KEY not in text and SECRET not in text

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import engines
 from engines.bench.suites.simulated_store import Bucket, SimulatedStore
-from engines.catalog import lease
+from engines.catalog import history, lease
 from engines.catalog.liveness import Identity
 from engines.catalog.retention import Retention
 from engines.commit.spec import FolderGroup
@@ -17,6 +17,7 @@ from engines.commit.ticket import Ticket
 from engines.format import names
 from engines.format.manifest import Part, Summary
 from engines.testing.ranks import run_ranks
+from tests.engines.faults.disk import until
 from tests.engines.faults.states import blank, make, rank, version_of
 
 
@@ -106,6 +107,7 @@ def test_an_idle_job_writes_nothing(s3, monkeypatch):
     monkeypatch.setattr(lease, "_CHECK_SECONDS", 0.05)
     with engines.Checkpointer(s3.url, storage_options=s3.options) as ckpt:
         ckpt.save(1, make(1))
+        until(lambda: any(history.PREFIX in key for key in s3.keys()))  # noqa: SIM118
         with s3.recording() as seen:
             start = len(s3.requests)
             while len(s3.requests) < start + 12:

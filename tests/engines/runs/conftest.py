@@ -1,0 +1,3 @@
+from tests.engines.cli.conftest import cli
+
+__all__ = ["cli"]
