@@ -87,7 +87,7 @@ def _totals(history: History) -> list[str]:
     ]
     if history.perhaps_redone:
         lines.append(
-            f"Up to {_span(history.perhaps_redone)} more was lost between a job's last save and its end, "
+            f"Up to {_span(history.perhaps_redone)} more may have been lost after a last save, "
             f"which would make it {history.lost_share_at_most:.1%}."
         )
     return lines
