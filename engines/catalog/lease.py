@@ -32,6 +32,8 @@ _ANSWER_SECONDS = 3.0
 # Less than the silence after which another job may take over, so that no such silence goes unchecked.
 _CHECK_SECONDS = 8.0
 _DYING_SECONDS = 1.0
+_unanswered: set[tuple[str, Heartbeat]] = set()
+"""The leases whose owners this process has waited for in vain. It need not wait again at the same knock."""
 
 
 class LeaseHeld(DirectoryInUse):
@@ -197,6 +199,7 @@ def _answers(directory: Location, name: str, first: Heartbeat) -> bool:
     """An unanswered knock stays for whoever takes the lease: its going would pass for an answer."""
     knock, lease = name + _KNOCK, HeartbeatReader(directory, name)
     if knock not in directory.names():
+        _unanswered.discard((directory.path(), first))
         try:
             directory.write(knock, b"")
         except OSError as error:
@@ -214,7 +217,9 @@ def _answers(directory: Location, name: str, first: Heartbeat) -> bool:
         if answered or lease.beat != first:
             directory.delete(knock)
             return True
-        if lease.silent > liveness.SILENCE_SECONDS or first.who.alive() is False:
+        if lease.silent > liveness.SILENCE_SECONDS:
+            _unanswered.add((directory.path(), first))
+        if (directory.path(), first) in _unanswered or first.who.alive() is False:
             break
     return False
 

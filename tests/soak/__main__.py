@@ -1,4 +1,5 @@
-"""Random hiccups, kills and corruptions, over all engines at one to three ranks, on three storages.
+"""Random hiccups, kills and corruptions, over all engines at one to three ranks, on three storages. Then
+lost nodes and flipped bits, for replicas on three or four nodes.
 
 Each trial follows from its seed, so a range of seeds repeats or splits a run. The mount needs what
 `make test-storage` does.
@@ -26,13 +27,20 @@ import torch.distributed as dist
 
 import engines
 import engines.entry_points
+from engines.registry import load_engine
 from tests import s3
 from tests.engines.faults.states import ENGINES, blank, make
-from tests.soak import corruptions, hiccups, kills
+from tests.soak import corruptions, flips, hiccups, kills, lost_nodes
 from tests.soak.ranks import Hung
 from tests.soak.storages import STORAGES
 
-_KINDS = {"hiccups": hiccups, "kills": kills, "corruptions": corruptions}
+_KINDS = {
+    "hiccups": hiccups,
+    "kills": kills,
+    "corruptions": corruptions,
+    "losses": lost_nodes,
+    "flips": flips,
+}
 _FAULTS = {hiccups.Failed: "failed", kills.Lost: "lost", AssertionError: "wrong", Hung: "hung"}
 # The storages take turns by group. A kill on S3 costs several times as much as one on a disk.
 _TURNS = {
@@ -48,7 +56,8 @@ def _seeds(text):
 
 
 def _run_group(args, kind, number, seeds):
-    name = args.storage or _TURNS[kind][number % len(_TURNS[kind])]
+    # Replicas lie in tiers, whatever the directory is on.
+    name = (args.storage or _TURNS[kind][number % len(_TURNS[kind])]) if kind in _TURNS else "disk"
     tally, rng = collections.Counter(), random.Random(f"{kind} {number}")
     random.seed(number)
     with tempfile.TemporaryDirectory(dir=args.dir) as home:
@@ -96,6 +105,7 @@ def _warm_up(folder):
             list(threads.map(lambda rank: job(*arguments, dist.ProcessGroup(store, rank, 2)), range(2)))
 
     engines.entry_points.entry_points = functools.cache(engines.entry_points.entry_points)
+    load_engine("nebula")
     for writer in ENGINES:
         with tempfile.TemporaryDirectory(dir=folder) as home:
             two_ranks(home, {}, writer)
@@ -112,6 +122,8 @@ def main():
     parser.add_argument("--hiccups", type=_seeds, default="1000", help="a count, or the seeds START:STOP")
     parser.add_argument("--kills", type=_seeds, default="2000", help="likewise")
     parser.add_argument("--corruptions", type=_seeds, default="1000", help="likewise")
+    parser.add_argument("--losses", type=_seeds, default="200", help="likewise; half on 3 nodes, half on 4")
+    parser.add_argument("--flips", type=_seeds, default="200", help="likewise")
     parser.add_argument("--storage", choices=STORAGES, help="only this one; by default they take turns")
     parser.add_argument(
         "--jobs", type=int, default=6 * os.cpu_count(), help="groups at once; they mostly wait"

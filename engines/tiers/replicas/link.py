@@ -40,8 +40,7 @@ class Link:
         _let_go()
         self.closed = False
         self._transfers: deque[tuple[Any, torch.Tensor]] = deque()
-        self._options = dist.BroadcastOptions()
-        self._options.rootRank, self._options.timeout = 0, timedelta(seconds=timeout)
+        self._timeout = timedelta(seconds=timeout)
         rank = 0 if sending else 1
         # Connecting cannot be called off, so it starts only once the other end is there.
         store.set(f"{name}/ready{rank}", "")
@@ -58,10 +57,11 @@ class Link:
     def busy(self) -> bool:
         return not all(work.is_completed() for work, _ in tuple(self._transfers))
 
-    def start(self, buffer: memoryview) -> None:
-        """Begin to send the buffer, or to fill it."""
-        tensor = torch.frombuffer(buffer, dtype=torch.uint8)
-        self._transfers.append((self._group.broadcast([tensor], self._options), tensor))
+    def start(self, buffer: memoryview, *, back: bool = False) -> None:
+        """Begin to send the buffer, or to fill it. With `back` it goes from the receiver to the sender."""
+        tensor, options = torch.frombuffer(buffer, dtype=torch.uint8), dist.BroadcastOptions()
+        options.rootRank, options.timeout = int(back), self._timeout
+        self._transfers.append((self._group.broadcast([tensor], options), tensor))
 
     def finish(self, control: Control, leave: int = 0) -> None:
         """Wait until no more than `leave` transfers are under way."""
@@ -91,15 +91,15 @@ class Link:
         self.closed = True
         _let_go()
 
+    def drop_group(self) -> None:
+        del self._group
+        self._transfers.clear()
+
     def _fill(self, size: int, control: Control) -> bytes:
         data = bytearray(size)
         self.start(memoryview(data))
         self.finish(control)
         return bytes(data)
-
-    def drop_group(self) -> None:
-        del self._group
-        self._transfers.clear()
 
 
 def _let_go() -> None:

@@ -22,7 +22,7 @@ from engines.tiers.replicas.link import Link
 from engines.tiers.replicas.placement import Holding, Move, restoring_moves, ring_moves
 from engines.tiers.replicas.rounds import RoundReports, Status
 from engines.tiers.replicas.stored import find_damage, ranks_of
-from engines.tiers.replicas.transfer import receive_part, send_part
+from engines.tiers.replicas.transfer import Receiver, send_part
 
 if TYPE_CHECKING:
     from torch.distributed import Store  # type: ignore[attr-defined]
@@ -56,6 +56,7 @@ class Node:
         self._jobs = Workers(1, "replicas", background=True)
         self._directions = Workers(2, "replicas", background=True)
         self._links: dict[tuple[int, int], Link] = {}
+        self._receiver = Receiver(self._tier, self._job)
         self._failures = 0
         self.round = 0
         """The last that it has joined."""
@@ -128,7 +129,7 @@ class Node:
         if sending:
             send_part(self._links[pair], self._tier.child(move.folder), save, move.ranks, control)
         else:
-            receive_part(self._links[pair], self._tier, save, self._job, move.sender, control)
+            self._receiver.receive_part(self._links[pair], save, move.sender, control)
 
     def _holdings(self, save: str, reports: RoundReports, control: Control) -> list[Holding]:
         """Of all nodes. Each reads its copies whole, since a load verifies only what it needs."""

@@ -1,8 +1,12 @@
-"""One folder's copy of a save, as the bytes that are stored and the checksums that they must have."""
+"""One folder's copy of a save, as the bytes that are stored and the checksums that they must have.
+
+A tier's files are never compressed, so their piece tables describe the very bytes on the disk.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -44,27 +48,26 @@ class StoredCopy:
             data = self._folder.read(name, part.table_size + 1)
         return data, table.decode(data, part, self._folder.path(name)).files
 
-    def read(self, record: FileRecord, buffers: Iterator[memoryview]) -> Iterator[tuple[int, memoryview]]:
-        """Each block of a file with its offset, in the next of `buffers`. They are not verified."""
-        path = self._folder.path(record.name)
-        with reading(path), contextlib.closing(self._folder.open(record.name)) as file:
-            if file.size != record.size:
-                raise damaged(path, f"it has {file.size:,} bytes, and should have {record.size:,}")
-            for offset, length in blocks_of(record):
-                block = next(buffers)[:length]
-                if file.read_into(offset, block) != length:
-                    raise damaged(path, "it is truncated")
-                yield offset, block
 
-    def verify_file(self, record: FileRecord, control: Control) -> None:
-        buffer = allocate(min(record.size, BLOCK))
-        for offset, block in self.read(record, iter(lambda: buffer, None)):
-            control.advance()
-            verify_block(record, offset, block, self._folder.path(record.name))
+def read_blocks(
+    folder: Location, record: FileRecord, buffers: Iterator[memoryview]
+) -> Iterator[tuple[int, memoryview]]:
+    """Each block of a file with its offset, in the next of `buffers`. They are not verified."""
+    path = folder.path(record.name)
+    with reading(path), contextlib.closing(folder.open(record.name)) as file:
+        if file.size != record.size:
+            raise damaged(path, f"it has {file.size:,} bytes, and should have {record.size:,}")
+        for offset, length in blocks_of(record):
+            block = next(buffers)[:length]
+            if file.read_into(offset, block) != length:
+                raise damaged(path, "it is truncated")
+            yield offset, block
 
-    def verify(self, rank: int, control: Control) -> None:
-        for record in self.table(rank)[1]:
-            self.verify_file(record, control)
+
+def verify_file(folder: Location, record: FileRecord, control: Control) -> None:
+    for offset, block in read_blocks(folder, record, itertools.repeat(allocate(min(record.size, BLOCK)))):
+        control.advance()
+        verify_block(record, offset, block, folder.path(record.name))
 
 
 def blocks_of(record: FileRecord) -> list[tuple[int, int]]:
@@ -84,7 +87,8 @@ def ranks_of(entry: Entry) -> list[int]:
 def find_damage(folder: Location, save: str, rank: int, control: Control) -> CheckpointError | None:
     """Read all of one rank's files. What a tier cannot give back counts as damaged, whatever the cause."""
     try:
-        StoredCopy(folder, save).verify(rank, control)
+        for record in StoredCopy(folder, save).table(rank)[1]:
+            verify_file(folder, record, control)
     except Abandoned:
         raise
     except CheckpointError as error:

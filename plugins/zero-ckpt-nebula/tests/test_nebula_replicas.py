@@ -1,7 +1,9 @@
 """Replicas, among ranks on simulated nodes. A string such as "aabc" has the name of each rank's node."""
 
+import ctypes
 import logging
 import logging.handlers
+import multiprocessing.util
 import os
 import shutil
 import signal
@@ -133,7 +135,7 @@ def test_each_part_is_on_the_next_node_too(killed):
     assert holders(killed, 3) == {0: "a", 1: "a", 2: "b", 3: "c"}
 
 
-@pytest.mark.parametrize(("lost", "nodes"), [("a", "ddbc"), ("b", "cda"), ("c", "ba")])
+@pytest.mark.parametrize(("lost", "nodes"), [("a", "cddb"), ("c", "ba")])
 def test_a_job_that_lost_a_node_resumes_its_last_step_and_restores_the_copies(killed, lost, nodes):
     shutil.rmtree(killed / lost)
     assert resume_all(killed, nodes) == (4, False, "")
@@ -205,6 +207,7 @@ def slow_and_failing_peer(root):
         assert [handle.wait_replicated(30) for handle in handles[1:-1]] == [False] * 3
         with pytest.raises(TimeoutError, match="Replicating step 2"):
             handles[0].wait_replicated(0.01)
+        assert handles[0].replicating and not handles[1].replicating
         assert holders(root, 1) == {0: "ab", 1: "bc", 2: "ac"} and not holders(root, 3)
         set_for_all(faults.mend)
         assert handles[0].wait_replicated(30) and handles[-1].wait_replicated(30)
@@ -228,19 +231,52 @@ def test_a_slow_or_failing_peer_holds_up_no_save_and_the_last_replicated_one_sta
     run_ranks(slow_and_failing_peer, 3, tmp_path)
 
 
-def peer_that_never_answers(root):
-    faults = Faults(root / "faults")
-    with faults.installed(), mock.patch("engines.tiers.replicas.replicator._STALL_SECONDS", 1):
+def frozen_weights(root):
+    model = torch.nn.ParameterDict({"frozen": WHOLE.repeat(30), "trained": torch.zeros(9)})
+    model["frozen"].requires_grad_(False)
+
+    def save(step):
+        model["trained"].data += 1
+        assert ckpt.save(step, {"model": model}).wait_replicated(30)
+        dist.barrier()
+        assert holders(root, step) == {0: "ab", 1: "ab"}
+        largest = max(root.glob(f"b/*/replicas/{step:06d}-*/*"), key=lambda path: path.stat().st_size)
+        os.link(largest, root / f"{step}-{dist.get_rank()}")  # So that no later file gets its inode.
+        dist.barrier()
+        return root / f"{step}-0"
+
+    with nebula(root, "ab", incremental=True) as ckpt:
+        first, second = save(1), save(2)
+        if dist.get_rank() == 0:
+            flip(root, second.name)
+        assert first.samefile(second) and not save(3).samefile(second)
+
+
+def test_an_unchanged_file_is_not_sent_again_unless_its_replica_is_damaged(tmp_path):
+    run_ranks(frozen_weights, 2, tmp_path)
+
+
+def peer_that_never_answers(root, dies):
+    # A forked process would skip the interpreter's exit, which is where a blocked transfer could hang.
+    multiprocessing.util.Finalize(None, ctypes.pythonapi.Py_Exit, [0], exitpriority=-100)
+    mock.patch("engines.tiers.replicas.replicator._STALL_SECONDS", 1).start()
+    mock.patch("engines.tiers.replicas.node._CLOSE_SECONDS", 0.1).start()
+    with Faults(root / "faults").installed() as faults:
         ckpt = nebula(root, "ab")
         faults.hold("/b/.*/replicas/")
         # Too large for the sockets' buffers, so that a transfer is still under way at the exit.
         handle = ckpt.save(1, state(1, torch.arange(8_000_000.0)))
-        mock.patch("engines.tiers.replicas.node._CLOSE_SECONDS", 0.1).start()
-        return handle.wait_replicated(30), handle.wait_persisted(30)
+        assert handle.wait_persisted(30)
+        dist.barrier()
+        if dies and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return handle.wait_replicated(30), handle.error
 
 
-def test_a_copy_that_stalls_is_given_up_and_does_not_hang_the_exit(tmp_path):
-    assert run_ranks(peer_that_never_answers, 2, tmp_path) == [(False, True)] * 2
+@pytest.mark.parametrize("dies", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_stalled_or_dead_peer_fails_no_save_and_does_not_hang_the_exit(tmp_path, dies):
+    results = run_ranks(peer_that_never_answers, 2, tmp_path, dies, killed=dies)
+    assert results == [(False, None), None if dies else (False, None)]
 
 
 def without_replicas(root):
