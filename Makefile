@@ -57,7 +57,7 @@ test-package: $(VENV)/.dev
 test-resume: $(VENV)/.dev
 	$(BIN)/python -m tests.resume
 
-# Needs FUSE, as test-storage does. SOAK="--kills 0:100 --hiccups 0 --corruptions 0" runs a part.
+# Needs FUSE, as test-storage does. SOAK="--kills 0:100 --hiccups 0 --corruptions 0 --losses 0 --flips 0" runs a part.
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak $(SOAK)
 

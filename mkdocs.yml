@@ -43,6 +43,7 @@ nav:
       - docs/reliability.md
   - Clusters and storage:
       - docs/multi-node.md
+      - docs/replicas.md
       - docs/storage.md
       - plugins/zero-ckpt-nebula/README.md
       - plugins/zero-ckpt-datastates/README.md

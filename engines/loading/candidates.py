@@ -19,6 +19,7 @@ from engines.node_local.parts import Held, lacking_ranks
 from engines.ranks.errors import SentError, name_ranks
 from engines.ranks.team import Team, distinct
 from engines.storage.location import Location
+from engines.tiers.replicas.folders import list_replicas
 
 
 class Spread(NamedTuple):
@@ -120,9 +121,10 @@ def find_candidates(
     with team.exchange(purpose, slow=True) as exchange:
         listing = _Listing([], role.lister)
         if role.lister == team.rank:
-            listing = _Listing(
-                [_copy(index, entry) for index, place in enumerate(locations) for entry in list_saves(place)]
-            )
+            listing = _Listing([])
+            for index, place in enumerate(locations):
+                replicas = [] if place is locations[-1] else list_replicas(place)
+                listing.copies.extend(_copy(index, entry) for entry in [*list_saves(place), *replicas])
         found = exchange.deal(listing, functools.partial(_merge, len(locations) - 1), list[_Found])
     return [_candidate(save, locations, role) for save in found]
 

@@ -16,7 +16,6 @@ from engines.loading.loader import LoadResult, StateLoader
 from engines.loading.tier_copies import without_damage
 from engines.reader.checkpoint import why_none_at
 from engines.storage.location import Location
-from engines.tiers.replicas.folders import list_replicas
 
 PARTLY_OVERWRITTEN = "The live state has been partly overwritten, so do not train on with it."
 _LISTINGS = 10
@@ -39,7 +38,7 @@ def load_step(
         look = list_entries if listings > 1 else lambda place: Index(place).entries()
         entries = list_at_rest(index) if location.remote and listings == 1 and not outdated else []
         listed[location] = entries or list_beside_writer(location, look, team.timeout)
-        return listed[location] + ([] if location is directory else list_replicas(location))
+        return listed[location]
 
     def choose() -> list[Candidate]:
         nonlocal listings

@@ -93,6 +93,12 @@ SCENES = {
         "assert engines.read_history('checkpoints').events[1].metrics == {'val_loss': 0.5}",
         1,
     ),
+    '"local_path": local_path': (
+        "import torch\nlocal_path, state, steps = f'node{torch.distributed.get_rank()}', {}, 20\n"
+        "def train_one_step(): pass",
+        "assert engines.Checkpointer('checkpoints').steps()[-1] == 20",
+        2,
+    ),
     "class Progress": ("", "", 1),
     'with engines.Checkpointer("checkpoints"': (TOY, SAVED, 1),
     "FolderWriter(collective": (TOY, "assert list(engines.load('best')) == ['model', 'optimizer']", 1),
@@ -129,6 +135,13 @@ SCENES = {
         LLAMA + PLUGIN.format(2) + "model, optimizer = zero.configure(model, optimizer)",
         "LlamaForCausalLM.from_pretrained('release')",
         1,
+    ),
+    "wait_replicated": (
+        "import engines, torch\nstep, state, node = 1, {}, f'node{torch.distributed.get_rank()}'\n"
+        "writer = {'type': 'nebula', 'local_path': node, 'replicas': 1}\n"
+        "ckpt = engines.Checkpointer('checkpoints', writer=writer)",
+        "assert handle.replicated()",
+        2,
     ),
     "wait_persisted": (
         "import engines\nstep, state = 1, {}\n"

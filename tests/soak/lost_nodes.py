@@ -129,6 +129,12 @@ def trials(seeds, storage, rng):
             play(rng, nodes, "at once")  # While it restores the copies, when no further node may be lost.
         play(rng, nodes, "once replicated")
         shutil.rmtree(home / rng.choice(nodes))
+        check_directory(home, size)
+        # This directory is as quick as a tier. A step that got there before its replicas were done would be
+        # the newest whole one, and rightly be read from there, so it goes, as if the directory were slower.
+        for folder in home.glob("run/step-*"):
+            if int(folder.name.removeprefix("step-")) > promised:
+                shutil.rmtree(folder)
     play(rng, [node for node in nodes if (home / node).exists()], "never")
     check_directory(home, size)
     return [(f"{count} nodes",)] * len(seeds)

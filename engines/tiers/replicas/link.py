@@ -49,7 +49,13 @@ class Link:
                 break
             control.check()
         store.delete_key(f"{name}/ready{1 - rank}")
-        self._group: Any = dist.ProcessGroupGloo(PrefixStore(name, _own_connection(store)), rank, 2, _CONNECT)
+        own = PrefixStore(name, _own_connection(store))
+        try:
+            self._group: Any = dist.ProcessGroupGloo(own, rank, 2, _CONNECT)
+        except RuntimeError as error:
+            raise ConnectionError(
+                f"gloo cannot connect to the peer. If that is alive, set GLOO_SOCKET_IFNAME. {error}"
+            ) from error
         with _lock:
             _links.add(self)
 

@@ -96,7 +96,8 @@ class Replicator:
         self.news = 0
         self._status = Status(layout.found)
         self._pending: dict[str, Replication] = {}
-        self._spare: Collection[str] = ()
+        self._spare: set[str] = set()
+        """An earlier job's save, for as long as it is being persisted, perhaps from its replicas."""
         self._wake = threading.Event()
         self._stopped = self._unseen = False
         self._leader = self._node = None
@@ -146,7 +147,7 @@ class Replicator:
 
     def offer(self, replication: Replication, *, committed: bool, spare: Collection[str]) -> None:
         if committed:
-            self._spare = tuple(spare)
+            self._spare = set(spare) if replication.folder is None else self._spare.intersection(spare)
         if self._leader is not None and not self._stopped:
             self._leader.offer(replication.id, replication.step, committed=committed)
         replication.committed = committed
