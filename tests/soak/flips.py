@@ -25,6 +25,9 @@ def trials(seeds, storage, rng):
     home, log = storage.home / "job", Log(storage.home / "log")
     nodes, size = [f"node{number}" for number in range(3 + seeds[0] // GROUP % 2)], rng.choice([50, 60_000])
 
+    # Only the directory is compressed, so a rank's files there differ from those in the tiers.
+    compression = ["zstd", "none"][seeds[0] // (2 * GROUP) % 2]
+
     def on_rank_zero(work, *arguments):
         dist.barrier()
         if dist.get_rank() == 0:
@@ -45,7 +48,7 @@ def trials(seeds, storage, rng):
         log.add("flipped", path.suffix if path.name != "manifest.json" else "manifest", f"left to {outcome}")
 
     def job(rank):
-        with nebula(home, nodes[rank]) as ckpt:
+        with nebula(home, nodes[rank], compression=compression) as ckpt:
             assert ckpt.save(1, make(1, size)).wait_persisted()
             assert ckpt.save(2, make(2, size)).wait_replicated()
         on_rank_zero(shutil.copytree, home, storage.home / "saved")
@@ -53,7 +56,7 @@ def trials(seeds, storage, rng):
             rng = random.Random(seed)
             lost, persisted, order = rng.random() < 2 / 3, rng.random() < 0.5, rng.sample(nodes, len(nodes))
             on_rank_zero(harm, rng, lost, persisted)
-            with nebula(home, order[rank]) as ckpt:
+            with nebula(home, order[rank], compression=compression) as ckpt:
                 step, from_directory = resume(ckpt, size)
             assert step == (1 if lost and not persisted else 2), f"seed {seed} resumed from {step}"
             assert lost or not from_directory, f"seed {seed} read {from_directory}"

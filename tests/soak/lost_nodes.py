@@ -30,10 +30,10 @@ def make(step, size):
     return {"shard": engines.Sharded(whole.shape, whole.dtype, [piece]), "copy": whole - step, "step": step}
 
 
-def nebula(home, node, interval=3600, versions=2):
+def nebula(home, node, interval=3600, versions=2, **keys):
     writer = {"type": "nebula", "local_path": home / node, "replicas": 1}
     writer |= {"persistent_time_interval": interval, "num_of_version_in_retention": versions}
-    return engines.Checkpointer(home / "run", writer=writer, keep_last=2, timeout=60)
+    return engines.Checkpointer(home / "run", writer=writer, keep_last=2, timeout=60, **keys)
 
 
 def resume(ckpt, size):
