@@ -7,6 +7,7 @@ import or exist only in CUDA builds, so each is checked when it is first needed.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import pkgutil
 import sys
@@ -57,7 +58,7 @@ def _check() -> None:
         (torch.UntypedStorage, ("_cdata",)),
         (nn.Module(), ("_modules", "_save_to_state_dict", "_state_dict_hooks", "_state_dict_pre_hooks")),
         (nn.Module(), ("_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")),
-        (nn.Module(), ("_buffers",)),
+        (nn.Module(), ("_buffers", "_parameters", "_non_persistent_buffers_set", "_version")),
         (nn.Module().state_dict(), ("_metadata",)),
     ):
         for name in names:
@@ -131,6 +132,36 @@ def child_tables(modules: Iterable[nn.Module]) -> list[Any]:
 def buffers_in(modules: Iterable[nn.Module]) -> list[torch.Tensor | None]:
     tables = filter(None, map(operator.attrgetter("_buffers"), modules))
     return [buffer for table in tables for buffer in table.values()]
+
+
+def listed_tensors(modules: Sequence[nn.Module], types: Iterable[type]) -> tuple[object, list[Any]] | None:
+    """What `state_dict()` would give of modules that have no saving code, in a third of its time.
+
+    That is a signature of their keys and versions, and the tensors. `None` if only the call can tell.
+    """
+    from_torch = (nn.Module.state_dict, nn.Module._save_to_state_dict)
+    if (
+        any(
+            getattr(method, "__globals__", {}).get("__name__") != nn.Module.__module__
+            for method in from_torch
+        )
+        or any(kind.get_extra_state is not nn.Module.get_extra_state for kind in types)  # type: ignore[attr-defined]
+        or any(map(operator.attrgetter("_state_dict_pre_hooks"), modules))
+        or any(map(operator.attrgetter("_state_dict_hooks"), modules))
+    ):
+        return None
+    tables = list(map(operator.attrgetter("_parameters"), modules))
+    for module in filter(operator.attrgetter("_buffers"), modules):
+        hidden = module._non_persistent_buffers_set
+        tables.append({name: None if name in hidden else buffer for name, buffer in module._buffers.items()})
+    if set(map(type, tables)) != {dict}:
+        return None
+    values = list(itertools.chain.from_iterable(map(dict.values, tables)))
+    there = list(map(operator.is_not, values, itertools.repeat(None)))
+    counts = list(map(len, tables)), list(map(len, map(operator.attrgetter("_buffers"), modules)))
+    versions = list(map(operator.attrgetter("_version"), modules))
+    signature = list(itertools.chain.from_iterable(tables)), counts, there, versions
+    return signature, list(itertools.compress(values, there))
 
 
 def runs_step_hooks(optimizer: Optimizer) -> bool:

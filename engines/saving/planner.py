@@ -126,7 +126,8 @@ class Planner:
         data, both = capture.data, (self._shared, self._private)
         return Held(
             leaves=Leaves(shared | private if private else shared, data),
-            tensors=[data[position] for each in both for position in each.positions],
+            data=data,
+            positions=self._shared.positions + self._private.positions,
             private=self._private.holdings,
             working_copies={name: data[at] for each in both for name, at in each.working_copies.items()},
         )

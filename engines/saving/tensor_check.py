@@ -51,8 +51,9 @@ class Held(NamedTuple):
     """A rank's tensors at one save. The checkpoint's come first, and then its private ones."""
 
     leaves: Mapping[str, Leaf]
-    tensors: list[torch.Tensor]
-    """The pieces of the leaves, but for empty ones."""
+    data: Sequence[Any]
+    positions: list[int]
+    """Of the pieces of the leaves in the data, but for empty ones."""
     private: list[Holding]
     """These may change their form with no new plan."""
     working_copies: dict[str, torch.Tensor]
@@ -170,7 +171,7 @@ class TensorCheck:
             self._aimed_for = form
         if self._team.size == 1:
             return TensorReport({}, {}, {}, [], [])
-        tensors = [*held.tensors, *copies.values()]
+        tensors = [*map(held.data.__getitem__, held.positions), *copies.values()]
         samples = self._sampler.take(list(map(tensors.__getitem__, self._order)), self.turn)
         digests: tuple[Digests, Digests, Digests] = {}, {}, {}
         for group, section, start, end in self._sections:

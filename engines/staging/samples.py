@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
+import operator
 import sys
 import threading
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ _RUNS_IN_ALL = 1024
 _LEAP = 2_147_483_647
 # All of memory, from address 1. To index it once costs far less than a call into torch for each tensor.
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
+_is_cpu = operator.attrgetter("is_cpu")
 
 
 class Sampled(NamedTuple):
@@ -82,10 +84,11 @@ class Sampler:
         Without `streams`, they follow what this thread has queued.
         """
         offsets = np.minimum(self._first + turn * _LEAP % self._places * RUN, self._last)
-        addresses = np.array(
-            [tensor.data_ptr() if tensor.is_cpu and tensor.is_contiguous() else 0 for tensor in tensors],
-            np.int64,
-        )[self._tensor]
+        if all(map(_is_cpu, tensors)) and all(map(torch.Tensor.is_contiguous, tensors)):
+            found = list(map(torch.Tensor.data_ptr, tensors))
+        else:
+            found = [each.data_ptr() if each.is_cpu and each.is_contiguous() else 0 for each in tensors]
+        addresses = np.array(found, np.int64)[self._tensor]
         samples, starts = bytearray(self.start(len(self.ends))), addresses + offsets
         with self._lock:
             if len(awkward := np.flatnonzero(addresses == 0)):

@@ -364,13 +364,12 @@ class Capture:
             except StateMismatch as error:
                 raise _refusal(name, str(error)) from None
         elif isinstance(value, nn.Module):
-            if reason := fsdp1.unsupported(value):
+            if reason := fsdp1.unsupported(value, self._index.parts(value)):
                 raise _refusal(name, reason)
             notes.update(model_configs(value))
             try:
-                live, parts = self._index.state_dict(value), self._index.parts(value)
                 state = modules.recurring_module_state(value, self._index)
-                note_metadata(value, live, notes, name, memo=self._memo, parts=parts)
+                modules.note_module_metadata(value, self._index, notes, name)
             except StateMismatch as error:
                 raise _refusal(name, str(error)) from None
         elif isinstance(value, Optimizer):

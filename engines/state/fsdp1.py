@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from engines.state.module_parts import ModuleParts
 from engines.torch_private import is_flattened
 
 _FIRST = 64
@@ -31,9 +31,8 @@ def has_slices(optimizer: Optimizer, modules: Iterable[nn.Module]) -> bool:
     return strategies != {"NO_SHARD"}
 
 
-def unsupported(module: nn.Module) -> str | None:
-    # A walk through the whole model would slow every save, and one that FSDP1 has wrapped shows it early.
-    if _FSDP not in sys.modules or not any(map(is_flattened, itertools.islice(module.parameters(), _FIRST))):
+def unsupported(module: nn.Module, parts: ModuleParts) -> str | None:
+    if _FSDP not in sys.modules or not parts.has(sys.modules[_FSDP].FullyShardedDataParallel):
         return None
     advice = "Use StateDictType.SHARDED_STATE_DICT"
     for wrapper in _wrappers(module)[:1]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 
-from engines.torch_private import any_has_save_code, buffers_in, child_tables
+from engines.torch_private import any_has_save_code, buffers_in, child_tables, listed_tensors
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
@@ -28,9 +29,16 @@ class ModuleParts:
         self.signature: object = types, links
         """Equal for as long as the same parts are in the same places."""
 
+    def has(self, kind: type) -> bool:
+        return any(issubclass(own, kind) for own in self._types)
+
     @cached_property
     def saves_itself(self) -> bool:
         return any_has_save_code(self._parts, self._types)
+
+    def listed(self) -> tuple[object, list[Any]] | None:
+        """A signature of the state dict's keys and metadata, and its tensors, if those need no call."""
+        return None if self.saves_itself else listed_tensors(self._parts, self._types)
 
     @cached_property
     def buffers(self) -> set[int]:

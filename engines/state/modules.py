@@ -5,15 +5,17 @@ A library that shards parameters gives the `pieces` of each. Everything else is 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 
 from engines.errors import StateMismatch
-from engines.state.own_code import OwnCode
+from engines.state.own_code import OwnCode, note_metadata
 from engines.state.parameter_index import ParameterIndex
 from engines.state.recurring import Recurring, glance
 from engines.state.sharded import Sharded, Spread, is_dtensor
@@ -78,17 +80,32 @@ def module_state(module: nn.Module, index: ParameterIndex) -> Spread:
 
 def recurring_module_state(module: nn.Module, index: ParameterIndex) -> Spread | Recurring:
     """Code of the module's own may depend on anything, so such a module is walked at every save."""
-    live, parts = index.state_dict(module), index.parts(module)
-    values = list(live.values())
-    if index.memo is None or parts.saves_itself or (seen := glance(values, detach=True)) is None:
+    parts = index.parts(module)
+    if index.memo is None or parts.saves_itself:
+        return module_state(module, index)
+    keys, values = index.listing(module)
+    if (seen := glance(values, fenced=True)) is None:
         return module_state(module, index)
     signature = (
-        (parts.signature, list(live), seen.signature),
+        (keys, seen.signature),
         index.fences_of(values),
         list(map(parts.buffers.__contains__, map(id, values))),
-        [index.is_frozen(value) for value in values if not value.requires_grad],
+        list(map(index.is_frozen, itertools.filterfalse(attrgetter("requires_grad"), values))),
     )
     return Recurring(signature, seen.data, values, partial(module_state, module, index))
+
+
+def note_module_metadata(module: nn.Module, index: ParameterIndex, notes: dict[str, Any], name: str) -> None:
+    def find() -> dict[str, Any]:
+        note_metadata(module, index.state_dict(module), found := dict[str, Any](), name)
+        return found
+
+    if index.memo is None or index.saves_itself(module):
+        found = find()
+    else:
+        found = index.memo.recall(("metadata", name), index.listing(module).signature, find)
+    for key, by_name in found.items():
+        notes.setdefault(key, {}).update(by_name)
 
 
 def check_loadable(module: nn.Module, live: Mapping[str, Any]) -> None:

@@ -275,7 +275,7 @@ def _recurring(
 ) -> Recurring | None:
     """`members` is a signature of the parameters, and `whole` gives the `OptimizerState`."""
     keys, values = nested(packed["state"]) or (None, [])
-    if keys is None or (seen := glance(values, detach=fence is not None)) is None:
+    if keys is None or (seen := glance(values, fenced=fence is not None)) is None:
         return None
     signature = members, fence, keys, seen.signature
     return Recurring(signature, seen.data, values if fence else (), lambda: whole().entries(fence))

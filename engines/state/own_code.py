@@ -78,7 +78,8 @@ def note_metadata(
     if memo is None or (parts and parts.saves_itself):
         grouped = group()
     else:
-        signature = parts and parts.signature, list(state), list(versions), repr(list(versions.values()))
+        # A module's are new at each call. Those of a state dict that the caller keeps may yet be changed.
+        signature = (parts.signature, versions) if parts else repr(versions), list(state)
         grouped = memo.recall((_NOTE, name), signature, group)
     if grouped:
         notes.setdefault(_NOTE, {})[name] = grouped

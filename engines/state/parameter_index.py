@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,13 +18,22 @@ from engines.state.recurring import Memo
 from engines.state.sharded import PerRank, Sharded
 from engines.state.subclasses import wraps_tensors
 from engines.state.wrappers import plain_key
-from engines.torch_private import has_cuda_context, is_sharded_tensor, runs_step_hooks
+from engines.torch_private import has_cuda_context, is_sharded_tensor, module_versions, runs_step_hooks
 
 _MAX_SEARCH_DEPTH = 8
 _LEAVES = {torch.Tensor, int, float, str}
 _fences: weakref.WeakKeyDictionary[Optimizer, Fence] = weakref.WeakKeyDictionary()
 _captured: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
 """For each optimizer that was seen to step: whether it ever did so while a CUDA graph was being captured."""
+
+
+class Listing(NamedTuple):
+    """Of the state dict of a module that has no saving code."""
+
+    signature: object
+    """Of its keys and its metadata."""
+    values: list[Any]
+    """In an order that is the same for equal signatures."""
 
 
 class ParameterIndex(Mapping[int, str]):
@@ -34,6 +43,7 @@ class ParameterIndex(Mapping[int, str]):
         self._state, self._lazy, self.memo = state, lazy, memo
         self._state_dicts: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
         self._parts: dict[int, ModuleParts] = {}
+        self._listings: dict[int, Listing] = {}
 
     def __getitem__(self, key: int) -> str:
         return self._names[key]
@@ -60,6 +70,15 @@ class ParameterIndex(Mapping[int, str]):
         if id(module) not in self._parts:
             self._parts[id(module)] = ModuleParts(module)
         return self._parts[id(module)]
+
+    def listing(self, module: nn.Module) -> Listing:
+        if id(module) not in self._listings:
+            parts = self.parts(module)
+            if (listed := parts.listed()) is None:
+                live = self.state_dict(module)
+                listed = (list(live), module_versions(live)), list(live.values())
+            self._listings[id(module)] = Listing((parts.signature, listed[0]), listed[1])
+        return self._listings[id(module)]
 
     def names_of(self, parameters: Iterable[torch.Tensor]) -> list[str | None]:
         return list(map(self._names.get, map(id, parameters)))
@@ -95,8 +114,8 @@ class ParameterIndex(Mapping[int, str]):
         signature: list[object] = [list(map(id, _parameters(each))) for each in self._optimizers]
         for where, module in self._objects:
             if isinstance(module, nn.Module):
-                live, parts = self.state_dict(module), self.parts(module)
-                signature += where, parts.signature, parts.buffers, list(live), list(map(id, live.values()))
+                keys, values = self.listing(module)
+                signature += where, keys, self.parts(module).buffers, list(map(id, values))
         return self.memo.recall("parameter names", signature, self._find_names)
 
     def _find_names(self) -> dict[int, str]:
@@ -167,7 +186,8 @@ def changes_only_in_step(optimizer: Optimizer) -> bool:
     """
     if _captured.get(optimizer) or any(group.get("capturable") for group in optimizer.param_groups):
         return False
-    added = {name for name in dir(type(optimizer)) if not name.startswith("_")} - set(dir(Optimizer))
+    names = (name for kind in type(optimizer).__mro__ if kind not in Optimizer.__mro__ for name in vars(kind))
+    added = (name for name in names if not name.startswith("_") and not hasattr(Optimizer, name))
     return not any(callable(getattr(type(optimizer), name)) for name in added)
 
 

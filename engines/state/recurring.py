@@ -13,7 +13,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from engines.state.sharded import is_dtensor
@@ -24,7 +23,7 @@ T = TypeVar("T")
 _PLAIN = {Tensor, nn.Parameter}
 # Among these, keys that are equal have equal names. That is not so of 1, 1.0 and True.
 _KEYS = {str, int}
-_shape, _dtype, _requires_grad = map(operator.attrgetter, ("shape", "dtype", "requires_grad"))
+_data, _shape, _dtype, _requires_grad = map(operator.attrgetter, ("data", "shape", "dtype", "requires_grad"))
 
 
 class Memo:
@@ -78,13 +77,14 @@ class Glance(NamedTuple):
     """The tensors, and in the place of a DTensor its shard."""
 
 
-def glance(values: list[Any], *, detach: bool) -> Glance | None:
+def glance(values: list[Any], *, fenced: bool = False) -> Glance | None:
     """`None` unless all are dense tensors or DTensors.
 
-    With `detach`, the data keeps its memory even if a tensor is pointed at other memory later.
+    `fenced` says that they may be copied later. Their data then keeps its memory, even if they are pointed
+    at other memory meanwhile.
     """
     types, data, spread = list(map(type, values)), values, None
-    if not _PLAIN.issuperset(types):
+    if not _PLAIN.issuperset(kinds := set(types)):
         if not all(kind in _PLAIN or is_dtensor(value) for kind, value in zip(types, values, strict=True)):
             return None
         data = [value if type(value) in _PLAIN else local_tensor(value) for value in values]
@@ -95,15 +95,20 @@ def glance(values: list[Any], *, detach: bool) -> Glance | None:
         ]
     try:
         # Sparse and nested tensors refuse one of these.
-        views = list(map(Tensor.data_ptr, data)), list(map(_shape, data)), list(map(Tensor.stride, data))
+        addresses, shapes = list(map(Tensor.data_ptr, data)), list(map(_shape, data))
+        # The strides of a contiguous tensor follow from its shape.
+        strides = all(map(Tensor.is_contiguous, data)) or list(map(Tensor.stride, data))
     except RuntimeError:
         return None
     dtypes, trainable = list(map(_dtype, data)), list(map(_requires_grad, values))
     is_complex = any(dtype.is_complex for dtype in set(dtypes))
     signs = list(map(Tensor.is_neg, data)), is_complex and list(map(Tensor.is_conj, data))
-    if detach or spread or any(trainable):
-        data = list(map(torch.Tensor.detach, data))
-    return Glance((types, views, dtypes, trainable, signs, spread), data)
+    if spread or any(trainable) or nn.Parameter in kinds:
+        data = list(map(Tensor.detach, data))
+    elif fenced:
+        # Quicker than `detach`. Only of frozen parameters is the data's own version counter read.
+        data = list(map(_data, data))
+    return Glance((types, addresses, shapes, strides, dtypes, trainable, signs, spread), data)
 
 
 def _layout_of(dtensor: Any, shard: Tensor) -> object:
@@ -130,6 +135,6 @@ def nested(state: Mapping[Any, Any]) -> tuple[object, list[Any]] | None:
 def recurring_dict(state: dict[Any, Any]) -> Recurring | None:
     """For a state dict that was taken before the save, as other libraries' trainers do."""
     keys, values = nested(state) or (flat_keys(state), list(state.values()))
-    if keys is None or (seen := glance(values, detach=False)) is None:
+    if keys is None or (seen := glance(values)) is None:
         return None
     return Recurring((keys, seen.signature), seen.data, (), lambda: state)

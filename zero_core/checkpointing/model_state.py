@@ -118,7 +118,7 @@ class ModelState:
         slots = list(map(sharding.slot_of, live.values()))
         others = [value for value, slot in zip(live.values(), slots, strict=True) if slot is None]
         # Not detached: `before_copy` may point these very objects at merged values.
-        own, rest = glance([*values, *copies.values()], detach=False), glance(others, detach=False)
+        own, rest = glance([*values, *copies.values()]), glance(others)
         if own is None or rest is None:
             return make()
         signature = (

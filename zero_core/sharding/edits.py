@@ -38,8 +38,11 @@ def _edited_runs(master: torch.Tensor, weight: torch.Tensor) -> Iterator[tuple[s
     for start in range(0, master.numel(), _RUN):
         run = slice(start, start + _RUN)
         rounded, narrow = master[run].to(weight.dtype), weight[run]
-        # NumPy compares bytes several times faster than torch.equal does.
-        if (rounded.view(torch.uint8).numpy() != narrow.view(torch.uint8).numpy()).any():
+        # NumPy compares several times faster than torch.equal does, and words faster than bytes.
+        unit = "u1" if rounded.nbytes % 8 else "u8"
+        if (
+            rounded.view(torch.uint8).numpy().view(unit) != narrow.view(torch.uint8).numpy().view(unit)
+        ).any():
             yield run, rounded != narrow
 
 
