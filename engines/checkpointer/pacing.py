@@ -35,6 +35,7 @@ class _Save:
     stall: float
     quiet_before: float | None
     """The mean quiet step until then."""
+    first: bool
     ended: float | None = None
     settled: float | None = None
     """When its work in the background was over. Copies to other nodes go on after it has ended."""
@@ -97,9 +98,10 @@ class Pacer:
         now = self._clock()
         if (earlier := self._save) is not None:
             self._debt = max(0.0, self._cost(earlier) - self._share * (began - earlier.began))
-            self._slowdown = self._smoothed_slowdown(earlier)
+            # A job's first save also sets things up, and so says little about the next.
+            self._slowdown = None if earlier.first else self._smoothed_slowdown(earlier)
         quiet = statistics.fmean(self._quiet) if self._quiet else None
-        self._save = _Save(began, now, stall, quiet, settled=now if over else None)
+        self._save = _Save(began, now, stall, quiet, first=earlier is None, settled=now if over else None)
         # What came before the call is no whole step.
         self._step_began, self._step_stalled = now, 0.0
 
@@ -134,6 +136,8 @@ class Pacer:
         now = self._clock()
         if save.ended is None or now < save.ended + self._retry_seconds:
             return False
+        if self._slowdown is None and save.busy_steps == 0 and save.beside > 0:
+            return False  # There is no slowdown to go by yet.
         allowed = self._share * (now - save.began)
         return self._debt + save.stall <= allowed and self._cost(save) <= allowed
 

@@ -31,6 +31,7 @@ _SMALL_JOB_RANKS = 64
 _STORE_REQUESTS_A_SECOND = 1000
 _MOST_SECONDS_AHEAD, _MOST_CALLS_AHEAD = 2.0, 64
 _EXCHANGE_SECONDS, _EXCHANGE_SECONDS_A_RANK = 0.02, 0.001
+_REPLICATION_SECONDS, _REPLICATION_FACTOR = 1.0, 10
 
 
 def calls_ahead(ranks: int, steps: Sequence[float]) -> int:
@@ -197,7 +198,9 @@ class Triggers:
             self._pacer.settled()
 
     def _is_over(self, handle: SaveHandle) -> bool:
-        return handle.done()
+        # Copies to a peer that has died must not keep every later step from counting as quiet.
+        patience = _REPLICATION_SECONDS + _REPLICATION_FACTOR * (handle.duration or 0.0)
+        return handle.done() and (not handle.replicating or self._clock() - self._saved_at > patience)
 
     def _vote(self, agenda: Agenda) -> None:
         if self._pacer is not None and self._saver.queue.idle and (self._late() or self._pacer.affordable()):
