@@ -20,9 +20,12 @@ from engines.bench.suites import (
     conversion,
     drift,
     first_save,
+    goodput,
     incremental,
     object_store,
     overhead,
+    pacing,
+    replicas,
     simulation,
     tiers,
     training,
@@ -57,6 +60,12 @@ def _size(text: str) -> int:
 
 def _rates(text: str) -> list[int]:
     return list(dict.fromkeys(0 if rate.strip() == "disk" else _size(rate) for rate in text.split(",")))
+
+
+def _share(text: str) -> float:
+    if not re.fullmatch(r"0?\.[0-9]*[1-9][0-9]*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share between 0 and 1, such as 0.03")
+    return float(text)
 
 
 def _worlds(text: str) -> list[int]:
@@ -96,6 +105,9 @@ SUITES = {
     "drift": drift.DRIFT,
     "incremental": incremental.INCREMENTAL,
     "throttle": tiers.THROTTLE,
+    "pace": pacing.PACE,
+    "replicas": replicas.REPLICAS,
+    "goodput": goodput.GOODPUT,
     "simulate": simulation.SIMULATE,
     "zero": zero_stages.ZERO,
     "store": object_store.STORE,
@@ -185,7 +197,12 @@ def _parser(prog: str, only: str | None) -> argparse.ArgumentParser:
         "--train: in a round (3, or --every if that is more); --first: before the save (3)",
         type=_positive,
     )
-    add("every", "--train: save every N steps (1; on a GPU, 10)", type=_positive, metavar="N")
+    add(
+        "every",
+        "--train: save every N steps (1; on a GPU, 10); --goodput: DCP does (its best)",
+        type=_positive,
+        metavar="N",
+    )
     add(
         "tokens",
         "in a rank's step (--train: 512; --first, ZeRO stages: 128; on a GPU, by its memory)",
@@ -209,6 +226,11 @@ def _parser(prog: str, only: str | None) -> argparse.ArgumentParser:
     add("rates", "--compress: of the storage, a second (100MB,500MB,disk)", type=_rates, metavar="A,B")
     add("states", "--compress: of adam, bf16 (both)", type=_names, metavar="A,B")
     add("compressions", "--compress: values of that key (none,zstd,auto)", type=_words, metavar="A,B")
+    add("seconds", "of a contender's run (--pace: 90; --goodput: 36)", type=_positive)
+    add("share", "the engines' max_overhead (--pace: 0.03; --goodput: 0.15)", type=_share)
+    add("rate", "--replicas and --goodput: of the store, a second (100MB)", type=_size)
+    add("nodes", "--goodput: processes that each play a node (2)", type=_positive)
+    add("failures", "--goodput: node losses and kills, in turn (3)", type=_positive)
     add("worlds", "--simulate: the numbers of ranks (64,512,4096)", type=_worlds, metavar="A,B")
     add(
         "latency",

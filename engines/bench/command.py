@@ -58,7 +58,7 @@ def _run(suite: Suite, given: dict[str, Any]) -> Report:
     suite.check(settings)
     notes = _drop_missing_peers(settings, named="peers" in given)
     if suite.takes("engines"):
-        notes += _choose_engines(settings, values.get("engines"), named="engines" in given)
+        notes += _choose_engines(settings, suite, values.get("engines"), named="engines" in given)
     if settings.memory and not memory.available():
         settings.memory = False
         notes.append("Memory was not measured, since this kernel does not report RssAnon in /proc.")
@@ -90,7 +90,9 @@ def _drop_missing_peers(settings: Settings, *, named: bool) -> list[str]:
     return [f"Not installed, and so left out: {advice}"]
 
 
-def _choose_engines(settings: Settings, names: Sequence[str] | None, *, named: bool) -> list[str]:
+def _choose_engines(
+    settings: Settings, suite: Suite, names: Sequence[str] | None, *, named: bool
+) -> list[str]:
     """Set those to run, and return why others are left out. One that was asked for is an error instead."""
     if names is None:
         found = [info.name for info in installed_engines()]
@@ -103,7 +105,9 @@ def _choose_engines(settings: Settings, names: Sequence[str] | None, *, named: b
             if named or name in settings.options:
                 raise
             left_out[name] = f"Left out: {error}"
-    settings.engines = [name for name in names if name not in left_out]
+    settings.engines = [
+        name for name in names if name not in left_out and (named or suite.default_engines(name))
+    ]
     running = [*settings.engines, *settings.peers]
     if stray := {*settings.options, *settings.cache} - {*running, *left_out}:
         raise BenchError(f"An option is for {min(stray)}, which is not in this run: {', '.join(running)}.")

@@ -109,6 +109,10 @@ class DcpThread(Dcp):
             self._removals.append(self._remover.submit(shutil.rmtree, self._kept.pop(0)))
         self._kept.append(self.step_folder)
 
+    @property
+    def writing(self) -> bool:
+        return self._written is not None and not self._written.done()
+
     def wait_staged(self) -> None:
         if self._staged is not None:
             self._staged.result()

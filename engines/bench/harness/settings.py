@@ -56,6 +56,12 @@ class Settings:
     """In bytes a second. 0 is the plain disk."""
     states: Sequence[str] = ("adam", "bf16")
     compressions: Sequence[str] = ("none", "zstd", "auto")
+    seconds: int = 0
+    share: float = 0.03
+    """The engines' `max_overhead`."""
+    rate: int = 100_000_000
+    nodes: int = 2
+    failures: int = 3
     throttle: int = 0
     store: str = ""
     endpoint: str = ""

@@ -56,13 +56,13 @@ class _SlowFolder(LocalLocation):
         self._rate = rate
 
     def create(self, *arguments: Any, **options: Any) -> FileWriter:
-        return _SlowWriter(super().create(*arguments, **options), link_of(self._rate))
+        return SlowWriter(super().create(*arguments, **options), link_of(self._rate))
 
     def open(self, *arguments: Any, **options: Any) -> FileReader:
         return _SlowReader(super().open(*arguments, **options), link_of(self._rate))
 
 
-class _SlowWriter(FileWriter):
+class SlowWriter(FileWriter):
     def __init__(self, file: FileWriter, link: Link) -> None:
         self._file, self._link, self.alignment = file, link, file.alignment
 

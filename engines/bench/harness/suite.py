@@ -30,6 +30,12 @@ class Suite:
     """Refuses bad input before any rank starts."""
     disk_factor: int = 0
     """The free space that it needs, in multiples of `size`."""
+    repeats: bool = True
+    """Whether it runs in rounds."""
+    default_engines: Callable[[str], bool] = lambda name: True
+    """Which of the installed engines take part where none is named."""
 
     def takes(self, flag: str) -> bool:
-        return flag in ("rounds", "json", "plot", "targets", *self.flags.split())
+        if flag == "rounds":
+            return self.repeats
+        return flag in ("json", "plot", "targets", *self.flags.split())
