@@ -105,7 +105,7 @@ class Clocked:
     """A real `Checkpointer` whose steps take a second, and whose calls of `save` take `stall`."""
 
     def __init__(self, directory, stall, **keys):
-        self.now, self.ckpt = 0.0, engines.Checkpointer(directory, **keys)
+        self.now, self.ckpt = 0.0, engines.Checkpointer(directory, auto_prepare=False, **keys)
         self.ckpt._triggers = Triggers(self.ckpt.config, self.ckpt._saver, lambda: self.now)
         save = self.ckpt._saver.save
 
