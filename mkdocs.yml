@@ -36,6 +36,7 @@ nav:
       - docs/checkpointer.md
       - docs/runs.md
       - docs/engines.md
+      - docs/compression.md
       - docs/configuration.md
       - docs/values.md
       - docs/modules.md

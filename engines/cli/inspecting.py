@@ -93,6 +93,7 @@ def _facts(checkpoint: Checkpoint, entry: Entry) -> list[tuple[str, str]]:
         ("Engine", f"{summary.engine}, on {counted(summary.world_size, 'rank')}"),
         ("Format", f"version 2, with {', '.join(summary.requires)}" if summary.requires else ""),
         ("Files", size(checkpoint.file_bytes)),
+        ("Compression", _compression(checkpoint)),
         ("Metrics", metrics_text(summary.metrics)),
         ("Recorded", metrics_text(dict(entry.recorded))),
         ("Pinned", "yes" if entry.pinned else ""),
@@ -102,6 +103,14 @@ def _facts(checkpoint: Checkpoint, entry: Entry) -> list[tuple[str, str]]:
         ("Left out", counted(len(checkpoint.omitted), "frozen tensor") if checkpoint.omitted else ""),
         ("Ranks here", ", ".join(map(str, summary.ranks or ()))),
     ]
+
+
+def _compression(checkpoint: Checkpoint) -> str:
+    summary = checkpoint.summary
+    if summary.compression is None:
+        return ""
+    stored, plain = size(summary.stored_bytes or 0), size(summary.tensor_bytes)
+    return f"{summary.compression}: {stored} stored, for {plain} of shared tensors"
 
 
 def _sources(paths: object) -> str:

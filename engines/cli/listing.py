@@ -27,13 +27,14 @@ def run(args: argparse.Namespace, out: Output) -> int:
     elif not entries:
         out.line(f"{place.path()} has no checkpoints.")
     else:
+        sizes = ["SIZE", "STORED"] if any(record["compression"] for record in records) else ["SIZE"]
         out.table(
-            ["CHECKPOINT", "STEP", "SAVED", "SIZE", "RANKS", "ENGINE", "METRICS", "NOTE"],
+            ["CHECKPOINT", "STEP", "SAVED", *sizes, "RANKS", "ENGINE", "METRICS", "NOTE"],
             [
-                [entry.name, entry.step, *_columns(entry), _with_pin(_note(record), entry)]
+                [entry.name, entry.step, *_columns(entry, len(sizes)), _with_pin(_note(record), entry)]
                 for entry, record in zip(entries, records, strict=True)
             ],
-            right=["STEP", "SIZE", "RANKS"],
+            right=["STEP", *sizes, "RANKS"],
         )
     return FOUND if any(record["status"] == "damaged" for record in records) else OK
 
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace, out: Output) -> int:
 def describe(entry: Entry) -> dict[str, Any]:
     """The JSON keys that all commands use for a checkpoint. What a lost summary held is `None`."""
     summary = entry.summary
-    known = ("engine", "world_size", "tensor_bytes", "writer", "partial", "ranks")
+    known = ("engine", "world_size", "tensor_bytes", "writer", "partial", "ranks", "compression", "stored_bytes")
     return {
         "name": entry.name,
         "path": entry.folder.path(),
@@ -97,12 +98,17 @@ def _health(entry: Entry) -> dict[str, Any]:
     return {"status": "committed", "problem": None}
 
 
-def _columns(entry: Entry) -> list[object]:
+def _stored(summary: Summary) -> str | None:
+    """The size of a compressed checkpoint's data files, and its compressor."""
+    return summary.compression and f"{size(summary.stored_bytes or 0)} {summary.compression}"
+
+
+def _columns(entry: Entry, sizes: int) -> list[object]:
     if (summary := entry.summary) is None:
-        return [None] * 5
+        return [None] * (4 + sizes)
     return [
         f"{moment(summary.created):%Y-%m-%d %H:%M:%S}",
-        size(summary.tensor_bytes),
+        *[size(summary.tensor_bytes), _stored(summary)][:sizes],
         summary.world_size,
         summary.engine,
         # The recorded ones first, since only a few are shown.

@@ -11,6 +11,7 @@ import logging
 import math
 import os
 import random
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from engines.compression.idle import IdleCores, all_cores
 from engines.compression.registry import Installed
 from engines.compression.widths import Widths
 from engines.compression.writing import SMALLEST_FRAME, Tally
+from engines.format import names
 from engines.format.table import FileSpec
 from engines.runtime.memory import allocate, round_up
 from engines.storage.direct import BLOCK
@@ -74,7 +76,7 @@ class Trial:
         self, folder: Location, probe: str, size: int, compressor: Installed, workspace: Workspace
     ) -> None:
         """`probe` names a file that may be made in the save's `folder`. `size` is that of all its data."""
-        self._key, self._compressor, self._workspace = os.path.dirname(folder.path()), compressor, workspace
+        self._key, self._compressor, self._workspace = _directory_of(folder), compressor, workspace
         self._before = _last_seen.get(self._key) or _probe(folder, probe, size)
         self.compresses = self._before.pay()
         self.tally = Tally()
@@ -150,6 +152,12 @@ class _Watched(FileWriter):
 
     def discard(self) -> None:
         self._target.discard()
+
+
+def _directory_of(folder: Location) -> str:
+    """What a job's saves have in common. Hosts number their folders, as in `checkpoint-100/model`."""
+    directory, name = os.path.split(folder.path())
+    return directory if names.folder_step(name) is not None else re.sub(r"[0-9]+(?=[^/]*$)", "", directory)
 
 
 def _probe(folder: Location, name: str, save_size: int) -> Conditions:

@@ -1,10 +1,11 @@
-"""The conformance suite for engines, and real ranks to run tests on."""
+"""The conformance suites for engines and compressors, and real ranks to run tests on."""
 
 from typing import TYPE_CHECKING
 
 from engines.runtime.lazy import exports
 
 if TYPE_CHECKING:
+    from engines.testing.compressors import CompressorConformance as CompressorConformance
     from engines.testing.conformance import EngineConformance as EngineConformance
     from engines.testing.ranks import RankError as RankError
     from engines.testing.ranks import run_ranks as run_ranks

@@ -14,7 +14,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from engines import Checkpointer, PerRank, Piece, Sharded, load, save
+from engines import Checkpointer, PerRank, Piece, Sharded, load, open_checkpoint, save
+from engines.format import names
 from engines.staging.snapshot import Snapshot
 from engines.testing.trial import Trial, assorted, failure_of, require, require_equal, weights
 
@@ -101,6 +102,18 @@ def retention(trial: Trial) -> None:
     with Checkpointer(trial.directory) as reader:
         steps = reader.steps()
     require(len(steps) <= 2 and steps[-1] == 5, f"steps 9, 10, 11 and 5 with keep_last=2 left {steps}")
+
+
+def compression(trial: Trial) -> None:
+    state = assorted() | weights(1, 2_500_001)
+    with trial.checkpointer(compression="zstd", incremental=True) as checkpointer:
+        for step in (1, 2):
+            state["large"][-1] += 1
+            checkpointer.save(step, state).wait()
+    require_equal(trial.stored(2), state, "a compressed save")
+    with open_checkpoint(trial.directory / names.step_folder(2)) as checkpoint:
+        shrank = checkpoint.file_bytes < checkpoint.summary.tensor_bytes
+    require(shrank, "the checkpoint in the directory is not compressed")
 
 
 def _share(seed: int) -> dict[str, Any]:

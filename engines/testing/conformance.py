@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.util
+import unittest
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -44,6 +46,12 @@ class EngineConformance:
     def test_retention(self, tmp_path: Path) -> None:
         """Incremental saves that follow each other closely commit in order, and old ones go."""
         self._run(checks.retention, tmp_path)
+
+    def test_compression(self, tmp_path: Path) -> None:
+        """Compressed saves, also incremental ones, come back as they were. It needs `zero-ckpt[zstd]`."""
+        if importlib.util.find_spec("zstandard") is None:
+            raise unittest.SkipTest("zstandard is not installed")
+        self._run(checks.compression, tmp_path)
 
     def test_several_ranks(self, tmp_path: Path) -> None:
         """Three ranks save uneven shards between collectives, and past the end of their process group."""

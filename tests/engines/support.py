@@ -75,7 +75,9 @@ def assert_same(actual, expected, where="state"):
 
 
 def data_files(folder):
-    return sorted(path for path in Path(folder).iterdir() if path.suffix in (".safetensors", ".pt"))
+    return sorted(
+        path for path in Path(folder).iterdir() if path.suffix in (".safetensors", ".pt", ".frames")
+    )
 
 
 def data_bytes(folder):

@@ -59,6 +59,8 @@ def build(home):
     """The folders of the checkpoints, each of step 1."""
     kinds = [("fast", 1, False), ("torch", 1, True), ("fast", 2, False), ("torch", 3, False)]
     version_2 = [("fast", 1, False), ("fast", 2, False)]
+    compressed = [("fast", 1, False), ("torch", 2, False)]
+    version_2 += compressed
 
     def save(rank):
         state = live_state(stepped=True) | {"values": _values()}
@@ -72,7 +74,11 @@ def build(home):
         if dist.is_initialized():
             mesh = init_device_mesh("cpu", (dist.get_world_size(),))
             state["grid"] = distribute_tensor(state["grid"], mesh, [Shard(1)], src_data_rank=None)
-        with engines.Checkpointer(home / str(index), writer=writer, trainable_only=trainable_only) as ckpt:
+        keys = {"writer": writer, "trainable_only": trainable_only}
+        if index >= len(kinds + version_2) - len(compressed):
+            keys["compression"] = "zstd"
+            state["values"].append(torch.arange(200_000.0 if world > 1 else 3000) // 64)
+        with engines.Checkpointer(home / str(index), **keys) as ckpt:
             ckpt.save(1, state, metrics={"loss": 1}, notes={"model": {"note": [1]}})
 
     for index, (writer, world, trainable_only) in enumerate(kinds + version_2):  # noqa: B007

@@ -41,7 +41,7 @@ _OTHERS = [None, True, 0.5, 1e308, float("nan"), [], {}, [[]], [0] * 70, [1 << 2
 _OTHERS += [Raw("[" * depth + "]" * depth) for depth in (95, 400, 5000)]
 _TAGS = ["tensor", "parameter", "variable", "dict", "pairs", "tuple", "int", "float", "per_rank", "codec"]
 _TAGS += ["object"]
-_TEXTS += ["[", "[]", "[1]", "grid%own", "grid%copy", "by_rank"]
+_TEXTS += ["[", "[]", "[1]", "grid%own", "grid%copy", "by_rank", "frames", "zstd"]
 
 
 def _slots(node):
@@ -102,6 +102,7 @@ def write_mutant(rng, files, folder):
         name = rng.choice(list(forgery.data))
         data = forgery.data[name]
         header = 8 + int.from_bytes(data[:8], "little") if name.endswith("safetensors") else 1024
+        header = 32 if name.endswith("frames") else header
         forgery.replace_data(name, _garble(rng, data, rng.choice([header, len(data), len(data)])))
     elif roll < 0.25:
         target = rng.choice(["summary", "body", "body", ".json"])

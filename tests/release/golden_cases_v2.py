@@ -5,6 +5,7 @@
 
 import dataclasses
 import enum
+import functools
 import io
 import pathlib
 import random
@@ -114,6 +115,21 @@ def zero_job(zero):
     return net
 
 
+def compressible():
+    """Enough of each element width to fill most of a frame. Nearly all is 0, to stay small."""
+    state = {}
+    for dtype in (torch.int64, torch.float32, torch.bfloat16, torch.uint8):
+        values = state[str(dtype)] = torch.zeros(300_000 // dtype.itemsize + 1, dtype=dtype)
+        values[::401] = (torch.arange(len(values[::401])) * 37 % 251).to(dtype)
+    return state
+
+
+def _write_compressed(directory, writer):
+    with engines.Checkpointer(**_checkpointer(directory, writer=writer, compression="zstd")) as checkpointer:
+        noise = torch.frombuffer(bytearray(random.Random(dist.get_rank()).randbytes(501)), dtype=torch.uint8)
+        checkpointer.save(1, compressible() | {"noise": engines.PerRank(noise)})
+
+
 def _write_objects(directory):
     with engines.Checkpointer(**_checkpointer(directory)) as checkpointer:
         checkpointer.save(1, objects(1))
@@ -138,6 +154,8 @@ def write_all(folder):
         "objects": (_write_objects, 1),
         "by_rank": (_write_by_rank, 3),
         "copies": (_write_working_copies, 2),
+        "zstd": (functools.partial(_write_compressed, writer="fast"), 1),
+        "zstd_torch": (functools.partial(_write_compressed, writer="torch"), 2),
     }
     for name, (job, ranks) in jobs.items():
         if not (folder / name).exists():

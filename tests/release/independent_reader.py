@@ -12,6 +12,9 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_hexdigest as checksum
 
+FEATURES = {"objects", "by_rank", "compression"}
+PLANES = {1: [1], 2: [1, 1], 4: [2, 1, 1], 8: [4, 2, 1, 1]}
+
 
 def read(folder, as_rank=None):
     """The whole checkpoint, or the state as one rank saved it."""
@@ -20,7 +23,7 @@ def read(folder, as_rank=None):
     manifest = json.loads(text)
     first, second, _ = text.split(b"\n", 2)
     requires = manifest["summary"].get("requires", [])
-    assert manifest["version"] == (2 if requires else 1) and set(requires) <= {"objects", "by_rank"}
+    assert manifest["version"] == (2 if requires else 1) and set(requires) <= FEATURES
     assert checksum(text[text.index(b'"summary_checksum"') :]) == manifest["checksum"]
     assert (
         checksum(first[first.index(b'"version"') :] + b"\n" + second + b"\n") == manifest["summary_checksum"]
@@ -36,6 +39,8 @@ def read(folder, as_rank=None):
         ranks.append((table["values"], own))
         for file in table["files"]:
             data, chunk = (folder / file["name"]).read_bytes(), file["chunk"]
+            if "frames" in file:
+                data = plain_file(data, file["frames"], file["size"])
             assert (
                 "".join(checksum(data[at : at + chunk]) for at in range(0, len(data), chunk)) == file["sums"]
             )
@@ -78,6 +83,28 @@ def read(folder, as_rank=None):
             change = (lambda _, given=given: given) if path in by_rank["values"] else partial(only, given)
             tree = changed(tree, path, change)
     return decode(tree, shared | {name[:-4]: tensor for name, tensor in own.items() if name.endswith("%own")})
+
+
+def plain_file(stored, frames, size):
+    assert frames["compressor"] == "zstd" and sum(frames["lengths"]) == len(stored)
+    coded = [stored[at : at + length] for at, length in zip(frames["starts"], frames["lengths"], strict=True)]
+    assert "".join(map(checksum, coded)) == frames["sums"]
+    step = frames["size"]
+    return b"".join(plain_frame(frame, min(step, size - n * step)) for n, frame in enumerate(coded))
+
+
+def plain_frame(frame, size):
+    import zstandard
+
+    if len(frame) == size:
+        return frame
+    widths, count, columns = PLANES[frame[0]], size // frame[0], []
+    at = 1 + 4 * len(widths)
+    for width, length in zip(widths, np.frombuffer(frame[1:at], "<u4").tolist(), strict=True):
+        plane, at = frame[at : at + length], at + length
+        plane = plane if length == count * width else zstandard.decompress(plane)
+        columns.append(np.frombuffer(plane, np.uint8).reshape(count, width))
+    return np.hstack(columns).tobytes() + frame[at:]
 
 
 def compact(value):

@@ -163,6 +163,7 @@ SCENES = {
 RUN_ELSEWHERE = (
     "tutorial.md",
     "writing-an-engine.md",
+    "compression.md",
     "FORMAT = Format(",
     "deepspeed.initialize",
     "hosts.torchtitan",

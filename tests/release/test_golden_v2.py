@@ -1,6 +1,7 @@
 """Checkpoints of format version 2 must load for ever too, and what needs nothing new must stay version 1."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,15 @@ def resume_working_copies():
 
 def test_working_copies_come_back():
     run_ranks(resume_working_copies, 2)
+
+
+@pytest.mark.parametrize("name", ["zstd", "zstd_torch"])
+def test_compressed_files_are_decoded_by_both_readers(name):
+    found = engines.load(GOLDEN / name / STEP)
+    assert agree(independent_reader.read(GOLDEN / name / STEP), found) >= 5
+    for rank, noise in enumerate(found.pop("noise")):
+        assert noise.numpy().tobytes() == random.Random(rank).randbytes(501)
+    assert_same(found, cases.compressible())
 
 
 def save_plainly(directory):

@@ -28,6 +28,8 @@ import torch.distributed as dist
 import engines
 import engines.entry_points
 from engines.registry import load_engine
+from engines.compression.codec import Codec
+from engines.compression.registry import check_setting
 from tests import s3
 from tests.engines.faults.states import ENGINES, blank, make
 from tests.soak import corruptions, flips, hiccups, kills, lost_nodes
@@ -106,6 +108,7 @@ def _warm_up(folder):
 
     engines.entry_points.entry_points = functools.cache(engines.entry_points.entry_points)
     load_engine("nebula")
+    Codec(check_setting("zstd"))
     for writer in ENGINES:
         with tempfile.TemporaryDirectory(dir=folder) as home:
             two_ranks(home, {}, writer)

@@ -5,7 +5,7 @@ import warnings
 
 import torch.distributed as dist
 
-from tests.engines.faults.states import ENGINES, blank, make, version_of
+from tests.engines.faults.states import COMPRESSIONS, ENGINES, blank, make, version_of
 from tests.soak.ranks import Log, run
 
 GROUP = 20
@@ -43,13 +43,14 @@ def trials(seeds, storage, rng):
     """One job saves two steps, and then serves the seeds of one group. Returns words for each tally."""
     log = Log(storage.home / "log")
     writer, world, size = rng.choice(ENGINES), rng.randint(1, 3), rng.choice([50, 30_000, 400_000])
+    compression = rng.choice(COMPRESSIONS)
 
     def barrier():
         if world > 1:
             dist.barrier()
 
     def job(rank):
-        with storage.open(rank, writer=writer) as ckpt:
+        with storage.open(rank, writer=writer, compression=compression) as ckpt:
             for step in (1, 2):
                 ckpt.save(step, make(step, size)).wait()
             barrier()
@@ -81,4 +82,4 @@ def trials(seeds, storage, rng):
             assert ckpt.resume(state := blank(size)) == version_of(state) == 2
 
     run(job, world, log)
-    return [(f"{writer} at {world}", kind) for (kind,) in log.all("found")]
+    return [(f"{writer} at {world}", f"compression {compression}", kind) for (kind,) in log.all("found")]

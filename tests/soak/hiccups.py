@@ -10,7 +10,7 @@ import time
 import torch.distributed as dist
 
 import engines
-from tests.engines.faults.states import ENGINES, blank, make, version_of
+from tests.engines.faults.states import COMPRESSIONS, ENGINES, blank, make, version_of
 from tests.rigs.machines import become_machine
 from tests.soak.ranks import Log, run
 
@@ -33,7 +33,7 @@ def _plan(seed, storage, world):
 def trials(seeds, storage, rng):
     """One job, whose ranks take each other for machines, makes a save for each seed."""
     writer, world, size = rng.choice(ENGINES), rng.randint(1, 3), rng.choice([50, 70_000])
-    log = Log(storage.home / "log")
+    compression, log = rng.choice(COMPRESSIONS), Log(storage.home / "log")
 
     def disturb(seed, kind, seconds, victim):
         if kind == "interpreter lock":
@@ -48,7 +48,9 @@ def trials(seeds, storage, rng):
     def job(rank):
         become_machine(f"node{rank}")
         log.add("pid", rank, os.getpid())
-        with storage.open(rank, writer=writer, keep_last=2, timeout=_TIMEOUT) as ckpt:
+        with storage.open(
+            rank, writer=writer, compression=compression, keep_last=2, timeout=_TIMEOUT
+        ) as ckpt:
             assert ckpt.resume(blank(size)) == 0
             for seed in seeds:
                 kind, delay, seconds, victim = _plan(seed, storage, world)
@@ -77,4 +79,4 @@ def trials(seeds, storage, rng):
         raise
     assert storage.contents() == {seed + 1: seed + 1 for seed in seeds[-2:]}
     for kind, _, seconds, _ in plans:
-        yield f"{writer} at {world}", kind, *["over 10 s"] * (seconds > 10)
+        yield f"{writer} at {world}", f"compression {compression}", kind, *["over 10 s"] * (seconds > 10)

@@ -8,7 +8,7 @@ import time
 
 import engines
 from tests.engines.faults.disk import until
-from tests.engines.faults.states import ENGINES, blank, gone, make, version_of
+from tests.engines.faults.states import COMPRESSIONS, ENGINES, blank, gone, make, version_of
 from tests.rigs.machines import become_machine
 from tests.soak.ranks import HUNG_SECONDS, Hung, Log, run
 
@@ -40,12 +40,13 @@ def _trial(seed, storage, before, *, size, apart):
     moment, grace = rng.random(), None if victims == "writer" or rng.random() < 0.1 else rng.random() / 20
     saves = [(1000 * seed + n, rng.randrange(1, 5), rng.random() < 0.5) for n in range(1, 999)]
     saves = saves[:4] if victims == "writer" else saves
+    compression = rng.choice(COMPRESSIONS)
 
     def job(rank):
         if apart:
             become_machine(f"node{rank}")
         disk = storage.watch(rank)
-        ckpt = storage.open(rank, writer=writer, keep_last=_KEEP, timeout=15)
+        ckpt = storage.open(rank, writer=writer, compression=compression, keep_last=_KEEP, timeout=15)
         state = {key: value for key, value in blank(size).items() if key != "own"}
         ckpt.resume(state)
         assert version_of(state) == max(before.values(), default=-1)
@@ -106,7 +107,7 @@ def _trial(seed, storage, before, *, size, apart):
             ckpt.prepare(make(0, size))
         assert storage.debris() == [], storage.debris()
     waits = [f"the restart waited over {seconds} s" for seconds in (5, 15, 30) if waited > seconds]
-    return [f"{writer} at {world}", f"killed {victims}", *waits], found
+    return [f"{writer} at {world}", f"killed {victims}", f"compression {compression}", *waits], found
 
 
 def _check_retention(before, committed, found):

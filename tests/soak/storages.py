@@ -85,7 +85,7 @@ class LocalDisk:
                 found += [folder.path(), *names]
                 continue
             with engines.open_checkpoint(folder.path(), self.options) as checkpoint:
-                ours = rf"manifest\.json|{checkpoint.summary.id}-rank[0-9-]+\.(json|safetensors|pt)"
+                ours = rf"manifest\.json|{checkpoint.summary.id}-rank[0-9-]+\.(json|safetensors|pt|frames)"
             found += [folder.path(name) for name in names if not re.fullmatch(ours, name)]
         return found
 

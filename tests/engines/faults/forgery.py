@@ -42,6 +42,9 @@ class Forgery:
 
     def replace_data(self, name, data):
         self.data[name] = data
+        if frames := self._records[name].get("frames"):  # As the one frame of a small file.
+            frames.update(starts=[0], lengths=[len(data)], sums=digest(data))
+            return
         self._records[name].update(size=len(data), sums=chunk_sums(memoryview(data), 1 << 16).hex())
 
     def write(self, folder, garble=lambda name, data: data):

@@ -13,6 +13,7 @@ import engines
 from engines.catalog import history
 
 ENGINES = ("torch", "fast", "pinned", "decoupled")
+COMPRESSIONS = ("none", "none", "zstd")
 BACKGROUND = ("pinned", "decoupled")
 
 
@@ -83,7 +84,7 @@ def debris(directory):
     for entry in Path(directory).iterdir():
         if (entry / "manifest.json").exists():
             with engines.open_checkpoint(entry) as checkpoint:
-                ours = rf"manifest\.json|{checkpoint.summary.id}-rank[0-9-]+\.(json|safetensors|pt)"
+                ours = rf"manifest\.json|{checkpoint.summary.id}-rank[0-9-]+\.(json|safetensors|pt|frames)"
             found += [f"{entry.name}/{name}" for name in os.listdir(entry) if not re.fullmatch(ours, name)]
         elif not re.fullmatch(r"\.zero-ckpt-lease-[0-9]+(\.[0-9a-f]{8}\.tmp)?", entry.name):
             found += [entry.name, *(os.listdir(entry) if entry.is_dir() else ())]
