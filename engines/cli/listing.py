@@ -42,7 +42,16 @@ def run(args: argparse.Namespace, out: Output) -> int:
 def describe(entry: Entry) -> dict[str, Any]:
     """The JSON keys that all commands use for a checkpoint. What a lost summary held is `None`."""
     summary = entry.summary
-    known = ("engine", "world_size", "tensor_bytes", "writer", "partial", "ranks", "compression", "stored_bytes")
+    known = (
+        "engine",
+        "world_size",
+        "tensor_bytes",
+        "writer",
+        "partial",
+        "ranks",
+        "compression",
+        "stored_bytes",
+    )
     return {
         "name": entry.name,
         "path": entry.folder.path(),

@@ -27,9 +27,9 @@ import torch.distributed as dist
 
 import engines
 import engines.entry_points
-from engines.registry import load_engine
 from engines.compression.codec import Codec
 from engines.compression.registry import check_setting
+from engines.registry import load_engine
 from tests import s3
 from tests.engines.faults.states import ENGINES, blank, make
 from tests.soak import corruptions, flips, hiccups, kills, lost_nodes

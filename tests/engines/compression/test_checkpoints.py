@@ -3,7 +3,6 @@
 import warnings
 
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed as dist
 
@@ -122,8 +121,9 @@ def test_the_command(tmp_path, cli):
     assert "zstd" in cli("ls", tmp_path / "run").row(packed.name)
     assert "zstd" in cli("inspect", packed).row("Compression")
     assert cli("diff", plain, packed).status == cli("verify", packed).status == 0
-    assert cli("export", packed, tmp_path / "out.safetensors").status == 0
-    exported = safetensors.torch.load_file(tmp_path / "out.safetensors")
+    assert cli("export", packed, tmp_path / "out.pt", "--to", "torch").status == 0
+    exported = torch.load(tmp_path / "out.pt")
+    exported = exported.get("model", exported)
     assert all(torch.equal(exported[key], value) for key, value in trained().items())
     flip(packed / files_of(packed)[0]["name"], 0)
     assert "damaged" in cli("verify", packed).row(packed.name)

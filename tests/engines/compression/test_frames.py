@@ -18,7 +18,7 @@ from engines.format.table import FileRecord, FileSpec
 from engines.storage.local import LocalLocation
 from tests.engines.compression.support import files_of, summary_of, trained
 from tests.engines.faults.forgery import Forgery
-from tests.engines.support import assert_same, data_bytes, data_files, flip
+from tests.engines.support import assert_same, data_files, flip
 from tests.release.independent_reader import plain_frame
 
 FRAME = 256 << 10
