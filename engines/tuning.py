@@ -47,14 +47,16 @@ def choose(machine: Machine, storage: StorageKind) -> Tuning:
     # Half of a thread's time is hashing and half is waiting. The ranks share one disk, or one network link.
     least, most, for_machine = {"local": (2, 8, 32), "network": (4, 16, 64), "object": (4, 16, 64)}[storage]
     threads = max(min(2 * cores, most, for_machine // machine.ranks), least)
+    # A request to an object store mostly waits, and one connection is slow however many cores there are.
+    # At a disk, half of the threads read while the others verify and copy.
+    readers = {"local": 2 * threads, "network": threads, "object": max(min(16, 128 // machine.ranks), 4)}
     return Tuning(
         copy_threads=min(cores, 8),
         io_threads=threads,
         # Each request to a network costs a round trip, so larger ones pay. An upload has parts of its own.
         io_buffer_size=(16 if storage == "network" else 8) * _MIB,
-        # A request to an object store mostly waits, and one connection is slow however many cores there are.
-        read_threads=max(min(16, 128 // machine.ranks), 4) if storage == "object" else threads,
-        read_block_size=(4 if storage == "local" else 8) * _MIB,
+        read_threads=readers[storage],
+        read_block_size=(2 if storage == "local" else 8) * _MIB,
     )
 
 

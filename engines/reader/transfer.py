@@ -64,13 +64,16 @@ class Transfer:
     def __init__(self, source: SavedFiles, options: ReadOptions) -> None:
         self._source = source
         path = source.folders[0].path() if source.folders else None
-        tuning = choose(this_machine(), "object" if source.remote else storage_kind(path))
+        tuning = choose(this_machine(), storage := "object" if source.remote else storage_kind(path))
         self.threads = options.threads or tuning.read_threads
         self.block_size = round_up(options.block_size or tuning.read_block_size, MAX_CHUNK)
         self.bytes_read = 0
         self._workers = Workers(self.threads, "read")
         # Two for each thread, which reads into one while a device copies from the other.
         self._slots = [[_Slot(), _Slot()] for _ in range(self.threads)]
+        # Reads that start together tend to end together, and the disk would then idle while every thread
+        # verifies. So only half of them read at once, and the others take over. A network is the slower side.
+        self._disk = threading.Semaphore(-(-self.threads // 2) if storage == "local" else self.threads)
         self._streams = SideStreams(())
         self._lock = threading.Lock()
         self._open: dict[str, FileReader] = {}
@@ -131,7 +134,9 @@ class Transfer:
         size = block.high - block.low
 
         def attempt(file: FileReader, path: str) -> None:
-            count = file.read_into(block.low, buffer[: min(round_up(size, BLOCK), len(buffer))])
+            # A read of compressed data also decodes it, which needs no turn at the disk.
+            with self._disk if block.record.frames is None else contextlib.nullcontext():
+                count = file.read_into(block.low, buffer[: min(round_up(size, BLOCK), len(buffer))])
             with self._lock:
                 self.bytes_read += block.record.stored_size_of(block.low, count)
             if count < size:

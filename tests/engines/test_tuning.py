@@ -14,7 +14,7 @@ KINDS = ["local", "network", "object"]
 
 def test_one_rank_on_two_cores_with_a_local_disk_gets_the_measured_values():
     assert choose(Machine(cores=2), "local") == Tuning(
-        copy_threads=2, io_threads=4, io_buffer_size=8 * MIB, read_threads=4, read_block_size=4 * MIB
+        copy_threads=2, io_threads=4, io_buffer_size=8 * MIB, read_threads=8, read_block_size=2 * MIB
     )
 
 
