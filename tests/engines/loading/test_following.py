@@ -186,6 +186,10 @@ def _evaluate(directory):
             with pytest.MonkeyPatch.context() as patch:
                 under_reads(patch, [lambda: save(trainer, 3, size=12 * LARGE)] if rank() == 0 else [])
                 plain += steps_of(directory / share, size=12 * LARGE, keys={"share_reads": share}, start=0)
+    with warnings.catch_warnings(), engines.Checkpointer(directory / f"node{rank()}", keep_last=2) as trainer:
+        warnings.simplefilter("ignore")  # That the ranks share no folder.
+        save(trainer, 1, 2)
+        plain += steps_of(directory / f"node{1 - rank()}", {2: lambda: save(trainer, 3, 4)})
     for stage in (2, 3):
         with ZeroPlugin(stage=stage, checkpoint={"directory": directory / "zero"}) as zero:
             net = _net(0)
@@ -205,4 +209,4 @@ def test_all_ranks_get_the_same_steps_also_under_zero(tmp_path):
     with engines.Checkpointer(tmp_path / "zero") as ckpt:
         for step in (1, 2):
             ckpt.save(step, {"model": _net(step), "tokens": 10 * step})
-    assert run_ranks(_evaluate, 2, tmp_path) == [([2, 3] * 2, [(1, 10), (2, 20)] * 2)] * 2
+    assert run_ranks(_evaluate, 2, tmp_path) == [([2, 3, 2, 3, 2, 3, 4], [(1, 10), (2, 20)] * 2)] * 2
