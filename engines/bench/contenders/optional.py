@@ -109,7 +109,7 @@ class Tensorizer(Contender):
     """It is the one peer with checksums. Like ours, its loads verify them unless `verify` is false."""
 
     package = "tensorizer"
-    load_choices: ClassVar = {"readers": (2, 1, 4), "verify": (True,)}
+    load_choices: ClassVar = {"readers": (4, 2, 8), "verify": (True,)}
 
     def write(self, state: State) -> None:
         from tensorizer import TensorSerializer
