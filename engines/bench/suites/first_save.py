@@ -12,6 +12,7 @@ from engines.bench.harness.job import together, worst
 from engines.bench.harness.report import Column, Report, counted, sized
 from engines.bench.harness.rounds import run_rounds
 from engines.bench.harness.settings import Settings
+from engines.bench.harness.states import State
 from engines.bench.harness.suite import Suite
 from engines.bench.harness.trainer import Trainer, sized_for_gpu
 from engines.bench.suites.training import check_snapshots, variants
@@ -53,7 +54,8 @@ class _NewJob(ContenderEntrant):
         return {"first": first, "later": later, "before": before}
 
     def _stall(self, trainer: Trainer) -> float:
-        state = trainer.state
+        # Making the peers' flat dict walks the state, which must not warm anything up for an engine.
+        state = State({}, {}, trainer.objects) if isinstance(self.contender, Ours) else trainer.state
         started = devices.clock(trainer.device)
         self.contender.save(state)
         stall = time.perf_counter() - started
