@@ -9,9 +9,10 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from engines.catalog.entries import Entry, saves_in
+from engines.catalog.index import Index
 from engines.catalog.lease import has_live_owner
 from engines.catalog.liveness import Heartbeat, Identity, read_beat
 from engines.catalog.pins import pin_file
@@ -32,26 +33,32 @@ def find_anywhere(locations: Sequence[Location], step: int) -> Found:
 
 
 class TierPins:
-    """`is_open` tells whether this job's engine may yet persist a save, or is doing so."""
+    """`is_open` tells whether this job's engine may yet persist a save, or is doing so.
 
-    def __init__(self, compression: str, is_open: Callable[[str], bool]) -> None:
-        self._compression, self._is_open = compression, is_open
+    `inherited` has, by its step, a resumed save that the ranks persist together.
+    """
+
+    def __init__(
+        self, compression: str, is_open: Callable[[str], bool], inherited: Mapping[int, str]
+    ) -> None:
+        self._compression, self._is_open, self._inherited = compression, is_open, inherited
         self._threads: list[threading.Thread] = []
         self._ending = threading.Event()
 
     def pin(self, locations: Sequence[Location], step: int, *, saving: bool) -> None:
         """`saving` says that this job is the one that writes to the directory."""
         tier, directory = locations[0], locations[-1]
+        if (resumed := self._inherited.get(step)) and _is_ahead_of(directory, resumed):
+            _pin_ahead(directory, resumed)  # A node that replaces a lost one has no part of it to pin.
+            return
         entry = find_anywhere(locations, step).newest()
         save = entry.id
         persisted = entry if save is None or len(locations) == 1 else _entry_of(save, directory, step)
         if save is None or persisted is not None:
             pin_entry(directory, persisted or entry)
             return
+        _pin_ahead(directory, save)
         with writing(directory, "the pin"):
-            directory.make()
-            directory.write(pin_file(save), b"", durable=True)
-            directory.sync()
             # Another job's engine may begin the same copy at any moment.
             may_copy = saving or not has_live_owner(directory)
             copies = may_copy and _claim(tier, save)
@@ -100,6 +107,18 @@ class TierPins:
             if copy_entry(entry, target, self._compression).missing_ranks:
                 return  # Other nodes have yet to add their parts, so this one keeps its own.
         tier.delete(pin_file(save))
+
+
+def _is_ahead_of(directory: Location, save: str) -> bool:
+    return all(entry.sequence < names.sequence_of(save) for entry in Index(directory).entries() if entry.id)
+
+
+def _pin_ahead(directory: Location, save: str) -> None:
+    """Pin a save that has yet to reach the directory."""
+    with writing(directory, "the pin"):
+        directory.make()
+        directory.write(pin_file(save), b"", durable=True)
+        directory.sync()
 
 
 def _entry_of(save: str, location: Location, step: int) -> Entry | None:

@@ -44,6 +44,7 @@ from engines.state.interrupted_steps import refuse_if_interrupted, watch_steps
 from engines.state.recurring import Memo
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
+from engines.tiers.inheritance import find_left
 from engines.tiers.manager import TierManager
 
 
@@ -94,7 +95,7 @@ class Saver:
         """Under `on_failure: warn`, the one save whose failure is raised, at the end."""
         self.queue = SaveQueue(self.choice)
         self._tiers = TierManager(config.compression)
-        self.pins = TierPins(config.compression, self._tiers.is_open)
+        self.pins = TierPins(config.compression, self._tiers.is_open, self._tiers.inherited)
         self.last_loaded: Summary | None = None
         """Until the next save, which may be of the same step."""
         self._history = None if directory is None else HistoryWriter(directory, config.timeout)
@@ -245,7 +246,7 @@ class Saver:
         if tier is None or self._destination is not None:
             return
         with self._tiers.inheriting(step):
-            if left := self._tiers.find_left(self.team, self.locations(), step, self.damaged, tier.replicas):
+            if left := find_left(self.team, self.locations(), step, self.damaged, tier.replicas):
                 taken = self._destination = self._take(self.team, None)
                 if copy := self._tiers.inherit(left, self.team, taken.groups, frozenset(taken.damaged)):
                     self.choice.engine.ended(copy)

@@ -1,56 +1,20 @@
-"""The core's side of a tier: handing the engine what it may persist, having replicas made, and raising
-what went wrong."""
+"""The core's side of a tier: handing the engine what it may persist, and having replicas made."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import secrets
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
 
-from engines.catalog.entries import Entry
-from engines.catalog.index import Index
-from engines.catalog.lease import has_live_owner
-from engines.catalog.liveness import Identity
 from engines.commit.spec import FolderGroup, SaveSpec
 from engines.errors import DirectoryInUse, SaveFailed, StorageError, warn
 from engines.format import names
 from engines.ranks.team import Team
-from engines.runtime.control import Control
 from engines.storage.location import Location
 from engines.tiers import sequence_ranges
 from engines.tiers.copy import TierCopy
-from engines.tiers.replicas.folders import list_with_replicas, remove_replicas
+from engines.tiers.inheritance import LeftInTier, share_of
+from engines.tiers.replicas.folders import remove_replicas
 from engines.tiers.replicas.replicator import Replication, Replicator
-from engines.tiers.replicas.stored import find_damage, ranks_of
-
-
-class _InTier(NamedTuple):
-    identity: Identity
-    saves: dict[str, list[int]]
-    """Each with the saving ranks whose files this rank's tier has."""
-    world_sizes: dict[str, int]
-
-
-class _Inheritance(NamedTuple):
-    save: str | None = None
-    """`None` if there is nothing to do."""
-    copiers: Sequence[int] = ()
-    """For each rank of the job that saved, the rank of this one that persists its files, if any must."""
-    identities: Sequence[Identity] = ()
-    looks_removed: bool = False
-    attempt: str = ""
-
-
-class LeftInTier(NamedTuple):
-    """A save that the tiers have from an earlier job. It may lack replicas, or may not be persisted."""
-
-    plan: _Inheritance
-    step: int
-    entries: list[Entry]
-    """In this rank's tier, with its replicas of other nodes' parts."""
 
 
 class TierManager:
@@ -61,6 +25,8 @@ class TierManager:
         self._last: TierCopy | None = None
         self._replicator: Replicator | None = None
         self._with_unused_replicas: Location | None = None
+        self.inherited: dict[int, str] = {}
+        """By its step, the earlier job's save that this one persists, until it saves that step itself."""
         self.needed: Sequence[str] = ()
         """The saves that the tier keeps for the sake of their replicas, as the ranks last agreed."""
 
@@ -84,6 +50,7 @@ class TierManager:
                 f"{onward.site.directory.path()} is not shared by all ranks, so they cannot persist a tier's "
                 "checkpoints there. Set checkpoint.directory to shared storage, or choose another engine."
             )
+        self.inherited.pop(spec.summary.step or 0, None)
         status = team.status_of(f"{spec.id}/persist")
         self._last = TierCopy(
             spec.summary, [onward], rank=team.rank, tier=spec.site, source=spec.folder, status=status
@@ -139,135 +106,19 @@ class TierManager:
         except (SaveFailed, StorageError) as error:
             warn(f"Step {step} stays in the tier alone. {error}")
 
-    def find_left(
-        self, team: Team, locations: Sequence[Location], step: int, damaged: Collection[str], replicas: int
-    ) -> LeftInTier | None:
-        """Collective."""
-        tier, directory = locations
-
-        def valid(entries: list[Entry]) -> list[Entry]:
-            return [e for e in entries if e.summary and e.step == step and e.id not in damaged]
-
-        def decide(tiers: list[_InTier]) -> _Inheritance:
-            save = max((save for own in tiers for save in own.saves), key=names.sequence_of, default=None)
-            if save is None:
-                return _Inheritance()
-            stored = Index(directory).entries()
-            persisted = max((entry.sequence for entry in valid(stored)), default=0)
-            held = {rank for own in tiers for rank in own.saves.get(save, ())}
-            whole = len(held) == max(own.world_sizes.get(save, 0) for own in tiers)
-            if not whole or persisted > names.sequence_of(save):
-                return _Inheritance()
-            if (persisted == names.sequence_of(save) and not replicas) or has_live_owner(directory):
-                return _Inheritance()
-            if persisted == names.sequence_of(save):
-                return _Inheritance(save)
-            newest = max((entry.sequence for entry in stored), default=0)
-            return _Inheritance(
-                save,
-                copiers=_deal([own.saves.get(save, []) for own in tiers]),
-                identities=[own.identity for own in tiers],
-                # A job gives up its sequence range only once its last save is in the directory.
-                looks_removed=newest < names.sequence_of(save) and not sequence_ranges.reserved(directory),
-                attempt=secrets.token_hex(4),
-            )
-
-        with team.exchange("resume() (the tier)") as exchange:
-            entries, found = valid(list_with_replicas(tier)), _InTier(Identity.own(), {}, {})
-            for entry in entries:
-                if summary := entry.summary:
-                    found.saves[summary.id] = sorted({*found.saves.get(summary.id, ()), *ranks_of(entry)})
-                    found.world_sizes[summary.id] = summary.world_size
-            plan = exchange.agree(found, decide, _Inheritance)
-        if plan.save is None:
-            return None
-        if plan.looks_removed:
-            warn(
-                f"Resumed step {step} from {tier.path()}, but it looks removed from {directory.path()}, "
-                "where it will now be copied. To go back or to start afresh, remove it from both, on "
-                "every node."
-            )
-        return LeftInTier(plan, step, [entry for entry in entries if entry.id == plan.save])
-
     def inherit(
         self, left: LeftInTier, team: Team, groups: Sequence[FolderGroup], damaged: frozenset[str]
     ) -> TierCopy | None:
-        """Have its replicas restored, and give this rank's share in persisting it.
-
-        The ranks that have a share see to it that the tier keeps the save.
-        """
-        (plan, step, entries), (tier, directory) = left, groups
-        save, entry, restoring = str(plan.save), next(iter(entries), None), None
+        """Have its replicas restored, and give this rank's share in persisting it, if it has one."""
+        save, restoring = str(left.plan.save), None
+        if left.plan.copiers:
+            self.inherited[left.step] = save
         if self._replicator is not None:
-            restoring = self._replicator.expect(save, step, None)
+            restoring = self._replicator.expect(save, left.step, None)
             restoring.offer(committed=True, spare=[save])
-        shares = [saver for saver, copier in enumerate(plan.copiers) if copier == team.rank]
-        # A directory that is not shared is refused by the first save.
-        if not shares or entry is None or entry.summary is None or not directory.shared_by_all:
-            return None
-        trainers = {saver: plan.identities[copier] for saver, copier in enumerate(plan.copiers)}
-        coordinator = {0: trainers.pop(0)}
-        known = directory.lifelines
-        lifelines = {saver: known[copier] for saver, copier in enumerate(plan.copiers) if copier in known}
-        site = replace(directory, size=len(plan.copiers), lifelines=lifelines)
-        specs = [
-            SaveSpec(
-                id=entry.summary.id,
-                rank=saver,
-                site=replace(site, peers=coordinator if saver else trainers),
-                folder_name=names.step_folder(entry.step or 0),
-                files=(),
-                per_rank=b"",
-                summary=replace(entry.summary, ranks=None),
-                body=b"",
-                timeout=team.timeout,
-                unsound=damaged,
-                compression=self._compression,
-            )
-            for saver in shares
-        ]
-        status = team.status_of(f"{plan.save}/persist-{plan.attempt}", members=len(set(plan.copiers)))
-        copy = TierCopy(
-            entry.summary,
-            specs,
-            rank=team.rank,
-            tier=tier,
-            source=entry.folder,
-            status=status,
-            inherited=True,
-            find_source=functools.partial(_valid_source, tier.directory, save, restoring),
+        copy = share_of(
+            left, team, groups, damaged=damaged, compression=self._compression, restoring=restoring
         )
-        self._open.append(copy)
+        if copy is not None:
+            self._open.append(copy)
         return copy
-
-
-def _valid_source(
-    tier: Location, save: str, restoring: Replication | None, rank: int, control: Control
-) -> Location:
-    """A folder with a saving rank's files. If this node's are damaged, a peer is about to send others."""
-    for wait in (False, True):
-        if wait and restoring is not None:
-            restoring.wait(control=control)
-        folders = [e.folder for e in list_with_replicas(tier) if e.id == save and rank in ranks_of(e)]
-        if len(folders) == 1 and restoring is None:
-            break  # There is no choice, and the copy verifies what it reads.
-        for folder in folders:
-            if find_damage(folder, save, rank, control) is None:
-                return folder
-    if not folders:
-        raise SaveFailed("it was removed from the tier before it was copied", path=tier.path())
-    return folders[0]
-
-
-def _deal(held: list[list[int]]) -> list[int]:
-    """Give each saving rank's files to the least busy of the ranks that have them."""
-    holders: dict[int, list[int]] = {}
-    for rank, parts in enumerate(held):
-        for part in parts:
-            holders.setdefault(part, []).append(rank)
-    load = [0] * len(held)
-    copiers = []
-    for part in sorted(holders):
-        copiers.append(min(holders[part], key=load.__getitem__))
-        load[copiers[-1]] += 1
-    return copiers

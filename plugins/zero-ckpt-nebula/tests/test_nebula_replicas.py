@@ -143,6 +143,21 @@ def test_a_job_that_lost_a_node_resumes_its_last_step_and_restores_the_copies(ki
     assert [len(held) for held in holders(killed, 4).values()] == [2] * 4
 
 
+def pin_and_go_on(root, nodes):
+    with Faults(root / "faults").installed() as faults, nebula(root, nodes, keep_last=1) as ckpt:
+        faults.hold("/store/")
+        ckpt.pin(ckpt.resume(state(0)))
+        dist.barrier()
+        faults.mend()
+        assert ckpt.save(5, state(5)).wait_replicated(30)
+
+
+def test_a_replacement_node_can_pin_the_resumed_step(killed):
+    shutil.rmtree(killed / "a")
+    run_ranks(pin_and_go_on, 3, killed, "dbc")
+    assert persisted(killed) == [4, 5]
+
+
 def test_peers_are_preferred_to_the_directory_until_no_tier_has_valid_files(killed):
     flip(killed, "c/*/replicas/*/*rank00002.safetensors")
     damaged = list(killed.glob("c/*/replicas/*"))

@@ -12,7 +12,8 @@ from engines.ranks.team import Team
 from engines.storage.resolve import resolve
 from engines.testing import run_ranks
 from engines.tiers.copy import TierCopy
-from engines.tiers.manager import LeftInTier, TierManager, _Inheritance
+from engines.tiers.inheritance import LeftInTier, _Inheritance
+from engines.tiers.manager import TierManager
 
 WHOLE = torch.arange(100_000.0)
 
@@ -26,7 +27,7 @@ def test_a_share_that_starts_late_is_heard_from_while_another_copies(tmp_path, m
     run_ranks(_save, 2, tmp_path / "tier")
     groups = [FolderGroup(resolve(tmp_path / name), 0, 1, {}, True, None) for name in ("tier", "store")]
     (entry,) = list_entries(groups[0].directory)
-    left = LeftInTier(_Inheritance(entry.id, copiers=[0, 0], identities=[Identity.own()]), entry)
+    left = LeftInTier(_Inheritance(entry.id, copiers=[0, 0], identities=[Identity.own()]), 1, [entry])
     copy = TierManager().inherit(left, Team(30), groups, frozenset())
     copying, begun, heard = threading.Event(), threading.Event(), []
     copy_share, enter = TierCopy._copy_share, Transaction.__enter__
