@@ -288,7 +288,8 @@ def peer_that_never_answers(root, dies):
         return handle.wait_replicated(30), handle.error
 
 
-@pytest.mark.parametrize("dies", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dies", [False, True])
 def test_a_stalled_or_dead_peer_fails_no_save_and_does_not_hang_the_exit(tmp_path, dies):
     results = run_ranks(peer_that_never_answers, 2, tmp_path, dies, killed=dies)
     assert results == [(False, None), None if dies else (False, None)]
