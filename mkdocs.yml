@@ -35,6 +35,7 @@ nav:
   - Checkpoints:
       - docs/checkpointer.md
       - docs/runs.md
+      - docs/changes.md
       - docs/engines.md
       - docs/compression.md
       - docs/configuration.md

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from engines.format.regions import Box as Box
     from engines.saving.handle import SaveHandle as SaveHandle
     from engines.staging.devices import HostBuffer as HostBuffer
+    from engines.state.changes import OptimizerSettings as OptimizerSettings
+    from engines.state.changes import Rename as Rename
     from engines.state.fence import Fence as Fence
     from engines.state.model_configs import model_configs as model_configs
     from engines.state.module_loading import ModuleLoad as ModuleLoad
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from engines.state.modules import check_loadable as check_loadable
     from engines.state.modules import describe_module as describe_module
     from engines.state.modules import is_dense as is_dense
+    from engines.state.new_names import module_with_new_names as module_with_new_names
     from engines.state.optimizer_matching import GroupMember as GroupMember
     from engines.state.optimizers import OptimizerState as OptimizerState
     from engines.state.optimizers import ParameterPieces as ParameterPieces
@@ -47,6 +50,7 @@ if TYPE_CHECKING:
     from engines.state.recurring import Memo as Memo
     from engines.state.recurring import Recurring as Recurring
     from engines.state.recurring import glance as glance
+    from engines.state.resizing import can_resize as can_resize
     from engines.state.restore import LoadContext as LoadContext
     from engines.state.rng import RngState as RngState
     from engines.state.sharded import Piece as Piece

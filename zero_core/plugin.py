@@ -21,6 +21,8 @@ from engines.sharding_api import (
     Config,
     ConfigSource,
     GivenTokenizer,
+    OptimizerSettings,
+    Rename,
     RngState,
     SaveHandle,
     load_config,
@@ -299,13 +301,31 @@ class ZeroPlugin(Plugin):
         """Get the engine ready in the background, so that the first save is as quick as the later ones."""
         self.checkpointer.prepare(self._whole_state(extra))
 
-    def resume(self, extra: dict[str, Any] | None = None, *, strict: bool = True) -> int:
-        """Load the newest valid checkpoint in place, and return its step, or 0 if nothing was ever saved."""
+    def resume(
+        self,
+        extra: dict[str, Any] | None = None,
+        *,
+        strict: bool = True,
+        rename: Rename | None = None,
+        resize: bool = False,
+        optimizer_settings: OptimizerSettings = "saved",
+    ) -> int:
+        """Load the newest valid checkpoint in place, and return its step, or 0 if nothing was ever saved.
+
+        The keywords are those of `Checkpointer.load`.
+        """
         if not self._models:
             raise ZeroError("resume() has no model to load into. Call configure() first.")
         state = self._whole_state(extra)
         optional = [key for key in state if key.startswith("loader") and key in self._state]
-        step = self.checkpointer.resume(state, optional=[*optional, "rng", "loss_scale"], strict=strict)
+        step = self.checkpointer.resume(
+            state,
+            optional=[*optional, "rng", "loss_scale"],
+            strict=strict,
+            rename=rename,
+            resize=resize,
+            optimizer_settings=optimizer_settings,
+        )
         self._resumed |= step > 0
         if extra:
             extra.update({key: state[key] for key in extra})
@@ -340,6 +360,13 @@ class ZeroPlugin(Plugin):
     def record(self, step: int, metrics: Mapping[str, Any]) -> bool:
         """Attach metrics to a step that is saved already, as `Checkpointer.record` does."""
         return self.checkpointer.record(step, metrics)
+
+    def peek(self, step: int | None = None) -> dict[Any, Any]:
+        """The plain values of that step or the newest, such as those of `extra`. It needs no model.
+
+        As `Checkpointer.peek`, it is not collective, and gives an empty dict if nothing was ever saved.
+        """
+        return self.checkpointer.peek(step)
 
     def close(self) -> None:
         """Finish the saves in flight, and end the process group if this plugin started it."""

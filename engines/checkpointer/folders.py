@@ -19,12 +19,14 @@ from engines.config import load_config
 from engines.errors import ConfigError, StorageError, warn
 from engines.format import names
 from engines.loading.loader import LoadResult
+from engines.loading.peeking import peek_folder
 from engines.loading.recovery import load_folder
 from engines.ranks.team import Team, team_finder
 from engines.saving.handle import SaveHandle
 from engines.saving.request import SaveRequest
 from engines.saving.run import in_on_commit
 from engines.saving.saver import Saver
+from engines.state.changes import Changes, OptimizerSettings, Rename
 from engines.storage.location import Location
 from engines.storage.resolve import resolve, split
 from engines.tiers import sequence_ranges
@@ -92,11 +94,22 @@ class FolderWriter:
         *,
         strict: bool = True,
         optional: Collection[Any] = (),
+        rename: Rename | None = None,
+        resize: bool = False,
+        optimizer_settings: OptimizerSettings = "saved",
     ) -> LoadResult:
         """Load the checkpoint at `path` in place, as `Checkpointer.load` does, after any save to it."""
-        folder = self._locate(path)
-        with loading(self._saver, self.config, state, folder, strict=strict, optional=optional) as loader:
+        folder, changes = self._locate(path), Changes(rename, resize, optimizer_settings)
+        with loading(
+            self._saver, self.config, state, folder, strict=strict, optional=optional, changes=changes
+        ) as loader:
             return load_folder(loader, folder)
+
+    def peek(self, path: str | os.PathLike[str]) -> Any:
+        """The plain values of the checkpoint at `path`, as `Checkpointer.peek` gives them."""
+        folder = self._locate(path)
+        self._saver.queue.await_path(folder.path())
+        return peek_folder(folder, self.config.timeout)
 
     def _locate(self, path: str | os.PathLike[str]) -> Location:
         config = self.config

@@ -17,6 +17,7 @@ from engines.config import CheckpointConfig, ConfigSource, load_config
 from engines.errors import CheckpointNotFound, ConfigError, warn
 from engines.loading.following import Follower, FollowRules
 from engines.loading.loader import LoadResult
+from engines.loading.peeking import peek_step
 from engines.loading.recovery import load_step
 from engines.ranks.team import team_finder
 from engines.runs.pinning import unpin_all
@@ -24,7 +25,9 @@ from engines.runs.recording import record_for
 from engines.runs.tier_pins import find_anywhere
 from engines.saving.handle import SaveHandle
 from engines.saving.request import SaveRequest, check_state, check_step
+from engines.saving.run import await_saves_in
 from engines.saving.saver import Saver
+from engines.state.changes import Changes, OptimizerSettings, Rename
 from engines.state.tokenizers import GivenTokenizer
 from engines.storage.resolve import resolve
 
@@ -137,10 +140,21 @@ class Checkpointer:
         self._saver.prepare(SaveRequest(self._with_tokenizer(state)))
 
     def resume(
-        self, state: MutableMapping[Any, Any], *, strict: bool = True, optional: Collection[Any] = ()
+        self,
+        state: MutableMapping[Any, Any],
+        *,
+        strict: bool = True,
+        optional: Collection[Any] = (),
+        rename: Rename | None = None,
+        resize: bool = False,
+        optimizer_settings: OptimizerSettings = "saved",
     ) -> int:
-        """Load the newest valid checkpoint in place, and return its step, or 0 if nothing was ever saved."""
-        result = self._load(state, None, strict, optional, fall_back=True)
+        """Load the newest valid checkpoint in place, and return its step, or 0 if nothing was ever saved.
+
+        The keywords are those of `load`. They can stay in the script once it has saved after the change.
+        """
+        changes = Changes(rename, resize, optimizer_settings)
+        result = self._load(state, None, strict, optional, changes, fall_back=True)
         if result is not None and not strict and (result.missing or result.unexpected or result.mismatched):
             warn(f"Only a part of the state was resumed: {result}")
         self._preparation.expect(state)
@@ -153,15 +167,23 @@ class Checkpointer:
         *,
         strict: bool = True,
         optional: Collection[Any] = (),
+        rename: Rename | None = None,
+        resize: bool = False,
+        optimizer_settings: OptimizerSettings = "saved",
     ) -> LoadResult:
         """Load that step, or the newest, in place. Only the entries of `state` are read.
 
         Without `strict`, what does not fit is left alone and reported in the result. Top-level keys in
         `optional` bring only a warning if the checkpoint lacks them.
+
+        The other keywords are for a script that has changed since the save. `rename` maps the saved names of
+        parameters and buffers to the live ones, by a dict of prefixes or by a function. With `resize`, a
+        tensor whose shape has changed gets the part that both shapes have. With `optimizer_settings="live"`,
+        the script's learning rate, weight decay and schedule stay, while the moments and the position load.
         """
-        result = self._load(
-            state, None if step is None else check_step(step), strict, optional, fall_back=False
-        )
+        step = None if step is None else check_step(step)
+        changes = Changes(rename, resize, optimizer_settings)
+        result = self._load(state, step, strict, optional, changes, fall_back=False)
         if result is None:
             raise CheckpointNotFound(f"{self.directory} has no checkpoint.")
         return result
@@ -175,6 +197,9 @@ class Checkpointer:
         latest_only: bool = False,
         strict: bool = True,
         optional: Collection[Any] = (),
+        rename: Rename | None = None,
+        resize: bool = False,
+        optimizer_settings: OptimizerSettings = "saved",
     ) -> Iterator[int]:
         """Load each new checkpoint of a running job in place, and yield its step. It needs no write access.
 
@@ -186,9 +211,23 @@ class Checkpointer:
         check_state(state, MutableMapping)
         start = None if start is None else check_step(start)
         rules = FollowRules(timeout=timeout, start=start, latest_only=latest_only)
-        load = functools.partial(loading, self._saver, self.config, state, strict=strict, optional=optional)
+        changes = Changes(rename, resize, optimizer_settings)
+        load = functools.partial(
+            loading, self._saver, self.config, state, strict=strict, optional=optional, changes=changes
+        )
         # Through `self`, which keeps this object from being collected, and so closed, while the loop runs.
         return Follower(load, lambda: self._saver.locations(), rules).steps()
+
+    def peek(self, step: int | None = None) -> dict[Any, Any]:
+        """The plain values of that step or the newest, or an empty dict if nothing was ever saved.
+
+        It reads the manifest alone, so tensors, arrays and `PerRank` state are left out. It is not
+        collective, and needs no model, no process group and no write access.
+        """
+        step, locations = None if step is None else check_step(step), self._saver.locations()
+        for location in locations:
+            await_saves_in(location.path())
+        return dict(peek_step(locations, step, self.config.timeout))
 
     def steps(self) -> list[int]:
         """The committed steps that this process can see, oldest save first."""
@@ -255,10 +294,11 @@ class Checkpointer:
         step: int | None,
         strict: bool,
         optional: Collection[Any],
+        changes: Changes,
         fall_back: bool,
     ) -> LoadResult | None:
         saver = self._saver
-        with loading(saver, self.config, state, strict=strict, optional=optional) as loader:
+        with loading(saver, self.config, state, strict=strict, optional=optional, changes=changes) as loader:
             result = load_step(loader, saver.locations(), step, fall_back=fall_back)
         if fall_back and result is not None:
             saver.persist_resumed(result.step)

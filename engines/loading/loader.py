@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import time
-from collections.abc import Callable, Collection, Hashable, MutableMapping
+from collections.abc import Callable, Collection, Hashable, Iterable, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from engines.errors import CheckpointError, CorruptCheckpoint, StateMismatch, pr
 from engines.format.manifest import Summary
 from engines.format.tree import OWN
 from engines.frozen_weights import check_unchanged
+from engines.loading import adapting
 from engines.loading.candidates import Candidate
 from engines.loading.imports import Import
 from engines.loading.own_view import OwnView, is_under
@@ -26,14 +28,15 @@ from engines.reader.shared_reads import LOADING, Offer
 from engines.reader.source import SavedFiles, likely_tables
 from engines.reader.transfer import ReadOptions
 from engines.runtime.gc_pause import gc_paused
+from engines.state.changes import Changes, Report, Shape
 from engines.state.own_code import with_metadata
 from engines.state.parameter_index import ParameterIndex
 from engines.state.paths import child_name
 from engines.state.restore import ELSEWHERE, LoadContext, LoadPlan
 from engines.state.sharded import PerRank
-from engines.state.stored import top_level
+from engines.state.stored import Stored, top_level
 from engines.state.tokenizers import is_tokenizer
-from engines.state.torch_objects import TorchLoadContext
+from engines.state.torch_objects import AdaptingLoadContext, TorchLoadContext
 
 _LISTED = 20
 
@@ -54,6 +57,16 @@ class LoadResult:
     bytes_read: int = 0
     """From storage, by this rank."""
     duration: float = 0.0
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The saved keys that `rename` has changed, each with its live key."""
+    resized: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
+    """The keys of which `resize` has loaded a part, each with its saved shape and its live one."""
+    regrouped: dict[str, list[list[int]]] = field(default_factory=dict)
+    """The optimizers whose groups have changed: for each live group, the saved ones of its parameters."""
+    kept_settings: list[str] = field(default_factory=list)
+    """The settings of optimizers' groups that differ from the saved ones, and have stayed the script's."""
+    rescheduled: dict[str, int] = field(default_factory=dict)
+    """The schedulers that have kept the script's schedule, each with the position that it was moved to."""
 
 
 class _Differences(NamedTuple):
@@ -84,6 +97,10 @@ class _Compared(NamedTuple):
     by_rank: _ByRank
     offer: Offer | None
     """Rank 0's, which rides along so that shared reads need no exchange of their own."""
+    evidence: adapting.Evidence | None = None
+    """Before the reads, if the load has been told of changes."""
+    report: Report | None = None
+    """After the reads, if there is anything in it."""
 
 
 class Match(NamedTuple):
@@ -104,6 +121,7 @@ class StateLoader:
     state: MutableMapping[Any, Any]
     strict: bool
     optional: Collection[Any]
+    changes: Changes = field(default_factory=Changes)
     overwritten: bool = False
     """Whether an attempt has begun to write into the live state, on any rank."""
     damaged: set[str] = field(default_factory=set)
@@ -113,6 +131,8 @@ class StateLoader:
     base: Commit | None = None
     """This rank's files in the loaded checkpoint, for an incremental save to link to."""
     _touched: set[str] = field(default_factory=set)
+    _touched_parts: dict[str, Shape] = field(default_factory=dict)
+    """The saved shapes of those that were resized."""
     _saved_keys: list[Any] = field(default_factory=list)
     _import: Import | None = None
 
@@ -132,9 +152,14 @@ class StateLoader:
             plan, view = match.plan, match.view
             by_rank = _ByRank(view.private(plan.unexpected), view.unasked, view.displaced(plan))
             own = _Compared(
-                self._differences(source, match, self._touched), by_rank, session.offer(plan.reads)
+                self._differences(source, match, self._touched),
+                by_rank,
+                session.offer(plan.reads),
+                evidence=adapting.Evidence.of(plan, match.excused),
             )
-            differences, by_rank, offer = exchange.agree(own, _merge, _Compared)
+            differences, by_rank, offer, evidence, _ = exchange.agree(own, _merge, _Compared)
+        if evidence is not None:
+            adapting.check(plan, evidence, candidate.path)
         if offer is not None:
             session.accept(offer)
         self._judge(candidate, source, plan, differences)
@@ -146,18 +171,24 @@ class StateLoader:
             read = session.arrange(session.plan(plan.reads), exchange)
         self.overwritten = True
         touched_before = set(self._touched)
-        self._touched.update(stored.name.removesuffix(OWN) for stored in plan.filled.values())
+        self._touched.update(_live_names(plan, plan.filled.values()))
+        self._touched_parts |= {name: shapes[0] for name, shapes in plan.adaptation.report.resized.items()}
         with team.exchange(LOADING):
             read()
         with team.exchange(LOADING) as exchange:
             self._apply(match)
             # Modules with loading code of their own have only now told what does not fit.
             by_rank = by_rank._replace(unexpected=view.private(plan.unexpected))
-            own = _Compared(self._differences(source, match, touched_before), by_rank, None)
-            differences, *_ = exchange.agree(own, _merge, _Compared)
+            report = plan.adaptation.report if any(plan.adaptation.report) else None
+            own = _Compared(self._differences(source, match, touched_before), by_rank, None, report=report)
+            differences, *_, report = exchange.agree(own, _merge, _Compared)
         result = self._judge(candidate, source, plan, differences)
-        self.loaded = [stored.name.removesuffix(OWN) for stored, _ in plan.reads]
         self.summary = source.summary
+        if report is not None:
+            result = replace(result, **report._asdict())
+            if team.rank == 0:
+                adapting.log_report(report, candidate.path)
+        self.loaded = _live_names(plan, (stored for stored, _ in plan.reads))
         for folder, part in source.copies_of(team.rank)[:1]:
             self.base = Commit(source.summary.id, folder.path().rpartition("/")[2], part, 0)
         for message in dict.fromkeys(plan.warnings):
@@ -186,11 +217,13 @@ class StateLoader:
         saved, view = self._decode(session)
         self._import = None
         plan, summary = LoadPlan(source.manifest.notes, strict=self.strict), source.summary
-        root = TorchLoadContext(
+        plan.adaptation = adapting.begin(self.changes, source.manifest.notes, self.state)
+        root = (AdaptingLoadContext if self.changes else TorchLoadContext)(
             plan, ParameterIndex(self.state), {}, team.rank, team.size, summary.world_size, summary.partial
         )
         if plan_own_load := getattr(self.state, "restore_state", None):  # Its keys only choose the entries.
             plan_own_load({key: entry for key, entry in saved.items() if key in self.state}, root)
+            root.finish()
             return Match(plan, {}, [], view)
         plan.classes.add(self.state)
         if _is_import(source):
@@ -208,6 +241,7 @@ class StateLoader:
                 excused.append(child_name("", key))
             else:
                 root.missing(key)
+        root.finish()
         return Match(plan, replaced, excused, view)
 
     def _decode(self, session: Session) -> tuple[dict[Any, Any], OwnView]:
@@ -259,6 +293,10 @@ class StateLoader:
         plan = match.plan
         left = {*plan.missing, *match.excused, *source.omitted}
         left.update(line.partition(": ")[0] for line in plan.mismatched)
+        # The new part of a resized tensor must be the script's, and not what a larger one has left there.
+        for name, (saved, live) in plan.adaptation.report.resized.items():
+            if self._touched_parts.get(name) != saved and any(map(operator.lt, saved, live)):
+                left.add(name)
         spoiled = sorted(name for name in touched if is_under(name, left))
         weights = []
         if self._import:
@@ -340,11 +378,20 @@ def _merge(reports: list[_Compared]) -> _Compared:
     by_rank = [report.by_rank for report in distinct(reports)[0]]
     unknown.update(*(own.unexpected for own in by_rank))
     unasked = set(by_rank[0].unasked).intersection(*(own.unasked for own in by_rank))
+    evidence = [report.evidence for report in distinct(reports)[0] if report.evidence]
+    done = [report.report for report in distinct(reports)[0] if report.report]
     return _Compared(
         union._replace(unexpected=[key for key in union.unexpected if key in unknown]),
         _ByRank([], sorted(unasked), sorted({entry for own in by_rank for entry in own.displaced})),
         reports[0].offer,
+        adapting.Evidence.of_all(evidence) if evidence else None,
+        Report.of_all(done) if done else None,
     )
+
+
+def _live_names(plan: LoadPlan, tensors: Iterable[Stored]) -> list[str]:
+    names = [stored.name.removesuffix(OWN) for stored in tensors]
+    return list(map(plan.adaptation.live_name, names)) if plan.adaptation.report.renamed else names
 
 
 def _is_import(source: SavedFiles) -> bool:

@@ -42,6 +42,7 @@ from engines.staging.snapshot import CheckedSnapshot, Snapshot
 from engines.state.capture import Capture
 from engines.state.interrupted_steps import refuse_if_interrupted, watch_steps
 from engines.state.recurring import Memo
+from engines.state.renaming import RenameRecord
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
 from engines.tiers.inheritance import find_left
@@ -89,6 +90,7 @@ class Saver:
         self.base: Commit | None = None
         """The last checkpoint that was saved, or else the first that was loaded."""
         self.has_loaded = False
+        self.renames = RenameRecord()
         self._warnings = RetentionWarnings()
         self._goes_on = config.on_failure == "warn"
         self._last: SaveHandle | None = None
@@ -372,7 +374,8 @@ class Saver:
                 self._destination = self._take_destination(request, team, saving=saving)
             self._destination.note_damage(self.damaged)
             self.damaged = set()
-        plan = planner.plan(capture, found, notes=request.notes or {}, omitted=omitted)
+        notes = self.renames.added_to(request.notes or {}, request.state)
+        plan = planner.plan(capture, found, notes=notes, omitted=omitted)
         return plan, agreed.engine
 
     def _take(self, team: Team, folder: Location | None) -> Destination:

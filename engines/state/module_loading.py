@@ -18,7 +18,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from engines.state.modules import as_tensor, is_dense
+from engines.state.new_names import module_with_new_names
 from engines.state.own_code import OwnCode, as_versions, prefixed_modules, saved_metadata
+from engines.state.resizing import can_resize, with_overlap
 from engines.state.restore import LoadContext
 from engines.state.sharded import Sharded, is_distributed, is_dtensor
 from engines.state.stored import Stored
@@ -100,7 +102,11 @@ class ModuleLoad:
             context.fill(target, saved)
             return live
         if saved.shape != target.shape:
-            context.plan.misshapen.add(target.identity if isinstance(target, Sharded) else _identity(target))
+            identity = target.identity if isinstance(target, Sharded) else _identity(target)
+            if self._resizes(target, saved):
+                context.plan.adaptation.saved_shapes[identity] = saved.shape
+            else:
+                context.plan.misshapen.add(identity)
             return context.fetch(saved) if is_dtensor(live) else context.adopt(live, saved)
         if weights and isinstance(target, Sharded):
             return weights.source(key, saved)
@@ -108,6 +114,9 @@ class ModuleLoad:
             return context.fill(torch.empty_like(target, dtype=saved.dtype, requires_grad=False), saved)
         # A second copy of the weights must not fill the GPU. A buffer may be kept as it is given.
         return context.adopt(live if key in self._buffers else None, saved)
+
+    def _resizes(self, live: Any, saved: Any) -> bool:
+        return self._context.plan.adaptation.changes.resize and can_resize(live.shape, saved)
 
     @cached_property
     def _buffers(self) -> set[str]:
@@ -131,7 +140,9 @@ class ModuleLoad:
             saved, live = self._saved.get(key), self._live.get(self._keys.get(key, name))
             if weights or not isinstance(saved, Stored) or not isinstance(live, torch.Tensor):
                 continue
-            if is_lazy(parameter) or (plan.strict and saved.shape != live.shape):
+            if is_lazy(parameter) or (
+                plan.strict and saved.shape != live.shape and not self._resizes(live, saved)
+            ):
                 plan.reshaped[id(parameter)] = saved.shape
                 plan.misshapen.discard(_identity(parameter))
 
@@ -193,12 +204,19 @@ class ModuleLoad:
             if not isinstance(value, torch.Tensor) or is_lazy(live) or value is live:
                 continue
             if value.shape != live.shape and (live.ndim or value.shape != (1,)):
-                self._context.at(plain_key(self._module, prefix + name)).mismatch(
-                    f"shape {tuple(live.shape)} here, but {tuple(value.shape)} in the checkpoint"
-                )
-                state[prefix + name] = live
-            elif is_dtensor(live) and not is_dtensor(value) and not weights:
+                value = state[prefix + name] = self._resized(prefix + name, live, value, weights)
+            if is_dtensor(live) and not is_dtensor(value) and not weights:
                 state[prefix + name] = _sharded_like(live, value)
+
+    def _resized(self, key: str, live: Any, value: torch.Tensor, weights: ShardedWeights | None) -> Any:
+        """For a value that the module's code has left in another shape. `live` itself after a mismatch."""
+        context = self._context.at(plain_key(self._module, key))
+        adaptation, shapes = context.plan.adaptation, (tuple(value.shape), tuple(live.shape))
+        if not adaptation.changes.resize or live.ndim != value.ndim or wraps_tensors(live):
+            context.mismatch(f"shape {shapes[1]} here, but {shapes[0]} in the checkpoint")
+            return live
+        adaptation.report.resized[context.name] = shapes
+        return with_overlap(live.full_tensor() if is_dtensor(live) and not weights else live, value)
 
     def _report(self, result: Any) -> None:
         if hasattr(result, "missing_keys") and hasattr(result, "unexpected_keys"):
@@ -240,8 +258,13 @@ def _sharded_like(live: Any, whole: torch.Tensor) -> torch.Tensor:
 
 
 def restore_module(module: nn.Module, live: Mapping[str, Any], saved: Any, context: LoadContext) -> None:
-    if is_module_state(saved, context):
-        ModuleLoad(module, live, saved, context).plan({})
+    if not is_module_state(saved, context):
+        return
+    if context.plan.adaptation.renaming:
+        named = module.named_parameters(remove_duplicate=False)
+        parameters = [(plain_key(module, key), parameter) for key, parameter in named]
+        saved = module_with_new_names(saved, {plain_key(module, key) for key in live}, parameters, context)
+    ModuleLoad(module, live, saved, context).plan({})
 
 
 def is_module_state(saved: Any, context: LoadContext) -> bool:

@@ -15,9 +15,14 @@ from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
 from engines.errors import StateMismatch, printable
+from engines.state import resizing
+from engines.state.changes import Shape
 from engines.state.fence import Fence
+from engines.state.group_settings import loaded_groups
+from engines.state.modules import as_tensor
+from engines.state.new_names import saved_names
 from engines.state.objects import SHARDS, SUBCLASS, Described
-from engines.state.optimizer_matching import GroupMember, group_settings, is_optimizer_state, match_parameters
+from engines.state.optimizer_matching import Before, GroupMember, is_optimizer_state, match_parameters
 from engines.state.parameter_index import ParameterIndex
 from engines.state.protocol import SaveContext
 from engines.state.recurring import Recurring, glance, nested
@@ -26,7 +31,7 @@ from engines.state.sharded import Sharded, Spread, is_dtensor
 from engines.state.stored import Stored
 from engines.state.subclasses import describe_subclass, plain_like, wraps_tensors
 from engines.state.tensors import UNINITIALISED
-from engines.trees import walk
+from engines.trees import map_leaves, walk
 
 
 class ParameterPieces:
@@ -36,6 +41,8 @@ class ParameterPieces:
     """Whether this rank has any of the state."""
     is_cut = False
     """Whether the optimizer sees a slice of the parameter, as a tensor of its own."""
+    may_change_shape = True
+    """Whether its module's own loading code can give the parameter another shape."""
 
     def __init__(self, member: GroupMember, parameter: torch.Tensor) -> None:
         self.member, self.parameter = member, parameter
@@ -100,6 +107,44 @@ class ParameterPieces:
             return context.fill(torch.empty_like(like, dtype=saved.dtype, requires_grad=False), saved)
         return context.fetch(saved)
 
+    def weights(self) -> torch.Tensor:
+        """This rank's part of the parameter, in the form that the optimizer's state has."""
+        return as_tensor(self.parameter).detach()
+
+    def as_target(self, part: torch.Tensor) -> torch.Tensor | Sharded:
+        """What to fill, for a tensor that is laid out as `weights` is."""
+        return part
+
+    def resized(
+        self, key: Any, saved: Any, old: Shape, group: Mapping[str, Any], context: LoadContext
+    ) -> Any:
+        """As `target`, for a parameter that was saved with the shape `old`. The new part is as at step 0."""
+        if not isinstance(saved, Stored):
+            return map_leaves(
+                saved,
+                lambda leaf: (
+                    self.resized(key, leaf, old, group, context)
+                    if isinstance(leaf, Stored)
+                    else context.fetch(leaf)
+                ),
+            )
+        shape = resizing.state_shape(key, saved, old, self.member.shape)
+        if shape is None or shape == saved.shape:
+            return self.target(key, None, saved, group, context)
+        is_like = shape == self.member.shape
+        if is_like and resizing.starts_as_weight(key):
+            part = self.weights().to(saved.dtype, copy=True)
+        else:
+            if (value := resizing.first_value(key, group)) is None:
+                context.warn(
+                    f"It is not known what the optimizer's {printable(key)} starts as, so resize has filled "
+                    "its new part with zeros."
+                )
+            like = self.weights() if is_like else torch.empty(shape, device="cpu")
+            part = torch.full_like(like, value or 0.0, dtype=saved.dtype)
+        context.at(key).fill(self.as_target(part) if is_like else part, saved)
+        return part
+
     def device_for(self, key: Any, loaded: torch.Tensor, group: Mapping[str, Any]) -> torch.device:
         """Where a tensor belongs, now that `load_state_dict` has placed it."""
         return loaded.device
@@ -150,20 +195,18 @@ class OptimizerState:
         return state
 
     def restore(self, saved: Any, context: LoadContext) -> None:
+        if not is_optimizer_state(saved):
+            context.mismatch("an optimizer here, but something else in the checkpoint")
+            return
         packed, from_torch = self.packed, type(self.optimizer).__module__.startswith("torch.")
-        renamable = {p.member.name for p in self.pieces.values() if id(p.parameter) in context.plan.renamable}
-        matched = match_parameters(
-            saved, self.groups(), context, check_shapes=from_torch, renamable=renamable
-        )
+        before = self._before(saved, context)
+        matched = match_parameters(saved, self.groups(), context, check_shapes=from_torch, before=before)
         if matched is None:
             return
         reported = len(context.plan.mismatched)
-        groups = [
-            live | group_settings(live, stored, context.at("param_groups", index))
-            for index, (live, stored) in enumerate(
-                zip(packed["param_groups"], saved["param_groups"], strict=True)
-            )
-        ]
+        groups = loaded_groups(
+            self.optimizer, packed["param_groups"], saved["param_groups"], matched.sources, context
+        )
         if len(context.plan.mismatched) > reported:
             return
         listed = {key for group in saved["param_groups"] for key in group["params"]}
@@ -172,13 +215,20 @@ class OptimizerState:
         misshapen, group_of, whole = context.plan.misshapen, _group_of_each(packed), {}
         for number, pieces in self.pieces.items():
             name, live = pieces.member.name, packed["state"].get(number)
+            entry, old = matched.state.get(name), before.shapes.get(name)
             # Whatever an optimizer calls its state, that of a parameter with another shape cannot fit.
-            if name in matched.unfit or (misshapen and pieces.identity in misshapen):
+            unfit = name in matched.unfit or (misshapen and pieces.identity in misshapen)
+            if unfit or (old and entry and not _can_resize(entry, old, pieces.member, context)):
                 if live is not None:
                     state[number] = live
-            elif (entry := matched.state.get(name)) is not None:
+            elif entry is not None:
                 whole[number], where = entry, context.at("state", name)
-                if pieces.is_held:
+                if pieces.is_held and old:
+                    state[number] = {
+                        key: pieces.resized(key, value, old, group_of[number], where)
+                        for key, value in entry.items()
+                    }
+                elif pieces.is_held:
                     state[number] = {
                         key: pieces.object_for((live or {}).get(key), value, where.at(key))
                         if isinstance(value, Described)
@@ -190,8 +240,25 @@ class OptimizerState:
         content |= {"state": state, "param_groups": groups}
         context.after(lambda: self.load(content, whole, context.notes.get("parameter_dtypes")))
         for pieces in (self.pieces[number] for number in whole):
-            if id(pieces.parameter) in context.plan.reshaped:
+            is_resized = pieces.may_change_shape and pieces.member.name in before.shapes
+            if is_resized or id(pieces.parameter) in context.plan.reshaped:
                 context.after(partial(_check_reshaped, pieces, context))
+
+    def _before(self, saved: Any, context: LoadContext) -> Before:
+        plan, own = context.plan, {pieces.member.name: pieces for pieces in self.pieces.values()}
+        renamable = {name for name, pieces in own.items() if id(pieces.parameter) in plan.renamable}
+        if not plan.adaptation.changes:
+            return Before(renamable, {}, {})
+        members = {m.name: None for group in self.groups() for m in group if isinstance(m.name, str)}
+        parameters = {name: own[name].parameter for name in members if name in own}
+        shapes: dict[str | int, Shape | None] = {}
+        if plan.adaptation.changes.resize:
+            known = plan.adaptation.saved_shapes
+            shapes = {
+                name: known[pieces.identity] for name, pieces in own.items() if pieces.identity in known
+            }
+            shapes |= {name: None for name in members if name not in own}
+        return Before(renamable, saved_names(saved, members, parameters, context), shapes)
 
     def load(self, content: dict[str, Any], whole: Mapping[int, Mapping[Any, Any]], dtypes: object) -> None:
         """`content` has this rank's pieces of the state that is `whole`, and that was kept for `dtypes`."""
@@ -217,6 +284,19 @@ class OptimizerState:
 
     def load_state_dict(self, content: dict[str, Any], whole: Mapping[int, Mapping[Any, Any]]) -> None:
         self.optimizer.load_state_dict(content)
+
+
+def _can_resize(entry: Mapping[Any, Any], old: Shape, member: GroupMember, context: LoadContext) -> bool:
+    """Reports a mismatch if not."""
+    for (key, *_), leaf in walk(entry):
+        unknown = isinstance(leaf, Stored) and resizing.state_shape(key, leaf, old, member.shape) is None
+        if unknown or (isinstance(leaf, Described) and leaf.kind in (SHARDS, SUBCLASS)):
+            context.at("state", member.name, key).mismatch(
+                f"it cannot be resized, since it is quantized or does not follow the shape {old} of its "
+                "parameter. With strict=False, that parameter's state starts afresh"
+            )
+            return False
+    return True
 
 
 def _check_reshaped(pieces: ParameterPieces, context: LoadContext) -> None:
@@ -303,6 +383,11 @@ def restore_optimizer(optimizer: Optimizer, saved: Any, context: LoadContext) ->
         context.mismatch(reason)
     elif state := _unsharded(optimizer, packed := optimizer.state_dict(), context.parameter_names, reshaped):
         state.restore(saved, context)
+    elif context.plan.adaptation.changes.live_settings:
+        raise StateMismatch(
+            f'optimizer_settings is "live", but the state dict of {type(optimizer).__name__} has no '
+            "'state' and 'param_groups' that tell its settings from its state. Nothing was changed."
+        )
     else:
         loaded = context.adopt(packed, saved)
         context.after(lambda: optimizer.load_state_dict(loaded))

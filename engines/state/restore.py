@@ -13,6 +13,7 @@ import torch
 
 from engines.errors import CheckpointError, printable
 from engines.state import subclasses, values
+from engines.state.changes import Adaptation
 from engines.state.codecs import codec_for
 from engines.state.live_classes import LiveClasses
 from engines.state.objects import OTHER_KINDS, SCALARS, Described
@@ -49,6 +50,7 @@ class LoadPlan:
     """By `id()`, the parameters that their module's own code may load from other keys."""
     reshaped: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """By `id()`, the saved shape of each parameter that its module's own code has yet to give it."""
+    adaptation: Adaptation = field(default_factory=Adaptation)
 
 
 @dataclass

@@ -49,7 +49,7 @@ class Stored:
         return nn.Parameter(tensor, requires_grad=self.kind == "parameter")
 
 
-class _Waiting:
+class Unread:
     """Stands in for a value whose codec needs tensors that have not been read yet."""
 
 
@@ -138,7 +138,7 @@ class Decoder:
             return codec.decode(encoded)
         encoded = map_leaves(encoded, self._value)
         if len(self.wanted) > already:
-            return _Waiting()
+            return Unread()
         if self.met.objects > objects:
             return Described(CODEC, name, encoded)
         try:

@@ -48,6 +48,16 @@ state, steps = {"model": model}, 100
 def train_one_step():
     signal.raise_signal(signal.SIGTERM)
 """
+BEFORE_A_CHANGE = """
+import torch, engines
+old = torch.nn.ModuleDict({"embed": torch.nn.Embedding(1000, 8), "encoder": torch.nn.Linear(8, 8)})
+optimizer = torch.optim.AdamW(old.parameters())
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+old.encoder(old.embed(torch.arange(4))).sum().backward()
+optimizer.step(), scheduler.step()
+with engines.Checkpointer("run") as ckpt:
+    ckpt.save(1, {"model": old, "optimizer": optimizer, "scheduler": scheduler, "vocab": 1000})
+"""
 LAUNCHED = """
 import os
 os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", LOCAL_WORLD_SIZE="1")
@@ -98,6 +108,11 @@ SCENES = {
         "def train_one_step(): pass",
         "assert engines.Checkpointer('checkpoints').steps()[-1] == 20",
         2,
+    ),
+    "ckpt.peek()": (
+        BEFORE_A_CHANGE,
+        "assert step == scheduler.last_epoch == 1 and model.embed.weight[:1000].equal(old.embed.weight)",
+        1,
     ),
     "class Progress": ("", "", 1),
     'with engines.Checkpointer("checkpoints"': (TOY, SAVED, 1),

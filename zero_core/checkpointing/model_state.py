@@ -28,6 +28,7 @@ from engines.sharding_api import (
     Spread,
     Stored,
     as_tensor,
+    can_resize,
     changes_only_in_step,
     check_loadable,
     describe_module,
@@ -36,6 +37,7 @@ from engines.sharding_api import (
     is_dtensor,
     is_module_state,
     model_configs,
+    module_with_new_names,
     note_metadata,
     plain_key,
     saves_itself,
@@ -135,18 +137,25 @@ class ModelState:
         live = self._live(saves_itself(self._module), blank=True)
         entries = self._entries(live)
         sharding.fence.wait()
+        slots = {key: slot for key, (_, value) in entries.items() if (slot := sharding.slot_of(value))}
+        if context.plan.adaptation.renaming:
+            parameters = [(key, slot.param) for key, slot in slots.items()]
+            saved = module_with_new_names(saved, {*entries, *sharding.layout.keys}, parameters, context)
         # Other pipeline stages' keys are not for this one's code to judge.
         found = copy.copy(saved)
         for key in (sharding.layout.keys.keys() - entries.keys()) & saved.keys():
             del found[key]
         load = ModuleLoad(self._module, live, found, context)
-        slots = {key: slot for key, (_, value) in entries.items() if (slot := sharding.slot_of(value))}
         stored = {
             slot: found[key] for key, slot in reversed(slots.items()) if isinstance(found.get(key), Stored)
         }
         direct = {slot for key, slot in slots.items() if key not in load.handed}
         kept = [slot for slot in sharding.slots if slot not in stored or stored[slot].omitted is None]
         loaded = [s for s in kept if s in direct and s in stored and stored[s].shape == s.whole_shape]
+        resized = []
+        if context.plan.adaptation.changes.resize:
+            resized = [s for s in kept if s in direct and can_resize(s.whole_shape, stored.get(s))]
+            loaded += resized
         by_code = [
             s for s in kept if s not in direct and s.name.startswith(load.code.saves + load.code.loads)
         ]
@@ -159,10 +168,12 @@ class ModelState:
             and self._optimizers
             and (master := sharding.master_for(slot.weight, slot.weight.dtype)) is not None
         }
+        # The new part keeps what the script has written to the weight, which its master has yet to take up.
+        merged = {slot: best_values(slot).clone() for slot in resized if slot.master is not None}
         targets = {}
         for slot in sharding.slots:
             compared = slot in stored and stored[slot].omitted and stored[slot].dtype == slot.weight.dtype
-            part = slot.weight if compared else masters.get(slot, slot.values)
+            part = slot.weight if compared else merged.get(slot, masters.get(slot, slot.values))
             targets[slot] = self._weight(slot, part, identity=slot)
 
         def apply() -> None:
@@ -173,6 +184,8 @@ class ModelState:
                 everywhere |= dict.fromkeys(everywhere.keys() - set(map(str, untrained)), True)
             for slot, master in masters.items():
                 slot.set_master(master)
+            for slot, values in merged.items():
+                slot.values.copy_(values)
             sharding.publish(loaded)
             sharding.wait_for_weights()
 

@@ -26,6 +26,7 @@ from engines.sharding_api import (
 )
 from zero_core import precision
 from zero_core.checkpointing.model_state import sharded
+from zero_core.checkpointing.whole_weights import best_values
 from zero_core.errors import ZeroError
 from zero_core.hybrid import numbering
 from zero_core.inner import Inner, scalar_device
@@ -35,6 +36,8 @@ from zero_core.torch_private import HookKind, tree_flatten, tree_map_only, tree_
 
 
 class _SlotPieces(ParameterPieces):
+    may_change_shape = False
+
     def __init__(self, slot: Slot, from_torch: bool) -> None:
         super().__init__(
             GroupMember(slot.name, tuple(slot.whole_shape), slot.param.requires_grad), slot.param
@@ -81,6 +84,12 @@ class _SlotPieces(ParameterPieces):
         )
         context.fill(sharded(slot, part), saved)
         return part
+
+    def weights(self) -> torch.Tensor:
+        return best_values(self._slot).view(self._slot.part_shape)
+
+    def as_target(self, part: torch.Tensor) -> Sharded:
+        return sharded(self._slot, part)
 
     def device_for(self, key: Any, loaded: torch.Tensor, group: Mapping[str, Any]) -> torch.device:
         is_counter = self._from_torch and not loaded.ndim
