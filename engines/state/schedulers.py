@@ -17,7 +17,7 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from engines.errors import StateMismatch, printable
+from engines.errors import printable
 from engines.state.changes import Regrouping
 from engines.state.group_settings import RATES
 from engines.state.restore import LoadContext
@@ -75,8 +75,8 @@ def regrouped(saved: Any, live: Any, regrouping: Regrouping, context: LoadContex
     return state
 
 
-def keep_live(schedules: Sequence[Schedule], because: str) -> None:
-    """Plan to move the schedulers of one optimizer to their saved positions. `because` is for errors."""
+def keep_live(schedules: Sequence[Schedule]) -> str | None:
+    """Plan to move the schedulers of one optimizer to their saved positions, or say why that cannot be."""
     inner = {id(part) for each in schedules for part in list(_parts(each.scheduler))[1:]}
     outer = list({id(each.scheduler): each for each in schedules if id(each.scheduler) not in inner}.values())
     context, schedulers = outer[0].context, [each.scheduler for each in outer]
@@ -89,15 +89,16 @@ def keep_live(schedules: Sequence[Schedule], because: str) -> None:
         end = _Position(schedulers)
     except Exception as error:
         reason = str(error) if isinstance(error, _Refusal) else f"stepping it there raised {error!r}"
-        raise StateMismatch(
-            f"{because}, but the script's {names} cannot be brought to the saved position: {reason}. Leave "
-            "it out of the state to start its schedule anew. Nothing was changed."
-        ) from error
+        return (
+            f"the script's {names} cannot be brought to the saved position: {reason}. Leave it out of the "
+            "state to start its schedule anew"
+        )
     finally:
         start.restore()
     for each, target in zip(outer, targets, strict=True):
         context.plan.adaptation.report.rescheduled[each.context.name] = int(target)
     context.after(functools.partial(end.restore, only=end.moved_from(start)))
+    return None
 
 
 class _Refusal(Exception):

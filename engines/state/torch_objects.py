@@ -52,15 +52,18 @@ class TorchLoadContext(LoadContext):
             else:
                 plan_scheduler()
         for schedules in kept.values():
-            because = 'optimizer_settings is "live"'
-            if not adaptation.changes.live_settings:
-                because = "The checkpoint has no single learning rate for one of the optimizer's new groups"
-                self.warn(
-                    f"{because}, so all its groups follow the script's "
-                    f"{printable(schedules[0].context.name)}, from the saved position."
-                )
-            schedulers.keep_live(schedules, because)
+            refusal, where = schedulers.keep_live(schedules), schedules[0].context
             adaptation.has_settings = True
+            if adaptation.changes.live_settings:
+                if refusal:
+                    raise StateMismatch(f'optimizer_settings is "live", but {refusal}. Nothing was changed.')
+            elif refusal:
+                where.mismatch(f"a new group has no single learning rate in the checkpoint, and {refusal}")
+            else:
+                self.warn(
+                    "The checkpoint has no single learning rate for one of the optimizer's new groups, so "
+                    f"all its groups follow the script's {printable(where.name)}, from the saved position."
+                )
 
     def _fill_object(self, live: Any, saved: Any) -> None:
         scheduler = schedulers.scheduler_in(live)

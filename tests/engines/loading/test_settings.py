@@ -240,3 +240,12 @@ def test_a_new_group_starts_afresh_and_groups_without_names_are_refused(ckpt):
         assert ckpt.load(new, strict=False).missing == ["optimizer/param_groups/[0]/embed.weight"]
     assert new["scheduler"].get_last_lr() == old["scheduler"].get_last_lr() * 2
     assert_equal(moments(new["model"], new["optimizer"]), moments(old["model"], old["optimizer"]))
+
+
+def test_a_plateau_scheduler_that_a_new_group_does_not_fit_is_a_mismatch(ckpt):
+    ckpt.save(1, job(lambda model: model.head.parameters(), schedules.ReduceLROnPlateau))
+    new = job(
+        lambda m: [{"params": part.parameters()} for part in (m.embed, m.head)], schedules.ReduceLROnPlateau
+    )
+    (line,) = ckpt.load(new, strict=False).mismatched
+    assert line.startswith("scheduler: a new group") and len(new["scheduler"].min_lrs) == 2
