@@ -227,7 +227,7 @@ def _parser(prog: str, only: str | None) -> argparse.ArgumentParser:
     add("states", "--compress: of adam, bf16 (both)", type=_names, metavar="A,B")
     add("compressions", "--compress: values of that key (none,zstd,auto)", type=_words, metavar="A,B")
     add("seconds", "of a contender's run (--pace: 90; --goodput: 36)", type=_positive)
-    add("share", "the engines' max_overhead (--pace: 0.03; --goodput: 0.15)", type=_share)
+    add("share", "the engines' max_overhead (--pace: 0.03; --goodput: 0.25)", type=_share)
     add("rate", "--replicas and --goodput: of the store, a second (100MB)", type=_size)
     add("nodes", "--goodput: processes that each play a node (2)", type=_positive)
     add("failures", "--goodput: node losses and kills, in turn (3)", type=_positive)

@@ -158,7 +158,7 @@ GOODPUT = Suite(
     "the useful share of a training job's time under repeated kills and node losses",
     "size dir engines peers options tokens every seconds share rate nodes failures",
     peers=(_DCP,),
-    defaults={"size": 200_000_000, "tokens": 32, "every": 0, "seconds": 36, "share": 0.15},
+    defaults={"size": 200_000_000, "tokens": 32, "every": 0, "seconds": 36, "share": 0.25},
     check=_check,
     disk_factor=12,
     repeats=False,
