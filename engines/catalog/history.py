@@ -1,14 +1,13 @@
 """The file with a directory's history: one line of JSON for each event, of which the oldest are dropped.
 
 While a job runs, the file lies in the directory. A job that ends well moves it into its newest checkpoint's
-folder, so that the directory then holds nothing but checkpoints, and the next job takes it out again. Pruning
-leaves it alone there, as it does any foreign file.
+folder, so that the directory then holds nothing but checkpoints, and the next job takes it out again, as does
+the pruning of that folder.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import re
 import secrets
 from collections.abc import Iterable, Mapping
@@ -21,6 +20,7 @@ from engines.catalog.entries import in_parallel, is_linked, names_in, steps_in
 from engines.catalog.index import Index
 from engines.catalog.merged_files import read_all
 from engines.errors import StorageError, UnsupportedVersion
+from engines.format import documents
 from engines.format.documents import Count
 from engines.storage.direct import LinkedFile, NotPlainFile
 from engines.storage.location import Location
@@ -68,23 +68,38 @@ def read(directory: Location) -> list[HistoryEvent]:
     return [event for event, _ in _merged([*found, read_all(directory, _NAME)])]
 
 
+def move_up(folder: Location, listing: list[str], directory: Location) -> None:
+    """Before a checkpoint's folder is removed. `listing` has its names."""
+    with contextlib.suppress(OSError):  # The folder then stays, and the file is found there.
+        for name in filter(_NAME.fullmatch, listing):
+            directory.write(name, folder.read(name, documents.MAX_BYTES), durable=True)
+            directory.sync()
+            folder.delete(name)
+
+
 class HistoryFile:
     """A job's hold on the file. Two at once lose nothing, since each removes only what it has taken in."""
 
     def __init__(self, directory: Location) -> None:
         self._directory = directory
-        self._lines: list[bytes] | None = None
+        self._lines: bytes | None = None
+        self._unwritten = b""
         self._written: list[tuple[Location, list[str]]] = []
 
-    def append(self, events: Iterable[HistoryEvent], folder_name: str | None = None) -> None:
-        """With `folder_name` the file is put there. If this raises, the events have not been added."""
-        lines = [*self._earlier(), *(_EVENT.dump_json(event, exclude_defaults=True) for event in events)]
-        sizes = itertools.accumulate(len(line) + 1 for line in reversed(lines))
-        lines = lines[len(lines) - sum(size <= MAX_BYTES for size in sizes) :]
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._unwritten)
+
+    def add(self, event: HistoryEvent) -> None:
+        self._unwritten = _newest(self._unwritten + _EVENT.dump_json(event, exclude_defaults=True) + b"\n")
+
+    def write(self, folder_name: str | None = None) -> None:
+        """With `folder_name` the file is put there. If this raises, what was added waits for the next call."""
+        lines = _newest(self._earlier() + self._unwritten)
         folder = self._directory if folder_name is None else self._directory.child(folder_name)
         name = PREFIX + secrets.token_hex(8)
-        folder.write(name, b"\n".join([*lines, b""]), durable=True)
-        self._lines = lines
+        folder.write(name, lines, durable=True)
+        self._lines, self._unwritten = lines, b""
         self._written.append((folder, [name]))
         with contextlib.suppress(OSError):  # The next call tries again, and a reader merges the files.
             folder.sync()
@@ -93,9 +108,10 @@ class HistoryFile:
                 place.delete(*files)
                 if place is not self._directory:
                     place.remove_if_empty()
+                    self._directory.delete(*files)  # Pruning may have moved them up since they were read.
                 del self._written[0]
 
-    def _earlier(self) -> list[bytes]:
+    def _earlier(self) -> bytes:
         if self._lines is None:
             directory, index = self._directory, Index(self._directory)
             found = {directory: read_all(directory, _NAME, index.listing)}
@@ -103,15 +119,21 @@ class HistoryFile:
                 if not is_linked(folder := directory.child(name)) and (files := _in_folder(folder)):
                     found[folder] = files
                     break
+            if not any(found.values()):  # Pruning may have moved it up just now.
+                found[directory] = read_all(directory, _NAME)
             if not directory.remote:
                 directory.delete(*(name for name in directory.temporaries() if name.startswith(PREFIX)))
             self._written = [(folder, [*files]) for folder, files in found.items() if files]
-            self._lines = [line for _, line in _merged(found.values())]
+            self._lines = b"".join(line + b"\n" for _, line in _merged(found.values()))
         return self._lines
 
 
+def _newest(lines: bytes) -> bytes:
+    return lines if len(lines) <= MAX_BYTES else lines[lines.index(b"\n", len(lines) - MAX_BYTES - 1) + 1 :]
+
+
 def _likely_folders(index: Index) -> list[str]:
-    """The newest few, and those that pruning has emptied of all else."""
+    """The newest few, and those that version 0.1 has pruned, which takes the file for a foreign one."""
     entries = index.entries()
     emptied = sorted(steps_in(index.listing).keys() - {entry.name for entry in entries}, reverse=True)
     listed = [entry.name for entry in reversed(entries) if not isinstance(entry.problem, UnsupportedVersion)]

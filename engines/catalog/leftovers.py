@@ -20,6 +20,7 @@ import contextlib
 import logging
 from collections.abc import Collection, Sequence
 
+from engines.catalog import history
 from engines.catalog.entries import committed_id, finished_saves, in_parallel, is_linked, saves_in
 from engines.catalog.liveness import HOPELESS, HeartbeatReader
 from engines.catalog.pins import Pinned, is_pinned
@@ -85,7 +86,8 @@ def remove_checkpoint(
     `only` is the save that a listing showed there, which may be out of date by now. Raises `Pinned`
     if it is pinned in `directory`, which is the one above. `first` is a host's file that goes before ours.
     """
-    saves, committed = finished_saves(folder.names()), None
+    listing, committed = folder.names(), None
+    saves = finished_saves(listing)
     with contextlib.suppress(CheckpointError):
         committed = committed_id(folder)
     if committed is not None:
@@ -100,6 +102,8 @@ def remove_checkpoint(
     if directory is not None and any(is_pinned(directory, save) for save in saves):
         folder.delete(*(_removal_mark(folder, save) for save in saves))
         raise Pinned(f"{folder.path()} is pinned, and stays. `zero-ckpt unpin` lets it go.")
+    if directory is not None:
+        history.move_up(folder, listing, directory)
     if first is not None:
         folder.delete(first)
     folder.delete(names.MANIFEST)

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import itertools
 import logging
+import math
 import threading
 import time
 from typing import NamedTuple
@@ -21,7 +22,7 @@ _SETTLE_SECONDS = 0.05
 """After a save's end, for the trainer to get going again and to finish counting its stall."""
 _PAUSE_SECONDS = 1.0
 _CLOSING_SECONDS = 10.0
-_MOST_METRICS, _MOST_UNWRITTEN, _LONGEST_TEXT = 32, 5000, 500
+_MOST_METRICS, _LONGEST_TEXT = 32, 500
 
 
 class _Save(NamedTuple):
@@ -38,7 +39,7 @@ class HistoryWriter:
         self._held = [HistoryEvent("start", time.time())]
         """What is written only if the job goes on to train."""
         self._saves: collections.deque[_Save] = collections.deque()
-        self._events: collections.deque[HistoryEvent] = collections.deque(maxlen=_MOST_UNWRITTEN)
+        self._events: collections.deque[HistoryEvent] = collections.deque()
         self._committed: list[SaveRun | Unstarted] = []
         """Those that a tier may yet persist."""
         self._newest: str | None = None
@@ -46,7 +47,7 @@ class HistoryWriter:
         self._last_step = -1
         self._thread: threading.Thread | None = None
         self._woken, self._closing = threading.Event(), threading.Event()
-        self._training = False
+        self._training, self._worked = False, True
 
     def loaded(self, step: int, duration: float) -> None:
         resume = HistoryEvent("resume", time.time() - duration, step, duration=round(duration, 6))
@@ -94,30 +95,33 @@ class HistoryWriter:
                 self._thread = thread
 
     def _run(self) -> None:
-        while True:
-            self._woken.wait()
+        written = -math.inf
+        while not self._closing.is_set():
+            # After a write that has failed, the next event brings the next try.
+            self._woken.wait(_PAUSE_SECONDS if self._file.is_behind and self._worked else None)
             self._woken.clear()
-            if self._saves:
+            if self._saves and not (self._file.is_behind and self._worked):
                 self._saves[0].run.outcome.ended.wait()
             if self._closing.wait(_SETTLE_SECONDS):
                 break
             self._collect()
-            self._write()
+            if time.monotonic() - written >= _PAUSE_SECONDS:
+                self._worked, written = self._write(), time.monotonic()
             if self._saves:
                 self._woken.set()
-            if self._closing.wait(_PAUSE_SECONDS):
-                break
         self._collect()
         now = time.time()
         step, at = self._reached or (None, now)
-        self._events.append(HistoryEvent("end", now, step, duration=round(max(0, now - at), 6)))
+        self._file.add(HistoryEvent("end", now, step, duration=round(max(0, now - at), 6)))
         if self._newest is None or not self._write(self._newest):
             self._write()
 
     def _collect(self) -> None:
+        while self._events:
+            self._file.add(self._events.popleft())
         while self._saves and self._saves[0].run.outcome.ended.is_set():
             save = self._saves.popleft()
-            self._events.append(_event_of(save))
+            self._file.add(_event_of(save))
             if save.run.duration is not None:
                 self._committed.append(save.run)
         runs, self._committed = self._committed, []
@@ -127,18 +131,15 @@ class HistoryWriter:
             elif not run.copy.done():
                 self._committed.append(run)
             elif (error := run.copy.outcome.error) is not None:
-                self._events.append(HistoryEvent("persist", time.time(), run.step, failure=_text(error)))
+                self._file.add(HistoryEvent("persist", time.time(), run.step, failure=_text(error)))
 
     def _write(self, folder_name: str | None = None) -> bool:
-        events = list(self._events.copy())
         try:
-            if events:
-                self._file.append(events, folder_name)
+            if self._file.is_behind:
+                self._file.write(folder_name)
         except Exception as error:  # The saves say what is wrong with the storage.
             log.debug("The history is not written for now: %s", error)
             return False
-        for _ in range(min(len(events), len(self._events))):
-            self._events.popleft()
         return True
 
 

@@ -67,7 +67,10 @@ def test_the_time_lost(tmp_path):
         *[HistoryEvent("start", 9000), HistoryEvent("resume", 9000, 2, duration=10), save(9110, 4)],
         HistoryEvent("end", 9115, 4, duration=5),
     ]
-    HistoryFile(resolve(tmp_path)).append(events)
+    file = HistoryFile(resolve(tmp_path))
+    for event in events:
+        file.add(event)
+    file.write()
     found = engines.read_history(tmp_path)
     assert (found.running, found.stalled, found.resuming) == (206 + 141 + 115, 4, 20)
     assert (found.redone, found.perhaps_redone) == (100 + 30, 100)
@@ -116,7 +119,8 @@ def test_the_record_is_bounded_and_stands_damage(tmp_path, monkeypatch, cli):
     monkeypatch.setattr(history, "MAX_BYTES", 500)
     file = HistoryFile(resolve(tmp_path))
     for step in range(30):
-        file.append([HistoryEvent("save", step, step, stall=0.5)])
+        file.add(HistoryEvent("save", step, step, stall=0.5))
+        file.write()
     (path,) = tmp_path.iterdir()
     assert path.stat().st_size <= 500 and story(tmp_path)[-2:] == [("save", 28), ("save", 29)]
     path.write_bytes(path.read_bytes().replace(b'"step":28', b'"step":\xff'))
@@ -125,6 +129,13 @@ def test_the_record_is_bounded_and_stands_damage(tmp_path, monkeypatch, cli):
     assert "no history" in cli("history", tmp_path).err
     engines.save({}, tmp_path / "step-00000007")
     assert "No job has left its timings" in cli("history", tmp_path).out
+
+
+def test_pruning_the_folder_in_which_the_record_rests_keeps_the_record(tmp_path, cli):
+    before = story(fill(tmp_path, {1: 0}))
+    engines.save({}, tmp_path / "step-00000002")
+    cli("prune", tmp_path, "--keep-last", 1)
+    assert story(tmp_path) == [*before, ("save", 2)] and not (tmp_path / "step-00000001").exists()
 
 
 def test_in_an_object_store(s3):
