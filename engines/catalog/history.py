@@ -94,7 +94,7 @@ class HistoryFile:
         self._unwritten = _newest(self._unwritten + _EVENT.dump_json(event, exclude_defaults=True) + b"\n")
 
     def write(self, folder_name: str | None = None) -> None:
-        """With `folder_name` the file is put there. If this raises, what was added waits for the next call."""
+        """With `folder_name` the file is put there. If this raises, the events wait for the next call."""
         lines = _newest(self._earlier() + self._unwritten)
         folder = self._directory if folder_name is None else self._directory.child(folder_name)
         name = PREFIX + secrets.token_hex(8)

@@ -25,12 +25,16 @@ PREFIX = ".zero-ckpt-site-index-"
 _NAME = re.compile(re.escape(PREFIX) + r"[0-9a-f]{8}-[0-9a-f]{8}")
 # Up to this many folders, reading them all costs about what the index does.
 _FEW_REMOTE, _FEW_LOCAL = 4, 32
+_last_written: dict[str, bytes] = {}
+"""By its URL. A version never changes, so the process that wrote it need not fetch it."""
 
 
 class Index:
     """A directory's step folders, and what its index says of them."""
 
-    def __init__(self, directory: Location) -> None:
+    def __init__(self, directory: Location, saving: str | None = None) -> None:
+        """`saving` is the caller's own save, which is known not to be at rest."""
+        self._saving = saving
         self._directory, self.listing = directory, names_in(directory)
         self._folders = steps_in(self.listing)
         self._files = list(filter(_NAME.fullmatch, self.listing))
@@ -40,7 +44,8 @@ class Index:
         # Two mean that a change was cut short, or that two were made at once.
         if len(self._files) == 1:
             with contextlib.suppress(OSError, ValueError):
-                lines = directory.read(self._files[0], documents.MAX_BYTES).split(b"\n")[:-1]
+                data = _last_written.get(directory.path(self._files[0]))
+                lines = (data or directory.read(self._files[0], documents.MAX_BYTES)).split(b"\n")[:-1]
                 records = zip(lines[::3], lines[1::3], lines[2::3], strict=True)
                 self._heads = {name.decode(): b"%s\n%s\n" % (one, two) for name, one, two in records}
                 self._job = self._files[0].removeprefix(PREFIX)[:8]
@@ -71,7 +76,7 @@ class Index:
         """For the directory's owner: make it hold those of `entries` that are at rest, and no others."""
         heads: dict[str, bytes] = {}
         if self._worthwhile:
-            valid = [entry for entry in entries if entry.summary]
+            valid = [entry for entry in entries if entry.summary and entry.id != self._saving]
             new = [entry for entry in valid if not entry.indexed]
             made = zip(new, in_parallel(self._directory, _head_at_rest, new), strict=True)
             heads = {entry.name: self._heads[entry.name] for entry in valid if entry.indexed}
@@ -105,6 +110,9 @@ class Index:
             data = b"".join(b"%s\n%s" % (name.encode(), head) for name, head in heads.items())
             with contextlib.suppress(OSError):  # As on a full disk. Having none is only slower.
                 self._directory.write(self._files[0], data)
+                if self._directory.remote:
+                    _last_written.clear()
+                    _last_written[self._directory.path(self._files[0])] = data
         _delete(self._directory, stale)
 
 

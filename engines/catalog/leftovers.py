@@ -45,15 +45,22 @@ def _removal_mark(folder: Location, save: str) -> str:
     return names.marker(save, "left", 0) if folder.remote else names.marker(save, "pending")
 
 
-def discard(folder: Location, save: str, *, lost: bool = False, writing: Collection[int] = ()) -> None:
+def discard(
+    folder: Location,
+    save: str,
+    *,
+    lost: bool = False,
+    writing: Collection[int] = (),
+    listing: list[str] | None = None,
+) -> None:
     """End a save that nobody is writing: remove its markers and, unless it committed, its files.
 
     What was last done to its files and to the manifest must be synced. With `lost` it is known not to have
     committed, so the manifest need not be readable. The ranks in `writing` may yet add files, so their
-    markers stay, with the word that it has failed.
+    markers stay, with the word that it has failed. `listing` has the folder's names, if they are known.
     """
     committed = not lost and committed_id(folder) == save
-    listing = folder.names()
+    listing = folder.names() if listing is None else listing
     ours = {name: parsed[1] for name in listing if (parsed := names.parse(name)) and parsed[0] == save}
     # The heartbeat tells a save that has just committed from an old one that was marked to be replaced.
     if committed and _heartbeats(listing, save) and (damaged := finished_saves(listing)):
@@ -108,7 +115,9 @@ def remove_checkpoint(
         folder.delete(first)
     folder.delete(names.MANIFEST)
     for save in saves:
-        discard(folder, save, lost=True)
+        # A committed save gains no files, and in an object store another listing is another request.
+        known = [*listing, _removal_mark(folder, save)] if folder.remote and save == committed else None
+        discard(folder, save, lost=True, listing=known)
 
 
 def unfinished_saves(folder: Location) -> dict[str, list[HeartbeatReader]]:

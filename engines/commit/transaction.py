@@ -423,7 +423,7 @@ class Transaction:
         if site.job is None:
             return
         try:
-            index, spare = Index(directory), {ticket.id, *ticket.spare, *ticket.replicated}
+            index, spare = Index(directory, ticket.id), {ticket.id, *ticket.spare, *ticket.replicated}
             if not (site.shared_by_all and site.retention.keeps_all):
                 for _ in prune(directory, site.retention, ticket.unsound, spare, site.job, index):
                     self._control.progress += 1

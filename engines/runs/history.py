@@ -48,7 +48,8 @@ def read_history(
     """Each save and resume of a `Checkpointer`'s directory, pruned saves included, and the time lost."""
     place = resolve(directory, storage_options, follow_links=follow_links, timeout=None)
     events, recorded = history_file.read(place), recorded_in(place)
-    summaries = {entry.id: entry.summary for entry in Index(place).entries() if entry.id and entry.summary}
+    entries = Index(place).entries()
+    summaries = {e.id: replace(e.summary, step=e.step) for e in entries if e.id and e.summary}
     if not events and not summaries:
         raise CheckpointNotFound(
             f"{place.path()} has no history and no steps. Give a Checkpointer's directory."
