@@ -150,6 +150,16 @@ def test_the_options_of_a_load_apply_and_bad_arguments_are_refused_at_the_call(t
         next(engines.Checkpointer(folder(tmp_path, 2)).follow(state))
 
 
+def test_a_renamed_and_grown_model_follows_too(tmp_path, trainer):
+    saved = {step: torch.nn.ModuleDict({"old": torch.nn.Embedding(3, 2)}) for step in (1, 2)}
+    for step, model in saved.items():
+        trainer.save(step, {"model": model}).wait()
+    live = torch.nn.ModuleDict({"new": torch.nn.Embedding(4, 2)})
+    changes = {"rename": {"old.": "new."}, "resize": True}
+    loop = engines.Checkpointer(tmp_path).follow({"model": live}, start=0, timeout=0, **changes)
+    assert [torch.equal(live.new.weight[:3], saved[step].old.weight) for step in loop] == [True, True]
+
+
 def test_on_an_object_store_it_only_reads_and_ten_minutes_take_few_requests(s3, monkeypatch):
     with engines.Checkpointer(s3.url, storage_options=s3.options, keep_last=8) as ckpt:
         save(ckpt, *range(1, 9))
