@@ -1,1 +1,10 @@
+import gc
+
+from engines.testing import ranks
 from tests.s3 import s3, s3_server, s3_stays_on_loopback  # noqa: F401
+
+ranks._PRELOAD.append("tests.warm")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # A full collection would take half a second over all that the tests have imported.

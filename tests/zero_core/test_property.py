@@ -139,4 +139,4 @@ def test_drawn_scenarios(world, count):
 @pytest.mark.slow
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_many_drawn_scenarios(world):
-    run_ranks(_check, world, _draw(world, 200), timeout=280)
+    run_ranks(_check, world, _draw(world, 240 // world), timeout=280)

@@ -1,0 +1,15 @@
+"""What the server that forks the tests' ranks imports, so that each rank need not. That takes a rank 3 s."""
+
+import gc
+
+import torch
+
+# With a CUDA build these may start CUDA, which a forked rank could then not use.
+if torch.version.cuda is None:
+    import peft  # noqa: F401
+    import torch.distributed.checkpoint.state_dict
+    import torch.distributed.pipelining
+    from transformers import GPT2LMHeadModel, LlamaForCausalLM, Trainer  # noqa: F401
+
+# A rank's collector would otherwise visit all these objects, and so copy the pages that they are on.
+gc.freeze()
