@@ -7,7 +7,7 @@ import enum
 import itertools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -26,7 +26,7 @@ from engines.state.objects import Described, describe
 from engines.state.own_code import note_metadata
 from engines.state.parameter_index import ParameterIndex
 from engines.state.paths import child_name
-from engines.state.protocol import SaveContext
+from engines.state.protocol import Recurs, SaveContext
 from engines.state.recurring import Memo, Recurring, recurring_dict
 from engines.state.sharded import Computed, PerRank, Sharded, Spread, is_dtensor, is_whole, memory_identity
 from engines.state.subclasses import describe_subclass, wraps_tensors
@@ -356,9 +356,8 @@ class Capture:
         inner: Any = unwrap(value) if isinstance(value, nn.Module) else value
         if hasattr(type(inner), "checkpoint_state"):
             try:
-                # ZeRO's objects have both. Only this walk can follow what the second gives.
-                if self._memo is not None and (recurring := getattr(type(inner), "_recurring_state", None)):
-                    state = recurring(inner, context, self._memo)
+                if self._memo is not None and hasattr(type(inner), "_recurring_state"):
+                    state = cast(Recurs, inner)._recurring_state(context, self._memo)  # noqa: SLF001
                 else:
                     state = inner.checkpoint_state(context)
             except StateMismatch as error:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from engines.state.recurring import Memo
 from engines.state.restore import LoadContext
 
 
@@ -37,3 +38,10 @@ class Checkpointable(Protocol):
         This must change nothing and run no collective: the load may yet be refused, here or on another
         rank. Reads are asked for through `context`, and everything else goes in `context.after`.
         """
+
+
+class Recurs(Protocol):
+    """ZeRO's objects have this beside `checkpoint_state`. It is private, since only a capture can use it."""
+
+    def _recurring_state(self, context: SaveContext, memo: Memo) -> Any:
+        """As `checkpoint_state`, but it may put a `Recurring` in the place of a dict of tensors."""

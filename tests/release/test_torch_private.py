@@ -25,6 +25,7 @@ ENGINES_USES = {
     *("_local_tensor", "_functional_collectives", "_StridedShard", "_C", "_cuda_hasPrimaryContext"),
     *("_save_to_state_dict", "_state_dict_hooks", "_state_dict_pre_hooks", "_fully_shard", "_checkpoint"),
     *("_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+    *("_parameters", "_buffers", "_non_persistent_buffers_set"),
     *("_shard", "_is_flat_param", "_fsdp_flattened"),
     *("_utils", "_rebuild_tensor_v2", "_rebuild_tensor_v3"),
     *("_config", "_staging_future", "_storage_utils", "_storage_setup"),
