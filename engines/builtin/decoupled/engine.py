@@ -3,6 +3,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
 import socket
 import subprocess
 import sys
@@ -34,6 +35,7 @@ _START = (
 )
 _START_SECONDS = 120.0
 _GIVE_UP_SECONDS = 2.0
+_PACED_MARKER_SECONDS = 0.05
 
 
 class DecoupledEngine(Engine):
@@ -96,7 +98,9 @@ class DecoupledEngine(Engine):
         except Exception as error:
             ticket.control.abandon(Failure.of(error, ticket.rank, ticket.folder.path()))
         # Staged only once a restarted job would see this save in the directory, and wait for it.
-        return writer.follow(ticket, until="visible")
+        # A paced job would rather do without that than stand still for as long as storage does.
+        patience = math.inf if self.config.max_overhead is None else _PACED_MARKER_SECONDS
+        return writer.follow(ticket, until="visible", patience=patience)
 
     def close(self) -> None:
         self._writer.end()
@@ -136,15 +140,21 @@ class _WriterProcess:
             self.channel.send("arena", len(arena.view), descriptor=arena.descriptor)
             self._arena_generation = arena.generation
 
-    def follow(self, ticket: Ticket, until: str) -> Commit | Failure | None:
-        """Relay between the writer and the ticket until it says `until`, or that the save has ended."""
+    def follow(self, ticket: Ticket, until: str, patience: float = math.inf) -> Commit | Failure | None:
+        """Relay between the writer and the ticket until it says `until`, or that the save has ended.
+
+        After `patience` seconds it returns as if the writer had said `until`.
+        """
         control, progress, told = ticket.control, None, None
+        deadline = time.monotonic() + patience
         while True:
             if control.failure is not None and told is None:
                 told = time.monotonic()
                 self.channel.send("abandon", control.failure)
             if told is not None and time.monotonic() - told > _GIVE_UP_SECONDS:
                 raise EOFError
+            if told is None and time.monotonic() >= deadline:
+                return None
             if not self.channel.ready(0.05):
                 continue
             match self.channel.receive():

@@ -156,6 +156,18 @@ def test_nothing_waits_for_a_save_in_flight_and_none_begins_just_before_a_step_t
             assert job.run([14, 15, 16]) == [16]
 
 
+@pytest.mark.parametrize("writer", ["pinned", "decoupled"])
+def test_a_save_that_begins_in_an_outage_holds_up_nothing(tmp_path, writer):
+    with Disk(tmp_path) as disk, engines.Checkpointer(disk.root, writer=writer, max_overhead=0.5) as ckpt:
+        ckpt.save(1, make(1)).wait()
+        disk.hold("mkdir|create", "step-")
+        saving = ckpt.save(2, make(2))
+        saving.wait_staged(timeout=30)
+        assert not saving.done()
+        disk.mend()
+    assert contents(disk.root) == {1: 1, 2: 2}
+
+
 def test_a_failed_save_is_raised_by_a_later_call(tmp_path):
     with Disk(tmp_path) as disk:
         job = Clocked(disk.root, 0, writer="pinned", max_overhead=0.5, keep_last=1)
