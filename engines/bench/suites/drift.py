@@ -17,6 +17,7 @@ from engines.ranks.team import team_of
 from engines.runtime.gc_pause import gc_paused
 from engines.saving.planner import Findings, Planner
 from engines.state.capture import Capture
+from engines.state.recurring import Memo
 
 _SAVES = 9
 _ELEMENTS = 1 << 15
@@ -26,7 +27,7 @@ _COLUMNS = [Column("check", "The check", "s"), Column("rest", "Capture and plan"
 class _Saves(Entrant):
     def __init__(self, row: Row, state: dict[str, Any]) -> None:
         super().__init__(row)
-        self._state, self._team = state, team_of(600)
+        self._state, self._team, self._memo = state, team_of(600), Memo()
         self._planner = Planner(self._team, domain=str(self._team.rank), incremental=False, defers=False)
 
     def warm_up(self) -> None:
@@ -45,7 +46,7 @@ class _Saves(Entrant):
                 parameter.add_(1)
         with gc_paused():
             started = time.thread_time()
-            capture = Capture(self._state)
+            capture = Capture(self._state, memo=self._memo)
             held, captured = planner.survey(capture), time.thread_time()
             report, checked = planner.check(capture, held), time.thread_time()
             found, agreed = self._team.agree("save", report, planner.judge, Findings), time.thread_time()
