@@ -116,7 +116,10 @@ def saved_metadata(saved: Mapping[Any, Any], notes: Mapping[str, Any], name: str
         return {path and f"{path}.": dict(own) for path, own in attached.items()}
     try:
         grouped = notes.get(_NOTE, {}).get(name, {})
-        return {prefix: _parse(text) for text, prefixes in grouped.items() for prefix in prefixes}
+        metadata = {prefix: _parse(text) for text, prefixes in grouped.items() for prefix in prefixes}
+        if not all(isinstance(prefix, str) for prefix in metadata):
+            raise ValueError("a key prefix is not a string")
+        return metadata
     except Exception as error:
         raise StateMismatch(f"The metadata of {printable(name)} is malformed: {printable(error)}") from error
 
