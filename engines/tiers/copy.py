@@ -199,7 +199,8 @@ class TierCopy(Replica):
         cause = printable(" ".join(failure.cause.split()), 4000).rstrip(".")
         return SaveFailed(
             f"Persisting step {self.step} failed on rank {failure.rank} at {failure.path}: {cause}. It is "
-            f"committed only in {self._source.path()}, and is lost with that. Fix the cause and save again.",
+            f"committed only in {self._source.path()}, and in any replicas on other nodes. "
+            "Keep those folders, which resume() reads, or fix the cause and save again.",
             failure.rank,
             failure.path,
             failure.errno,
