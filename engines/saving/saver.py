@@ -143,6 +143,14 @@ class Saver:
         """Whether this job has taken its destination."""
         return self._destination is not None
 
+    @property
+    def _will_save(self) -> bool:
+        """A job that only resumes from a directory must not take it from the job that writes there."""
+        config = self._config
+        return bool(
+            config.every_steps or config.every_seconds or config.max_overhead or config.save_on_signal
+        )
+
     def note_load(self, summary: Summary, duration: float) -> None:
         self.last_loaded = summary
         if self._history is not None:
@@ -236,7 +244,7 @@ class Saver:
     def _get_ahead(self, team: Team) -> None:
         """On the save's thread, which every save and load waits for. Exchanges cannot be held there."""
         writer_details()
-        if team.size > 1 or self._directory is None or self._destination is not None:
+        if team.size > 1 or self._directory is None or self._destination is not None or not self._will_save:
             return
         # Another Checkpointer of this process may be saving there, and would lose its lease.
         if not any(map(Lease.is_held_here, self.locations())):
@@ -368,7 +376,7 @@ class Saver:
         request.nan_tensors, request.inf_tensors = found.nan_tensors, found.inf_tensors
         capture.requires.update(agreed.requires)
         self._tiers.needed = agreed.replicated
-        if asked or team.size > 1:
+        if asked or (team.size > 1 and self._will_save):
             if agreed.needs_destination or self._destination is None:
                 self._release()
                 self._destination = self._take_destination(request, team, saving=saving)

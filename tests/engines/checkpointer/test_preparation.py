@@ -81,6 +81,21 @@ def test_a_job_that_may_never_save_takes_nothing(tmp_path, case):
         assert not arena(checkpointer).view and sorted(os.listdir(tmp_path)) == before
 
 
+def _resume_and_train(folder):
+    with ZeroPlugin(stage=1, checkpoint={"directory": folder, "writer": "pinned"}) as zero:
+        plain = nn.Linear(8, 8)
+        model, optimizer = zero.configure(plain, torch.optim.AdamW(plain.parameters()))
+        zero.resume()
+        optimizer.backward(model(torch.ones(8)).sum())
+        optimizer.step()
+        return bool(arena(zero.checkpointer).view), folder.exists()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_job_that_has_not_said_when_it_saves_leaves_the_directory_alone(tmp_path, ranks):
+    assert run_ranks(_resume_and_train, ranks, tmp_path / "run") == [(True, False)] * ranks
+
+
 def test_waiting_for_a_step_keeps_nothing_alive(tmp_path):
     state = make()
     with engines.Checkpointer(tmp_path, writer="pinned") as checkpointer:
@@ -94,7 +109,10 @@ def test_waiting_for_a_step_keeps_nothing_alive(tmp_path):
 
 def test_another_checkpointer_keeps_its_lease_and_trouble_waits_for_the_save(tmp_path):
     state = make()
-    with engines.Checkpointer(tmp_path) as first, engines.Checkpointer(tmp_path, writer="pinned") as second:
+    with (
+        engines.Checkpointer(tmp_path) as first,
+        engines.Checkpointer(tmp_path, writer="pinned", every_steps=9) as second,
+    ):
         first.prepare(state)
         second.resume(state)
         step(state)
