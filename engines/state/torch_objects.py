@@ -10,7 +10,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,14 +18,17 @@ from torch.optim import Optimizer
 
 from engines.errors import StateMismatch, printable
 from engines.state import resizing, schedulers
+from engines.state.changes import Shape
 from engines.state.module_loading import restore_module
 from engines.state.modules import as_tensor, is_dense
 from engines.state.new_names import dict_with_new_names, optimizer_dict_with_new_names
+from engines.state.objects import like_sequence
 from engines.state.optimizer_matching import is_optimizer_state
 from engines.state.optimizers import restore_optimizer
 from engines.state.restore import LoadContext
 from engines.state.schedulers import Schedule
 from engines.state.sharded import Sharded
+from engines.state.stored import Stored
 from engines.state.subclasses import wraps_tensors
 from engines.state.wrappers import unwrap
 from engines.torch_private import module_versions
@@ -105,27 +108,52 @@ class TorchLoadContext(LoadContext):
         return plan_now
 
 
+@dataclass
 class AdaptingLoadContext(TorchLoadContext):
     """For a load that has been told of changes. No other pays for looking at each tensor and dict."""
+
+    unresized: list[tuple[str, Shape, Shape | None]] = field(default_factory=list)
+    """Objects' tensors that stay as they were saved: the name, that shape, and the live one, if any."""
+
+    def finish(self) -> None:
+        super().finish()
+        changed = set(self.plan.adaptation.report.resized.values())
+        former = {saved for saved, _ in changed}
+        for name, saved, live in self.unresized:
+            if (saved, live) in changed or (live is None and saved in former):
+                raise StateMismatch(
+                    f"resize has changed weights of the shape {saved}, but cannot do so for "
+                    f"{printable(name)}, which is only in a state dict here. Put the model and the optimizer "
+                    "themselves in the state, each under a key of its own. Nothing was changed."
+                )
 
     def adopt(self, live: Any, saved: Any) -> Any:
         saved = self._adapted(live, saved)
         if self.plan.adaptation.changes.resize and isinstance(live, dict) and isinstance(saved, dict):
-            saved = copy.copy(saved)
-            for key in self._resized_keys(live, saved):
-                saved[key] = self.at(key).fill(as_tensor(live[key]).detach().clone(), saved[key])
+            saved, of_module = copy.copy(saved), module_versions(live) is not None
+            for key, value in saved.items():
+                saved[key] = self._resized(key, live.get(key), value, of_module=of_module)
+        elif self.plan.adaptation.changes.resize and _are_parallel(live, saved):
+            pairs = enumerate(zip(live, saved, strict=True))
+            saved = like_sequence(saved, [self._resized(str(at), *pair) for at, pair in pairs])
         return super().adopt(live, saved)
 
-    def _resized_keys(self, live: dict[Any, Any], saved: dict[Any, Any]) -> list[Any]:
+    def _resized(self, key: Any, live: Any, saved: Any, *, of_module: bool = False) -> Any:
         """An object's tensors may have any shape, so this is only for weights and their copies."""
-        of_module, changed = module_versions(live) is not None, self.plan.adaptation.report.resized.values()
-        return [
-            key
-            for key, value in saved.items()
-            if is_dense(tensor := live.get(key))
-            and resizing.can_resize(shape := tuple(cast(torch.Tensor, tensor).shape), value)
-            and (of_module or (value.shape, shape) in changed)
-        ]
+        if not is_dense(live) or not resizing.can_resize(shape := tuple(live.shape), saved):
+            return saved
+        if of_module or (saved.shape, shape) in self.plan.adaptation.report.resized.values():
+            return self.at(key).fill(as_tensor(live).detach().clone(), saved)
+        self.unresized.append((self.at(key).name, saved.shape, shape))
+        return saved
+
+    def _note_unplaced_moments(self, live: Any, saved: Any) -> None:
+        """Before its first step, an optimizer's state dict does not tell the shapes of its parameters."""
+        known = live["state"] if is_optimizer_state(live) else {}
+        for key, entry in saved["state"].items():
+            for name, value in entry.items() if isinstance(entry, dict) and not known.get(key) else ():
+                if isinstance(value, Stored):
+                    self.unresized.append((self.at("state", key, name).name, value.shape, None))
 
     def _fill_container(self, live: Any, saved: Any) -> Any:
         return super()._fill_container(live, self._adapted(live, saved))
@@ -142,11 +170,13 @@ class AdaptingLoadContext(TorchLoadContext):
                 f"would bring back the saved settings. Put the {kind} itself in the state. "
                 "Nothing was changed."
             )
-        if adaptation.renaming is None or not isinstance(live, dict):
-            return saved
-        if of_optimizer and is_optimizer_state(live):
-            return optimizer_dict_with_new_names(live, saved, self)
-        return dict_with_new_names(live, saved, self)
+        if adaptation.renaming is not None and of_optimizer and is_optimizer_state(live):
+            saved = optimizer_dict_with_new_names(live, saved, self)
+        elif adaptation.renaming is not None and isinstance(live, dict):
+            saved = dict_with_new_names(live, saved, self)
+        if adaptation.changes.resize and of_optimizer:
+            self._note_unplaced_moments(live, saved)
+        return saved
 
     def _fill_tensor(self, live: torch.Tensor | Sharded, saved: Any) -> None:
         adaptation = self.plan.adaptation
@@ -160,3 +190,7 @@ class AdaptingLoadContext(TorchLoadContext):
                 adaptation.report.resized[self.name] = saved.shape, tuple(whole.shape)
         else:
             super()._fill_tensor(live, saved)
+
+
+def _are_parallel(live: Any, saved: Any) -> bool:
+    return isinstance(live, list | tuple) and type(saved) in (list, tuple) and len(live) == len(saved)

@@ -82,8 +82,10 @@ class Holding:
 def test_an_object_has_its_copies_of_weights_resized_and_its_other_tensors_not(ckpt):
     def state(vocab):
         own = {"shadow": torch.rand(vocab, 4), "history": torch.rand(2 * vocab)}
+        listed = [torch.rand(vocab, 4), torch.rand(2 * vocab)]  # As torch-ema and diffusers keep them.
         return {
             "average": Holding(own),
+            "listed": Holding({"shadow_params": listed}),
             "inner": Holding(nn.Linear(vocab, 1).state_dict()),
             "model": net(vocab=vocab),
         }
@@ -94,6 +96,24 @@ def test_an_object_has_its_copies_of_weights_resized_and_its_other_tensors_not(c
     for name, key in (("average", "shadow"), ("inner", "weight")):
         assert_equal(new[name].state[key], pasted(old[name].state[key], before[name].state[key]))
     assert_equal(new["average"].state["history"], old["average"].state["history"])
+    now, was, fresh = (each["listed"].state["shadow_params"] for each in (new, old, before))
+    assert_equal(now, [pasted(was[0], fresh[0]), was[1]])
+
+
+def test_moments_and_copies_that_cannot_follow_their_weights_are_refused(ckpt):
+    def parts(vocab, steps):
+        train(model := net(vocab=vocab), optimizer := torch.optim.AdamW(model.parameters()), steps=steps)
+        return {"shadow": torch.rand(vocab, 4), "model": model.state_dict(), "optim": optimizer.state_dict()}
+
+    def app(parts, *keys):
+        return {"app": Holding({key: parts[key] for key in keys})}
+
+    old = parts(7, 1)
+    for keys, name in ((("model", "optim"), "exp_avg"), (("shadow", "model"), "shadow")):
+        ckpt.save(1, app(old, *keys))
+        with pytest.raises(StateMismatch, match=f"cannot do so for app/.*{name}"):
+            ckpt.load(app(parts(9, 0), *keys), resize=True)
+        assert not ckpt.load(app(parts(7, 0), *keys), resize=True).resized
 
 
 class Keeping(torch.optim.Optimizer):
