@@ -7,6 +7,7 @@ over as they are. Tensors are read by flat ranges, whichever ranks wrote them, a
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import re
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from engines.catalog import index
+from engines.catalog.divergence import judge_all
 from engines.catalog.entries import Entry, list_entries, look_at
 from engines.catalog.lease import has_live_owner
 from engines.catalog.leftovers import sweep_folder
@@ -28,7 +30,14 @@ from engines.commit.transaction import Transaction
 from engines.config import load_config
 from engines.convert.containers.lazy import Progress, raw_bytes
 from engines.convert.errors import ConversionError
-from engines.errors import CheckpointError, CheckpointNotFound, ConfigError, CorruptCheckpoint, printable
+from engines.errors import (
+    CheckpointError,
+    CheckpointNotFound,
+    ConfigError,
+    CorruptCheckpoint,
+    printable,
+    warn,
+)
 from engines.format import features, manifest, names, table
 from engines.format.documents import dump
 from engines.format.manifest import Manifest, Summary
@@ -42,6 +51,7 @@ from engines.runtime.control import Abandoned
 from engines.saving.tickets import writer_details
 from engines.staging.layout import FileEntry, FileLayout, lay_out
 from engines.state import tokenizers
+from engines.state.renaming import rules_in
 from engines.state.stored import Stored
 from engines.state.tensors import DTYPE_NAMES
 from engines.storage.resolve import is_url, resolve
@@ -134,6 +144,12 @@ def average_checkpoints(
             raise CheckpointNotFound("One of the checkpoints was replaced meanwhile. Try again.")
         average = _Average(opened, newest, _listed(model), _listed(keep))
         average.write(target, progress)
+        _mention_renames(opened)
+    if spoiled := average.not_finite:
+        warn(
+            f"The average has NaN or inf in {len(spoiled)} of its tensors, such as {printable(spoiled[0])}. "
+            "If one of the checkpoints has diverged, average the others. `zero-ckpt ls` shows which."
+        )
     return AverageResult(
         path=target.folder.path(),
         step=entries[-1].step,
@@ -142,6 +158,16 @@ def average_checkpoints(
         from_newest=tuple(average.from_newest),
         left_out=tuple(average.left_out),
     )
+
+
+def _mention_renames(opened: list[Checkpoint]) -> None:
+    """The checkpoints have the same names, so a rule that came in between may have exchanged some."""
+    for older, newer in itertools.pairwise(opened):
+        if added := rules_in(newer.notes.values()) - rules_in(older.notes.values()):
+            warn(
+                f"{newer.path} was saved after a rename by {printable(', '.join(sorted(added)))}, and "
+                f"{older.path} was not. If that exchanged names, the average mixes different tensors."
+            )
 
 
 def _listed(keys: str | Collection[str]) -> list[str]:
@@ -171,9 +197,15 @@ def _chosen(
         return [by_step[step] for step in steps]
     count, having = last, ""
     if rule := best is not None and load_config(checkpoint={"keep_best": best}).checkpoint.keep_best:
-        scores = {e.name: score for e in entries if (score := e.metrics.get(rule.metric)) is not None}
-        sign = 1 if rule.mode == "max" else -1
-        entries = sorted((e for e in entries if e.name in scores), key=lambda e: sign * scores[e.name])
+        valid, sign = [e for e in entries if e.summary], 1 if rule.mode == "max" else -1
+        verdicts = judge_all([e.summary for e in valid if e.summary])
+        # As for keep_best, the score of diverged weights displaces that of no finite ones.
+        scores = {
+            e.name: (not verdict.in_tensors, sign * score)
+            for e, verdict in zip(valid, verdicts, strict=True)
+            if (score := e.metrics.get(rule.metric)) is not None
+        }
+        entries = sorted((e for e in valid if e.name in scores), key=lambda e: scores[e.name])
         count, having = rule.count, f' with the metric "{rule.metric}"'
     if type(count) is not int or count < 2:
         raise ConfigError(f"The number of checkpoints to average must be 2 or more, not {count!r}.")
@@ -239,6 +271,7 @@ class _Average:
         self._tensors = self._match()
         self.nbytes = sum(tensor.entry.size for tensor in self._tensors.values())
         self.from_newest: list[str] = []
+        self.not_finite: list[str] = []
 
     def _match(self) -> dict[str, _Tensor]:
         newest, known = self._opened[-1], list(map(_by_any_name, self._opened))
@@ -310,6 +343,8 @@ class _Average:
                 for part in parts:
                     total += part
                 newest = total.div_(len(tensor.copies)).to(tensor.dtype)
+                if name not in self.not_finite and _is_spoiled(total, tensor, start):
+                    self.not_finite.append(name)
             elif name not in self.from_newest and any(raw_bytes(p) != raw_bytes(newest) for p in parts):
                 if _is_quantized(name, tensor.dtype):
                     raise ConversionError(
@@ -395,6 +430,14 @@ def _misfit(one: Stored, newest: Stored, *, tied: Stored) -> str | None:
     ):
         return "is a frozen weight that trainable_only left out, and is not the same in both"
     return None
+
+
+def _is_spoiled(mean: torch.Tensor, tensor: _Tensor, start: int) -> bool:
+    """An inf that all the sources have, as in a mask, is by design."""
+    if mean.sum().isfinite():
+        return False
+    parts = (source.read_range(stored, start, start + len(mean)) for source, stored in tensor.copies)
+    return bool(mean.isnan().any()) or any(not part.isinf().equal(mean.isinf()) for part in parts)
 
 
 def _is_continuous(dtype: torch.dtype) -> bool:

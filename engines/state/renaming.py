@@ -75,13 +75,18 @@ def _called(function: Callable[[str], str], name: str) -> str:
     return new
 
 
+def rules_in(notes: Iterable[Mapping[str, Any]]) -> set[str]:
+    """The labels of the rules that a checkpoint's entries list."""
+    listed = [note[_NOTE] for note in notes if isinstance(note.get(_NOTE), list)]
+    return {label for labels in listed for label in labels if isinstance(label, str)}
+
+
 class Renaming:
     """The rules at work on one checkpoint. `notes` are those of the entries that are being loaded."""
 
     def __init__(self, rules: Rules, notes: Iterable[Mapping[str, Any]]) -> None:
         self._rules = rules
-        listed = [note[_NOTE] for note in notes if isinstance(note.get(_NOTE), list)]
-        self.spent = {label for label in rules.labels if any(label in labels for labels in listed)}
+        self.spent = rules_in(notes).intersection(rules.labels)
         self.matched: dict[str, tuple[str, str]] = {}
         """The rules that match a saved name, each with one such name and what it becomes."""
         self.used: set[str] = set()

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import safetensors.torch
 import torch
@@ -79,8 +81,32 @@ def saved(tmp_path, *states):
 def test_half_precision_is_summed_in_a_higher_one(tmp_path):
     values = [60000, 60000, 8, -60000]
     states = [{"w": torch.tensor([x, -torch.inf]).half(), "none": torch.zeros(0)} for x in values]
-    mean = engines.load(engines.average_checkpoints(saved(tmp_path, *states), tmp_path / "out").path)
+    sources = saved(tmp_path, *states)
+    with warnings.catch_warnings(action="error", category=engines.CheckpointWarning):
+        mean = engines.load(engines.average_checkpoints(sources, tmp_path / "out").path)
     torch.testing.assert_close(mean, mean_of(states), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*looks diverged")
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_diverged_checkpoint_is_not_among_the_best_and_spoils_no_average_in_silence(tmp_path, bad):
+    with engines.Checkpointer(run := tmp_path / "run") as ckpt:
+        for step, (weight, loss) in enumerate([(1.0, 0.5), (2.0, 0.4), (bad, 0)]):
+            ckpt.save(step, {"model": {"w": torch.full((2,), weight)}}, metrics={"loss": loss})
+    best = engines.average_checkpoints(run, tmp_path / "best", best={"metric": "loss", "count": 2})
+    assert engines.load(best.path)["model"]["w"].tolist() == [1.5, 1.5]
+    with pytest.warns(engines.CheckpointWarning, match="NaN or inf in 1 of its tensors, such as model/w"):
+        engines.average_checkpoints(run, tmp_path / "last", last=2)
+
+
+def test_a_swap_of_names_between_the_sources_is_warned_of(tmp_path):
+    state = {"model": nn.ModuleDict({"q": nn.Linear(2, 2), "k": nn.Linear(2, 2)})}
+    with engines.Checkpointer(run := tmp_path / "run") as ckpt:
+        ckpt.save(1, state)
+        ckpt.load(state, rename={"q": "k", "k": "q"})
+        ckpt.save(2, state)
+    with pytest.warns(engines.CheckpointWarning, match='after a rename by "k" -> "q"'):
+        engines.average_checkpoints(run, tmp_path / "out", last=2)
 
 
 def test_other_keys_and_frozen_weights(tmp_path):
