@@ -151,6 +151,7 @@ class Checkpointer:
     ) -> int:
         """Load the newest valid checkpoint in place, and return its step, or 0 if nothing was ever saved.
 
+        With a tier, that is also so, with a warning, if a node was lost before any save was safe from that.
         The keywords are those of `load`. They can stay in the script once it has saved after the change.
         """
         changes = Changes(rename, resize, optimizer_settings)
@@ -302,6 +303,8 @@ class Checkpointer:
             result = load_step(loader, saver.locations(), step, fall_back=fall_back)
         if fall_back and result is not None:
             saver.persist_resumed(result.step)
+        elif fall_back and loader.damaged:
+            saver.has_loaded = True  # The steps of a false start are no other run's, and need not stay.
         return result
 
     def _with_tokenizer(self, state: Mapping[Any, Any]) -> Any:

@@ -16,6 +16,7 @@ from engines.loading.loader import LoadResult, StateLoader
 from engines.loading.tier_copies import without_damage
 from engines.reader.checkpoint import why_none_at
 from engines.storage.location import Location
+from engines.tiers.false_start import is_false_start
 
 PARTLY_OVERWRITTEN = "The live state has been partly overwritten, so do not train on with it."
 _LISTINGS = 10
@@ -24,7 +25,7 @@ _LISTINGS = 10
 def load_step(
     loader: StateLoader, locations: Sequence[Location], step: int | None, *, fall_back: bool
 ) -> LoadResult | None:
-    """That step, or the newest. `None` only if nothing was ever saved."""
+    """That step, or the newest. `None` only if nothing was ever saved, or the run had a false start."""
     team, directory = loader.team, locations[-1]
     listings, listed = 0, dict[Location, list[Entry]]()
 
@@ -49,6 +50,8 @@ def load_step(
         if not chosen and step is not None:
             steps = ", ".join(str(candidate.step) for candidate in candidates[:20]) or "none"
             raise CheckpointNotFound(f"{directory.path()} has no step {step}. It has: {steps}.")
+        if fall_back and _gives_up_false_start(loader, locations, chosen):
+            return []
         return chosen if fall_back else chosen[:1]
 
     result = _load(loader, choose, directory, fall_back=fall_back)
@@ -60,6 +63,21 @@ def load_step(
     elif fall_back and team.rank == 0:
         mention_divergence((entry for entries in listed.values() for entry in entries), result.step)
     return result
+
+
+def _gives_up_false_start(loader: StateLoader, locations: Sequence[Location], found: list[Candidate]) -> bool:
+    """An error would meet an elastic job at every restart, and there is nothing that anyone could repair."""
+    if len(locations) == 1 or not found or not all(candidate.problem for candidate in found):
+        return False
+    saves = [candidate.id for candidate in found]
+    if not is_false_start(loader.team, locations, saves):
+        return False
+    loader.damaged.update(filter(None, saves))
+    warn(
+        f"Starting afresh, since no save of this run was replicated or persisted, and the tiers have only "
+        f"parts of them. The last was of step {found[0].step}. {found[0].problem}"
+    )
+    return True
 
 
 def load_folder(loader: StateLoader, folder: Location) -> LoadResult:

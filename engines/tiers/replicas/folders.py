@@ -31,6 +31,11 @@ def list_with_replicas(tier: Location) -> list[Entry]:
     return [entry for entry in Index(tier).entries() if entry.summary] + list_replicas(tier)
 
 
+def saves_received(tier: Location) -> set[str]:
+    """The saves of which a replica was finished here, even if its manifest has been damaged since."""
+    return {save for name, save in _saves_by_name(tier).items() if tier.child(name).exists(names.MANIFEST)}
+
+
 def remove_replicas(tier: Location, keep: Collection[str] = ()) -> bool:
     """Also those that were never finished. Returns whether any are kept."""
     saves = _saves_by_name(tier)

@@ -197,6 +197,54 @@ def test_two_replicas_survive_two_losses_and_one_node_clears_them_away(tmp_path)
     assert not list(tmp_path.glob("b/*/replicas"))
 
 
+def lose_nodes_before_anything_is_persisted(root):
+    def wreck(name, nodes, held, lost):
+        """Leaves what a kill would, by putting back a copy that was made while the job stood still."""
+        job, faults = root / name, Faults(root / f"faults-{dist.get_rank()}")
+        with faults.installed(), nebula(job, nodes) as ckpt:
+            assert ckpt.resume(state(0)) == 0
+            faults.hold(held)
+            dist.barrier()
+            handle = ckpt.save(1, state(1))
+            handle.wait()
+            if "replicas" in held:
+                until(lambda: len(list(job.glob("?/*/replicas/*/manifest.json"))) >= 2)
+            else:
+                assert handle.wait_replicated(30)
+            dist.barrier()
+            if dist.get_rank() == 0:
+                left_out = shutil.ignore_patterns(*lost, "*lease*", "*.tmp*")
+                shutil.copytree(job, root / "copy", ignore=left_out)
+            dist.barrier()
+            faults.mend()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            shutil.rmtree(job)
+            (root / "copy").rename(job)
+        dist.barrier()
+        return job
+
+    job = wreck("early", "abc", "/store/step-|/c/.*/replicas/", lost="b")
+    with nebula(job, "adc") as ckpt, pytest.raises(engines.CorruptCheckpoint, match="not whole"):
+        ckpt.load(state(0))
+    # Now the node goes that could tell that the first job's save was not replicated.
+    with pytest.warns(engines.CheckpointWarning, match="Starting afresh.*step 1"):
+        wreck("early", "acd", "/store/step-|/d/.*/replicas/", lost="c")
+    with pytest.warns(engines.CheckpointWarning) as told, nebula(job, "ade") as ckpt:
+        assert ckpt.resume(state(0)) == 0
+        assert all(ckpt.save(step, state(step)).wait_replicated(30) for step in (0, 1))
+    assert ["Starting afresh" in str(warning.message) for warning in told] == [True]
+    assert resume(job, "ade") == (1, False, "")
+
+    job = wreck("late", "abc", "/store/step-", lost="bc")
+    with nebula(job, "ade") as ckpt, pytest.raises(engines.CorruptCheckpoint, match="none is valid"):
+        ckpt.resume(state(0))
+
+
+def test_a_run_starts_afresh_only_if_none_of_its_saves_was_ever_safe(tmp_path):
+    run_ranks(lose_nodes_before_anything_is_persisted, 3, tmp_path)
+
+
 def slow_and_failing_peer(root):
     rank, records = dist.get_rank(), logging.handlers.BufferingHandler(1000)
     logging.getLogger("engines").addHandler(records)
