@@ -108,6 +108,13 @@ class Link:
         return bytes(data)
 
 
+def forget_link(store: Store, name: str, *, sending: bool) -> None:
+    """Remove the keys of a link that this end has closed or given up, but none that the other may wait for."""
+    rank = 0 if sending else 1
+    for key in (f"ready{rank}", f"0/{1 - rank}"):  # The second is where gloo has put the peer's address.
+        store.delete_key(f"{name}/{key}")
+
+
 def _let_go() -> None:
     with _lock:
         idle = [link for link in _links if link.closed and not link.busy]

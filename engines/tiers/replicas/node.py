@@ -18,7 +18,7 @@ from engines.runtime.control import Control, Failure
 from engines.runtime.waiting import polls
 from engines.runtime.workers import Workers
 from engines.tiers.replicas.folders import list_with_replicas, remove_replicas
-from engines.tiers.replicas.link import Link
+from engines.tiers.replicas.link import Link, forget_link
 from engines.tiers.replicas.placement import Holding, Move, restoring_moves, ring_moves
 from engines.tiers.replicas.rounds import RoundReports, Status
 from engines.tiers.replicas.stored import find_damage, ranks_of
@@ -57,7 +57,9 @@ class Node:
         self._directions = Workers(2, "replicas", background=True)
         self._links: dict[tuple[int, int], Link] = {}
         self._receiver = Receiver(self._tier, self._job)
-        self._failures = 0
+        self._failures = self._worked_on = 0
+        self._tried: dict[str, bool] = {}
+        """The names of the links that have keys in the store, each with whether this is its sending end."""
         self.round = 0
         """The last that it has joined."""
         self._control = Control()
@@ -99,10 +101,10 @@ class Node:
                 raise
 
         try:
-            control.check()
             if status.failures != self._failures:
-                self._close_links()
-                self._failures = status.failures
+                self._clear_up()
+            self._failures, self._worked_on = status.failures, status.round
+            control.check()
             check_lease(self._tier, self._job)
             remove_replicas(self._tier, keep)
             if folder is None:
@@ -123,6 +125,7 @@ class Node:
         pair, sending = (move.sender, move.receiver), move.sender == self._rank
         if pair not in self._links:
             name = f"link/{self._failures}/{move.sender}-{move.receiver}"
+            self._tried[name] = sending
             self._links[pair] = Link(
                 self._store, name, sending=sending, timeout=self._timeout, control=control
             )
@@ -152,6 +155,14 @@ class Node:
             remove_replicas(self._tier, keep)
         except (OSError, CheckpointError) as error:
             log.warning("Could not remove old replicas from %s: %s", self._tier.path(), error)
+
+    def _clear_up(self) -> None:
+        """After a failed round. With a peer that stays full, each save would leave more keys in the store."""
+        self._close_links()
+        while self._tried:
+            name, sending = self._tried.popitem()
+            forget_link(self._store, name, sending=sending)
+        RoundReports(self._store, self._worked_on).clear()  # This node may have reported after its end.
 
     def _close_links(self) -> None:
         while self._links:

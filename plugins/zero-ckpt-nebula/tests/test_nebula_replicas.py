@@ -280,6 +280,10 @@ def slow_and_failing_peer(root):
         for step in (7, 8, 9):
             assert not ckpt.save(step, state(step)).wait_replicated(30)
         assert told("on rank 2, [Errno 28] No space") and holders(root, 6) == {0: "ab", 1: "bc", 2: "ac"}
+        store = dist.group.WORLD.get_group_store()
+        keys = store.num_keys()
+        assert not any(ckpt.save(9, state(9)).wait_replicated(30) for _ in range(6))
+        assert store.num_keys() < keys + 20  # Some come and go, but six failures make over 40.
         set_for_all(faults.mend)
 
         # Several blocks, of which the last is short.
