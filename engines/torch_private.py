@@ -125,8 +125,8 @@ def child_module(module: object, name: str) -> nn.Module | None:
 
 
 def child_tables(modules: Iterable[nn.Module]) -> list[Any]:
-    """Of those that have children. A scripted module's table has little more than `keys` and `values`."""
-    return list(filter(None, map(operator.attrgetter("_modules"), modules)))
+    """A scripted module's table has little more than `keys`, `values` and a length."""
+    return list(map(operator.attrgetter("_modules"), modules))
 
 
 def buffers_in(modules: Iterable[nn.Module]) -> list[torch.Tensor | None]:

@@ -16,8 +16,11 @@ class ModuleParts:
     """As they are now. Each of torch's own iterators takes about as long as `state_dict()`."""
 
     def __init__(self, module: nn.Module) -> None:
-        parts, level, links = {id(module): module}, [module], []
-        while tables := child_tables(level):
+        parts, level, links = {id(module): module}, [module], list[object]()
+        while level:
+            tables = child_tables(level)
+            links.append(list(map(len, tables)))  # Which parent each child has.
+            tables = list(filter(None, tables))
             children = [child for table in tables for child in table.values()]
             links += [[name for table in tables for name in table.keys()], list(map(id, children))]  # noqa: SIM118
             new = {id(child): child for child in children if child is not None and id(child) not in parts}
