@@ -256,13 +256,16 @@ def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: HookKind) -> list[Ca
 
 
 @contextmanager
-def without_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Inside, the optimizer runs none of its hooks, nor those that torch has for all optimizers."""
+def without_hooks(optimizer: torch.optim.Optimizer, *, steps: bool = True) -> Iterator[None]:
+    """Inside, the optimizer runs none of its hooks, nor the step hooks that torch has for all optimizers.
+
+    If nothing `steps` inside, the latter are left alone: the caller may be one of them, as torch iterates.
+    """
     own = {
         name: getattr(optimizer, name) for name in (f"_optimizer_{kind}_hooks" for kind in get_args(HookKind))
     }
     home = vars(sys.modules[torch.optim.Optimizer.__module__])
-    tables = [(table, dict(table)) for table in (home[name] for name in _GLOBAL_HOOKS) if table]
+    tables = [(table, dict(table)) for table in (home[name] for name in _GLOBAL_HOOKS) if table and steps]
     for name in own:
         setattr(optimizer, name, OrderedDict())
     for table, _ in tables:

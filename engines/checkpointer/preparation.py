@@ -124,7 +124,10 @@ class Preparation:
 
     def _is_wanted(self) -> bool:
         """A blocking engine has no memory to set up, and its first save is hardly slower than the next."""
-        return self._config.auto_prepare and self._saver.choice.engine.asynchronous and self._saver.is_unused
+        choice = self._saver.choice
+        # Ranks that prepare together must all join in, also those that have had to fall back.
+        may_pay = choice.engine.asynchronous or (self.together and not choice.is_agreed)
+        return self._config.auto_prepare and may_pay and self._saver.is_unused
 
     def _forget(self) -> None:
         _waiting.pop(self, None)
@@ -133,6 +136,10 @@ class Preparation:
     def _prepare(self, sketch: _Sketch) -> None:
         self._forget()
         try:
+            if self.together:
+                _ = self._saver.team  # The ranks agree on their engine.
+                if not self._is_wanted():
+                    return
             objects = sketch.objects
             if self._can_plan(objects):
                 self._saver.prepare_unasked(sketch.state())

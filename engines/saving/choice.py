@@ -27,6 +27,11 @@ class EngineChoice:
     def name(self) -> str:
         return self._writer.type
 
+    @property
+    def is_agreed(self) -> bool:
+        """Until then, another rank may have another engine."""
+        return self._agreed
+
     def agree(self, team: Team) -> None:
         """Collective. If any rank had to fall back, all do."""
         if self._agreed:

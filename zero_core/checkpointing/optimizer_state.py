@@ -119,7 +119,7 @@ class StateHooks:
 
 
 def _own_state(inner: Inner) -> dict[str, Any]:
-    with without_hooks(inner.optimizer):
+    with without_hooks(inner.optimizer, steps=False):
         return inner.optimizer.state_dict()
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import warnings
 import weakref
 from unittest import mock
 
@@ -9,8 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import engines
+from engines.builtin.pinned import PinnedEngine
 from engines.ranks.team import Exchange
 from engines.testing import run_ranks
 from tests.engines.saving.test_steady import counting
@@ -124,6 +127,25 @@ def test_another_checkpointer_keeps_its_lease_and_trouble_waits_for_the_save(tmp
             checkpointer.maybe_save(2, state)
 
 
+def _with_one_rank_fallen_back(folder):
+    """Until the ranks have agreed, one has an engine that is worth preparing, and the other has not."""
+    settings = {"directory": folder, "writer": "pinned", "fallback": "fast", "timeout": 30}
+    start = mock.Mock(side_effect=OSError("no such device")) if dist.get_rank() else PinnedEngine.__init__
+    with (
+        warnings.catch_warnings(action="ignore"),
+        mock.patch.object(PinnedEngine, "__init__", start),
+        ZeroPlugin(stage=2, checkpoint=settings) as zero,
+    ):
+        plain = nn.Linear(8, 8)
+        model, optimizer = zero.configure(plain, torch.optim.AdamW(plain.parameters()))
+        for _ in range(2):
+            optimizer.backward(model(torch.ones(8)).sum())
+            optimizer.step()
+        assert zero.checkpointer.engine == "fast" and not folder.exists()
+        dist.barrier()
+        zero.save(2)
+
+
 def _on_two_ranks(folder):
     state = make()
     with engines.Checkpointer(folder / "plain", writer="pinned") as checkpointer:
@@ -134,10 +156,13 @@ def _on_two_ranks(folder):
         checkpointer.save(1, state)
         assert guessed and arena(checkpointer).generation == 1
 
+    _with_one_rank_fallen_back(folder / "fallback")
+
     settings = {"directory": folder / "zero", "writer": "pinned", "every_steps": 3}
     with ZeroPlugin(stage=2, precision="bf16", checkpoint=settings) as zero:
         plain = nn.Linear(8, 8)
         model, optimizer = zero.configure(plain, torch.optim.AdamW(plain.parameters()))
+        register_optimizer_step_post_hook(lambda *_: None)  # torch is still going through these as we plan.
         for number in (1, 2, 3):
             optimizer.backward(model(torch.ones(8) + dist.get_rank()).sum())
             optimizer.step()
