@@ -109,7 +109,7 @@ class Link:
 
 
 def forget_link(store: Store, name: str, *, sending: bool) -> None:
-    """Remove the keys of a link that this end has closed or given up, but none that the other may wait for."""
+    """Remove the keys of a link that this end is done with, but none that the other may still wait for."""
     rank = 0 if sending else 1
     for key in (f"ready{rank}", f"0/{1 - rank}"):  # The second is where gloo has put the peer's address.
         store.delete_key(f"{name}/{key}")
