@@ -197,6 +197,8 @@ def _chosen(
         return [by_step[step] for step in steps]
     count, having = last, ""
     if rule := best is not None and load_config(checkpoint={"keep_best": best}).checkpoint.keep_best:
+        if rule.pending:
+            raise ConfigError("best.pending is for pruning, and means nothing to an average. Leave it out.")
         valid, sign = [e for e in entries if e.summary], 1 if rule.mode == "max" else -1
         verdicts = judge_all([e.summary for e in valid if e.summary])
         # As for keep_best, the score of diverged weights displaces that of no finite ones.

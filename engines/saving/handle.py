@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,10 +88,10 @@ class SaveHandle:
 
     def wait_persisted(self, timeout: float | None = None) -> bool:
         """Block until it is, or until that is ruled out since a newer one will be persisted in its place."""
-        self.wait(timeout)
+        left = self._left_after_commit(timeout)
         if self._run.copy is None:
             return True
-        self._run.copy.outcome.wait(timeout)
+        self._run.copy.outcome.wait(left)
         return self._run.copy.persisted
 
     @property
@@ -115,11 +116,15 @@ class SaveHandle:
         """
         replication = self._run.replication
         if replication is not None and replication.enough:
-            self.wait(timeout)
-            replication.wait(timeout)
+            replication.wait(self._left_after_commit(timeout))
         else:
             self.wait_persisted(timeout)
         return self.replicated()
+
+    def _left_after_commit(self, timeout: float | None) -> float | None:
+        began = time.monotonic()
+        self.wait(timeout)
+        return None if timeout is None else max(0.0, timeout - (time.monotonic() - began))
 
     def __await__(self) -> Generator[Any, None, SaveHandle]:
         yield from self._run.outcome.__await__()

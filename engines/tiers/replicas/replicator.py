@@ -127,7 +127,7 @@ class Replicator:
         if (nodes := len(layout.nodes)) <= replicas and team.rank == 0:
             warn(
                 f"replicas: {replicas} needs {replicas + 1} nodes, each with a tier of its own, and this job "
-                f"has {nodes}. Each part gets {nodes - 1} replicas, and wait_replicated() waits until the "
+                f"has {nodes}. Saves have fewer replicas than that, so wait_replicated() waits until the "
                 "save is persisted."
             )
         return cls(team, tier, layout, replicas) if nodes > 1 else None

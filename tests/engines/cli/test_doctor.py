@@ -17,6 +17,7 @@ from engines.cli.doctor import examination, storage, versions
 from engines.cli.doctor.scratch import choose_scratch
 from engines.registry import engine_packages
 from engines.tuning import Machine, choose
+from tests.engines.faults.states import listed
 from tests.s3 import KEY, SECRET
 
 # A long limit and small files: a busy machine must not look like a hang.
@@ -116,9 +117,9 @@ def in_workers(site):
 def test_a_fit_machine_passes_beside_a_live_job_and_the_advice_works(cli, run, tmp_path):
     with engines.Checkpointer(run) as job:
         job.save(1, {"x": 1})
-        before = sorted(os.listdir(run))
+        before = listed(run)
         result = cli("doctor", run, *ROOMY)
-        assert [name for name in sorted(os.listdir(run)) if not name.endswith(".tmp")] == before
+        assert listed(run) == before
         job.save(2, {"x": 2})
     assert (result.status, result.err) == (0, "") and "Fit for checkpoints" in result.out
     rows = [line for line in result.out.splitlines() if line.startswith("engines ")]

@@ -28,7 +28,8 @@ def test_a_released_checkpoint_is_encoded_again_byte_for_byte(path):
         for file in found.files:
             spec = file.spec()
             name = names.data_file(saved.summary.id, part.rank, spec.slot, names.extension_of(file.name))
-            files.append(table.encode_file(spec, name, file.size, file.chunk, bytes.fromhex(file.sums)))
+            sums = bytes.fromhex(file.sums)
+            files.append(table.encode_file(spec, name, file.size, file.chunk, sums, file.frames))
             assert table.first_piece(spec) == file.pieces[0][:3]
         per_rank = table.encode_per_rank(tensors=found.tensors, values=found.values)
         assert table.per_rank_of(data) == per_rank

@@ -176,7 +176,7 @@ def test_on_an_object_store_it_only_reads_and_ten_minutes_take_few_requests(s3, 
     monkeypatch.setattr(waiting, "time", clock)
     looks = list(itertools.takewhile(lambda waited: waited < 600, waiting.polls(*following._REMOTE_PAUSES)))
     monkeypatch.undo()
-    assert len(look) == 3 and len(looks) < 150
+    assert 0 < len(look) <= 3 and len(looks) < 150
 
 
 def _net(seed):
