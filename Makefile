@@ -9,6 +9,9 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 # Tests start hundreds of interpreters, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
+# Many tests wait for a while, so three workers keep two cores busy.
+WORKERS ?= -n 3 --dist worksteal
+
 BIN := $(VENV)/bin
 AZURITE := $(VENV)/azurite/node_modules/.bin/azurite-blob
 INSTALL := $(BIN)/python -m pip install --quiet
@@ -21,14 +24,14 @@ demo: $(VENV)/.core
 	$(BIN)/python -m engines.bench --size 200MB --rounds 3 --peers torch.save,safetensors,dcp --no-memory
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q $(WORKERS)
 
 # On a real GPU if there is one. The simulation needs g++.
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m tests.gpu -m pytest -q -n 2 tests/gpu
 
 test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2 -m "slow and not deepspeed"
+	$(BIN)/python -m pytest -q $(WORKERS) -m "slow and not deepspeed"
 
 # Needs npm, a C compiler, libfuse3 with its headers, and the right to use /dev/fuse. These tests mostly wait.
 test-storage: $(VENV)/.dev $(AZURITE)

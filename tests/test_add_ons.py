@@ -59,8 +59,8 @@ class Environment:
         )
 
 
-@pytest.mark.parametrize("bench", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_pip_install_is_all_that_an_add_on_needs(tmp_path, bench):
+@pytest.mark.slow
+def test_pip_install_is_all_that_an_add_on_needs(tmp_path):
     new = Environment(tmp_path)
     new.install(ROOT)
     refusals = new.run("python", "-c", TRAIN, *ADD_ONS)
@@ -72,14 +72,13 @@ def test_pip_install_is_all_that_an_add_on_needs(tmp_path, bench):
     for word in ("zero-ckpt-nebula", "local_path", "zero-ckpt-datastates", "host_cache_size"):
         assert word in listing
     assert len(list(tmp_path.glob("venv/lib/*/site-packages/zero_ckpt_*/py.typed"))) == 2
-    if bench:
-        flags = ["--size", "2MB", "--rounds", "1", "--peers", "none", "--no-memory"]
-        table = new.run("python", "-m", "engines.bench", *flags, "--option", "nebula.local_path={disk}")
-        rows = [line.strip("│┃| ").split()[:1] for line in table.splitlines()]
-        assert ["nebula"] in rows and ["datastates"] in rows
-        new.run("python", "-m", "pip", "uninstall", "-y", *(f"zero-ckpt-{name}" for name in ADD_ONS))
-        for name in ADD_ONS:
-            new.run("zero-ckpt", "verify", name)
+    flags = ["--size", "2MB", "--rounds", "1", "--peers", "none", "--no-memory"]
+    table = new.run("python", "-m", "engines.bench", *flags, "--option", "nebula.local_path={disk}")
+    rows = [line.strip("│┃| ").split()[:1] for line in table.splitlines()]
+    assert ["nebula"] in rows and ["datastates"] in rows
+    new.run("python", "-m", "pip", "uninstall", "-y", *(f"zero-ckpt-{name}" for name in ADD_ONS))
+    for name in ADD_ONS:
+        new.run("zero-ckpt", "verify", name)
 
 
 def test_the_released_add_ons_are_unchanged():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import engines
+from engines.catalog import index
 from engines.reader.source import likely_tables
 from tests.engines.faults.states import blank, make, version_of
 
@@ -38,6 +39,7 @@ def test_a_resume_lists_once_and_asks_for_its_table_with_the_manifest(s3, kept, 
     with engines.Checkpointer(s3.url, storage_options=s3.options) as ckpt:
         for step in range(1, kept + 1):
             ckpt.save(step, make(step))
+    index._last_written.clear()  # As in a new process.
     newest = []
 
     def matches(request):
@@ -57,7 +59,7 @@ def test_a_resume_lists_once_and_asks_for_its_table_with_the_manifest(s3, kept, 
 
 
 def test_sixteen_ranges_are_in_flight_and_near_ones_are_merged(s3):
-    saved = {f"t{index:03}": torch.full((MIB // 32,), float(index)) for index in range(136)}
+    saved = {f"t{number:03}": torch.full((MIB // 32,), float(number)) for number in range(136)}
     with engines.Checkpointer(s3.url, storage_options=s3.options, read_block_size=MIB) as ckpt:
         ckpt.save(1, saved).wait()
         meeting = _hold_together(s3, 16, lambda request: request.startswith("GET") and "safet" in request)
