@@ -6,8 +6,6 @@ import pytest
 
 from tests.engines.faults.disk import Disk
 
-pytest.register_assert_rewrite("tests.engines.faults.states")
-
 
 @pytest.fixture
 def disk(tmp_path):

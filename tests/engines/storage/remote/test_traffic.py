@@ -82,6 +82,8 @@ def test_requests_do_not_grow_with_the_checkpoints_kept(s3, kept):
 def _waits(url, options):
     with engines.Checkpointer(url, storage_options=options | {"key": f"rank{rank()}"}) as ckpt:
         ckpt.save(1, make(1))
+        if rank() == 0:  # The first save's history belongs to that save, and not to the wait.
+            until(lambda: ckpt._saver._history._file._written)
         if rank() == 2:
             engine, write = ckpt._saver.choice.engine, ckpt._saver.choice.engine.write
             engine.write = lambda *arguments: time.sleep(14) or write(*arguments)
