@@ -118,6 +118,7 @@ def _elementwise():
             torch.testing.assert_close(found["state"], expected["state"], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_elementwise_optimizers():
     run_ranks(_elementwise, 3)
 

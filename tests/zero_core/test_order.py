@@ -188,6 +188,7 @@ def _orders():
     assert _waits_in_second_step(Stack, micros=3, no_sync=True) == 7
 
 
+@pytest.mark.slow
 def test_wrong_orders_fail_and_changed_ones_train():
     run_ranks(_orders, 2)
 

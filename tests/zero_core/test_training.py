@@ -60,6 +60,7 @@ def _replicas():
         plugin(extra_dp_size=3)
 
 
+@pytest.mark.slow
 def test_replica_groups():
     run_ranks(_replicas, 4)
 

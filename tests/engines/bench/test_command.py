@@ -89,6 +89,7 @@ def test_a_peer_that_is_not_installed_is_left_out_unless_it_is_named(bench, monk
     assert "pip install no_such_package" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_ranks_share_the_state(bench):
     flags = ["--tiny", "--tensors", "8", "--ranks", "2", "--rounds", "2", "--no-memory", "--no-tuning"]
     report = bench(*flags, "--engines", "decoupled", "--peers", "dcp,safetensors")
@@ -153,12 +154,14 @@ def test_add_ons_appear_and_their_faults_are_not_fatal(bench, monkeypatch):
     assert "needy needs --option needy.folder=VALUE" in report["text"]
 
 
+@pytest.mark.slow
 def test_scaling_compares_two_sizes(bench):
     report = bench("--scaling", *QUICK, "--tensors", "3", "--no-memory")
     assert [row["values"]["tensors"] for row in report["rows"].values()] == [444, 444, 3, 30]
     assert [target["bound"] for target in report["targets"]] == [11] * 4
 
 
+@pytest.mark.slow
 def test_training_loses_time_against_a_loop_that_never_saves(bench):
     report = bench(
         "--train",
@@ -205,11 +208,13 @@ def test_a_deferred_save_of_later_values_is_caught(bench, monkeypatch):
     assert "differs from what was saved" in report["rows"]["fast"]["error"]
 
 
+@pytest.mark.slow
 def test_incremental_counts_new_files_only(bench):
     values = bench("--incremental", *QUICK, "--engines", "fast")["rows"]["fast"]["values"]
     assert values["trainable_bytes"] <= values["second_data"] < values["first_data"]
 
 
+@pytest.mark.slow
 def test_the_simulation_plans_the_whole_model(bench):
     report = bench("--simulate", "--worlds", "64", "--layers", "8", "--rounds", "1", "--no-memory")
     assert report["title"].startswith("SIMULATION")
@@ -223,6 +228,7 @@ def test_the_simulation_plans_the_whole_model(bench):
 
 
 @pytest.mark.skipif("nebula" not in {info.name for info in installed_engines()}, reason="needs tiers")
+@pytest.mark.slow
 def test_tiers_restart_from_both_places(bench):
     report = bench(
         "--throttle", "1GB", *QUICK, "--engines", "fast,nebula", "--option", "nebula.local_path={ram}"
@@ -231,6 +237,7 @@ def test_tiers_restart_from_both_places(bench):
     assert len(report["targets"]) == 2
 
 
+@pytest.mark.slow
 def test_an_object_store_is_measured_and_left_empty(bench, s3):
     flags = ["--store", s3.url, "--endpoint", s3.options["endpoint_url"], "--option", "dcp-s3.threads=1"]
     rows = bench(*flags, *QUICK, "--engines", "fast")["rows"]
@@ -241,6 +248,7 @@ def test_an_object_store_is_measured_and_left_empty(bench, s3):
     assert s3.keys() == []
 
 
+@pytest.mark.slow
 def test_the_simulated_store_charges_its_latency(bench):
     report = bench("--store", *QUICK, "--latency", "10", "--engines", "fast", "--no-tuning")
     assert report["title"].startswith("SIMULATED STORE")
@@ -249,6 +257,7 @@ def test_the_simulated_store_charges_its_latency(bench):
     assert report["rows"]["dcp-s3"]["values"]["load"] >= 8 * 0.01
 
 
+@pytest.mark.slow
 def test_compression_is_compared_with_raw_io_at_the_same_rate(bench):
     report = bench("--compress", "--size", "10MB", "--rounds", "1", "--rates", "200MB", "--states", "bf16")
     plain, zstd, _, raw = (row["values"] for row in report["rows"].values())
@@ -260,6 +269,7 @@ def test_compression_is_compared_with_raw_io_at_the_same_rate(bench):
     assert [target["bound"] for target in report["targets"]] == [0.72] * 4 + [1.03]
 
 
+@pytest.mark.slow
 def test_a_lazy_save_is_compared_with_the_state_dict_calls(bench):
     report = bench("--overhead", "--tensors", "8", "--rounds", "1", "--engines", "pinned")
     assert list(report["rows"]) == ["pinned (8 tensors)", "pinned (80 tensors)"]
@@ -268,6 +278,7 @@ def test_a_lazy_save_is_compared_with_the_state_dict_calls(bench):
     assert [target["bound"] for target in report["targets"]] == [3, 3]
 
 
+@pytest.mark.slow
 def test_the_first_stall_is_compared_with_the_second(bench):
     report = bench("--first", *QUICK, "--tokens", "8", "--engines", "pinned", "--peers", "dcp-thread")
     assert list(report["rows"]) == ["pinned (auto)", "dcp-thread"]

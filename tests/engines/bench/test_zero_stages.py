@@ -8,6 +8,7 @@ from engines.bench.suites.zero_stages import check_losses
 from zero_core.bench.command import main
 
 
+@pytest.mark.slow
 def test_all_train_alike_and_their_traffic_is_counted(capfd):
     names = ["zero-1", "zero-2", "zero-3", "ddp", "fsdp2"]
     small = ["--layers", "2", "--width", "64", "--vocabulary", "256", "--rounds", "2"]

@@ -131,6 +131,7 @@ def test_a_fit_machine_passes_beside_a_live_job_and_the_advice_works(cli, run, t
         assert (advised.engine, advised.resume({"x": 0})) == ("decoupled", 2)
 
 
+@pytest.mark.slow
 def test_each_sick_engine_is_a_finding_and_the_rest_are_still_tried(cli, run, only):
     only("absent", "crashes", "flips", "needy", "torch")
     result = cli("doctor", run / "not" / "yet", "--json", *ROOMY)
@@ -145,6 +146,7 @@ def test_each_sick_engine_is_a_finding_and_the_rest_are_still_tried(cli, run, on
     assert (advised["writer"]["type"], advised["fallback"]) == ("fast", "torch")
 
 
+@pytest.mark.slow
 def test_a_hung_engine_is_ended_with_its_writer(cli, run, only, site, monkeypatch):
     only("hangs")
     monkeypatch.setattr(examination, "_ENGINE_SHARE", 0.02)
@@ -187,6 +189,7 @@ def test_a_read_only_folder_and_a_broken_torch_are_findings(cli, run, in_workers
     assert "Traceback" not in result.out and "checkpoint:" not in result.out
 
 
+@pytest.mark.slow
 def test_full_and_plain_storage_gets_little_work_and_advice_to_suit(cli, run, only, in_workers):
     in_workers("""
         def refuse(*_, **__): raise OSError(errno.EPERM, "Operation not permitted")
@@ -220,6 +223,7 @@ def test_the_measured_file_stays_as_small_as_the_storage_needs(run, monkeypatch,
     assert rates.nbytes <= 10**6 and rates.full == (trouble == "quota") and scratch.folder.names() == []
 
 
+@pytest.mark.slow
 def test_a_driver_that_cuda_cannot_use_is_a_finding_and_engines_run_on_the_cpu(cli, run, only, site):
     (site / "sitecustomize.py").write_text(
         "import sys, warnings\n"
@@ -250,6 +254,7 @@ def test_with_no_time_there_is_no_verdict(cli, run):
     assert (result.status, result.json["fit"], os.listdir(run)) == (2, None, [])
 
 
+@pytest.mark.slow
 def test_an_object_store_is_left_empty_and_no_credential_is_shown(cli, s3, only, tmp_path, monkeypatch):
     only("quotes", "pinned")
     monkeypatch.setenv("VENDOR_TOKEN", "token-from-the-environment")

@@ -187,6 +187,7 @@ def go_on(folder):
     return losses
 
 
+@pytest.mark.slow
 def test_a_deepspeed_run_goes_on_with_its_own_losses(tmp_path):
     for case in RUNS:
         imported(case, tmp_path / case)

@@ -126,6 +126,7 @@ def test_an_orphaned_writer_that_is_stuck_exits(tmp_path):
         Disk(tmp_path).mend()
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_from_the_save_that_its_workers_left_staged(tmp_path):
     with torchrun("killed_and_restarted", tmp_path, "--max-restarts=1") as agent:
         assert agent.wait(200) == 0

@@ -72,7 +72,7 @@ def test_stopped_at_every_operation(tmp_path, scratch, writer, world):
     assert set(promises) == {0, 1, 2, 3, 4} and len(promises) > 40
 
 
-@pytest.mark.parametrize(("writer", "world"), _slow_unless(("fast", 2)))
+@pytest.mark.parametrize(("writer", "world"), _slow_unless(("fast", 1)))
 def test_power_cut_at_every_operation(tmp_path, scratch, writer, world):
     run_ranks(_recorded_job, world, tmp_path, writer)
     promises = []

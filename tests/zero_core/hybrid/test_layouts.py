@@ -64,11 +64,8 @@ def _train_and_resume(layouts, folder):
     return saved if dist.get_rank() == 0 else None
 
 
-@pytest.mark.parametrize(
-    ("world", "layouts"),
-    [(4, PAIRS), pytest.param(8, THREE_DIMENSIONS, marks=pytest.mark.slow)],
-    ids=["pairs", "3d"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("world", "layouts"), [(4, PAIRS), (8, THREE_DIMENSIONS)], ids=["pairs", "3d"])
 def test_layouts_match_plain_pytorch_and_resume_as_each_other(world, layouts, tmp_path):
     saved = run_ranks(_train_and_resume, world, layouts, tmp_path, timeout=280)[0]
     for number, expected in enumerate(saved):
