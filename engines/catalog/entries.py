@@ -16,9 +16,10 @@ from engines.errors import (
     UnsupportedVersion,
     printable,
 )
-from engines.format import manifest, names
+from engines.format import documents, manifest, names, table
 from engines.format.documents import damaged
-from engines.format.manifest import Summary
+from engines.format.manifest import Part, Summary
+from engines.format.table import FileRecord
 from engines.runtime.workers import Workers
 from engines.storage.direct import LinkedFile, NotPlainFile
 from engines.storage.location import Location
@@ -190,6 +191,25 @@ def look_at_each(directory: Location, folders: Mapping[str, int]) -> list[Entry]
         directory, lambda name: look_at(directory.child(name), name, folders[name]), [*folders]
     )
     return sorted(filter(None, found), key=Entry.order)
+
+
+def read_table(folder: Location, save: str, part: Part) -> tuple[bytes, list[FileRecord]]:
+    """One rank's piece table as it is stored, verified, and the files that it describes."""
+    name = names.table_file(save, part.rank)
+    with reading(folder.path(name)):
+        data = folder.read(name, min(part.table_size, documents.MAX_BYTES) + 1)
+    return data, table.decode(data, part, folder.path(name)).files
+
+
+def real_path(folder: Location) -> str:
+    """The same for all names of one folder."""
+    return folder.path() if folder.remote else os.path.realpath(folder.path())
+
+
+def is_gone(entry: Entry) -> bool:
+    """Whether it has been pruned or replaced since it was listed, which a reader would take for damage."""
+    now = look_at(entry.folder)
+    return now is None or now.id != entry.id
 
 
 def list_entries(directory: Location) -> list[Entry]:

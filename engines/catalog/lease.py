@@ -16,6 +16,7 @@ import time
 from typing import ClassVar
 
 from engines.catalog import index, liveness
+from engines.catalog.entries import real_path
 from engines.catalog.index import Index
 from engines.catalog.leftovers import await_writers, sweep_directory
 from engines.catalog.liveness import Heartbeat, HeartbeatReader, Identity, read_beat
@@ -65,7 +66,7 @@ class Lease:
                 raise LeaseHeld(directory, owner)
             await_writers(Index(directory).unsettled(), timeout)
         # A notebook cell that is run again: this process still holds the lease, through an older object.
-        self._key = _key_of(directory)
+        self._key = real_path(directory)
         if older := self._taken.get(self._key):
             older.release()
         self._name = _name(earlier[-1] + 1 if earlier else 0)
@@ -95,7 +96,7 @@ class Lease:
     @classmethod
     def is_held_here(cls, directory: Location) -> bool:
         """Whether this process has it, through any object."""
-        return _key_of(directory) in cls._taken
+        return real_path(directory) in cls._taken
 
     @property
     def held(self) -> bool:
@@ -161,10 +162,6 @@ def await_orphans(directory: Location, listed: Index, timeout: float) -> bool:
         if owner is None or not owner.who.alive() or owner.who.dying():
             return await_writers(listed.unsettled(), timeout)
     return False
-
-
-def _key_of(directory: Location) -> str:
-    return directory.path() if directory.remote else os.path.realpath(directory.path())
 
 
 def _name(generation: int) -> str:

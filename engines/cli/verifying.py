@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import NamedTuple
 
-from engines.catalog.entries import Entry, look_at
+from engines.catalog.entries import Entry, is_gone
 from engines.cli.listing import describe
 from engines.cli.output import FAILED, FOUND, OK, Output, Styled, counted, size
 from engines.cli.places import find_some, locate
@@ -69,8 +69,7 @@ def check(entry: Entry, label: str, out: Output) -> Verdict:
         with out.progress(label) as progress, Checkpoint(entry.folder) as checkpoint:
             checkpoint.verify(progress)
     except (CorruptCheckpoint, CheckpointNotFound) as error:
-        now = look_at(entry.folder)
-        return Verdict("gone") if now is None or now.id != entry.id else _failed(error)
+        return Verdict("gone") if is_gone(entry) else _failed(error)
     except CheckpointError as error:
         return _failed(error)
     return Verdict("sound", None, checkpoint.file_bytes)

@@ -21,7 +21,7 @@ import torch
 
 from engines.catalog import index
 from engines.catalog.divergence import judge_all
-from engines.catalog.entries import Entry, list_entries, look_at
+from engines.catalog.entries import Entry, is_gone, list_entries, look_at
 from engines.catalog.lease import has_live_owner
 from engines.catalog.leftovers import sweep_folder
 from engines.catalog.retention import annotated
@@ -233,7 +233,7 @@ def _unless_pruned(entries: list[Entry]) -> Iterator[None]:
         yield
     except CorruptCheckpoint:
         for entry in entries:
-            if (now := look_at(entry.folder)) is None or now.id != entry.id:
+            if is_gone(entry):
                 raise CheckpointNotFound(
                     f"{entry.folder.path()} was pruned while it was being read. Pin the checkpoints first."
                 ) from None

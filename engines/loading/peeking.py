@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from engines.catalog.entries import Entry, look_at, unreadable
+from engines.catalog.entries import Entry, is_gone, unreadable
 from engines.catalog.index import Index
 from engines.catalog.lease import await_orphans
 from engines.errors import CheckpointNotFound, CorruptCheckpoint, warn
@@ -73,8 +73,7 @@ def _first_valid(choose: Callable[[], list[Entry]], where: Location) -> Any:
             except Vanished:
                 break
             except CorruptCheckpoint as error:
-                now = look_at(entry.folder)
-                if entry.problem is None and (now is None or now.id != entry.id):
+                if entry.problem is None and is_gone(entry):
                     break
                 problems.append(error)
                 continue

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from engines.catalog import index, liveness, recorded
-from engines.catalog.entries import Entry, is_linked, look_at, reading, saves_in
+from engines.catalog.entries import Entry, is_gone, is_linked, look_at, reading, real_path, saves_in
 from engines.catalog.index import Index
 from engines.catalog.lease import has_live_owner
 from engines.catalog.leftovers import await_writers, discard, sweep_folder
@@ -112,7 +112,7 @@ def copy_checkpoint(
     entry = found.valid()
     entry = replace(entry, folder=entry.folder.within(DEFAULT_TIMEOUT))
     target = target_for(out, shared if out_storage_options is None else out_storage_options, entry.step)
-    if _real_path(target.folder) == _real_path(entry.folder) and out_storage_options is None:
+    if real_path(target.folder) == real_path(entry.folder) and out_storage_options is None:
         raise ConfigError(f"{entry.folder.path()} cannot be copied onto itself. Choose another place.")
     if target.step is not None and has_live_owner(target.directory):
         raise DirectoryInUse(
@@ -156,10 +156,6 @@ def copy_entry(
         return replace(result, compression=summary.compression)
 
 
-def _real_path(folder: Location) -> str:
-    return folder.path() if folder.remote else os.path.realpath(folder.path())
-
-
 def _manifest_of(folder: Location, save: str | None) -> tuple[Manifest, bytes]:
     path = folder.path(names.MANIFEST)
     with reading(path):
@@ -175,7 +171,7 @@ def _storage_errors(entry: Entry, target: Target) -> Iterator[None]:
     try:
         yield
     except CorruptCheckpoint:
-        if (now := look_at(entry.folder)) is None or now.id != entry.id:
+        if is_gone(entry):
             raise CheckpointNotFound(
                 f"{entry.folder.path()} was pruned while it was being copied. Pin a checkpoint first."
             ) from None

@@ -10,7 +10,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 
-from engines.catalog.entries import reading
+from engines.catalog.entries import read_table, reading
 from engines.commit.incremental import EarlierFile
 from engines.commit.sink import Sink
 from engines.compression.codec import Workspace
@@ -75,7 +75,7 @@ def verify(folder: Location, save: str, parts: Sequence[Part], progress: Progres
     with contextlib.closing(_Reader(Control())) as reader:
         reader.expect(sum(part.data_size for part in parts), progress)
         for part in parts:
-            for record in _read_table(folder, save, part)[1]:
+            for record in read_table(folder, save, part)[1]:
                 reader.read(folder, record, record.stored_size)
 
 
@@ -107,7 +107,7 @@ class FileCopies:
 
     def _copy_part(self, part: Part) -> Part:
         folder, table_name = self._folder, names.table_file(self._save, part.rank)
-        data, originals = _read_table(self._source, self._save, part)
+        data, originals = read_table(self._source, self._save, part)
         present = self._found.get(table_name.removesuffix(".json"), set())
         earlier = self._described(present)
         copies = []
@@ -129,7 +129,7 @@ class FileCopies:
         data = _table_of(copies, table.per_rank_of(data))
         folder.write(table_name, data, durable=True)
         copied = table.part_for(part.rank, data, [(copy.size, copy.frames) for copy in copies])
-        _read_table(folder, self._save, copied)
+        read_table(folder, self._save, copied)
         folder.delete(*(present - {table_name, *(copy.name for copy in copies)}))
         return copied
 
@@ -182,13 +182,6 @@ class FileCopies:
                 "committed. Check that storage, and copy again."
             ) from None
         return copy
-
-
-def _read_table(folder: Location, save: str, part: Part) -> tuple[bytes, list[FileRecord]]:
-    name = names.table_file(save, part.rank)
-    with reading(folder.path(name)):
-        data = folder.read(name, min(part.table_size, documents.MAX_BYTES) + 1)
-    return data, table.decode(data, part, folder.path(name)).files
 
 
 def _decode(data: bytes, path: str) -> list[FileRecord]:

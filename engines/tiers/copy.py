@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from engines.catalog import index
-from engines.catalog.entries import list_entries, reading
+from engines.catalog.entries import list_entries, read_table, reading
 from engines.catalog.lease import check_lease
 from engines.catalog.leftovers import remove_checkpoint
 from engines.catalog.pins import Pinned
@@ -177,10 +177,7 @@ class TierCopy(Replica):
         if saved.summary.id != self.id or part is None:
             raise SaveFailed("it was replaced in the tier before it was copied", path=path)
         body = manifest.body_of(data) if spec.coordinates else b""
-        name = names.table_file(self.id, spec.rank)
-        with reading(source.path(name)):
-            data = source.read(name, part.table_size + 1)
-        records = table.decode(data, part, source.path(name)).files
+        data, records = read_table(source, self.id, part)
         files = [record.spec() for record in records]
         return replace(spec, files=files, per_rank=table.per_rank_of(data), body=body), records
 

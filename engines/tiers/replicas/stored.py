@@ -10,9 +10,9 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from engines.catalog.entries import Entry, reading
+from engines.catalog.entries import Entry, read_table, reading
 from engines.errors import CheckpointError
-from engines.format import documents, manifest, names, table
+from engines.format import documents, manifest, names
 from engines.format.checksums import chunk_sums
 from engines.format.documents import damaged
 from engines.format.table import FileRecord
@@ -43,10 +43,7 @@ class StoredCopy:
         return manifest.encode(summary, parts, manifest.body_of(self._manifest))
 
     def table(self, rank: int) -> tuple[bytes, list[FileRecord]]:
-        name, part = names.table_file(self._summary.id, rank), self.parts[rank]
-        with reading(self._folder.path(name)):
-            data = self._folder.read(name, part.table_size + 1)
-        return data, table.decode(data, part, self._folder.path(name)).files
+        return read_table(self._folder, self._summary.id, self.parts[rank])
 
 
 def read_blocks(
