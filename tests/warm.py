@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import torch
 
 # With a CUDA build these may start CUDA, which a forked rank could then not use.
@@ -10,6 +11,10 @@ if torch.version.cuda is None:
     import torch.distributed.checkpoint.state_dict
     import torch.distributed.pipelining
     from transformers import GPT2LMHeadModel, LlamaForCausalLM, Trainer  # noqa: F401
+
+# Ranks inherit these, so a test draws the same numbers in every run.
+torch.manual_seed(0)
+np.random.seed(0)
 
 # A rank's collector would otherwise visit all these objects, and so copy the pages that they are on.
 gc.freeze()

@@ -237,12 +237,14 @@ def steady_job(directory):
     norm = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2))
     with engines.Checkpointer(directory / "norm") as ckpt, warned() as told:
         for step in range(3):
-            norm(torch.rand(4, 2) + rank).sum().backward()
+            # Scaled, or the variances would differ only by rounding, and so only from some step on.
+            norm(torch.rand(4, 2) * (1 + rank)).sum().backward()
             with exchanges() as seen:
                 assert requires(ckpt.save(step, {"model": norm})) == ()
         ckpt.resume({"model": (live := nn.BatchNorm1d(2))})
         assert_same(live.state_dict(), norm.module.state_dict())
-        assert len(seen) == 1 and requires(ckpt.save(3, {"model": Holder(live.state_dict())})) == ("by_rank",)
+        assert len(seen) == 1
+        assert requires(ckpt.save(3, {"model": Holder(live.state_dict())})) == ("by_rank",)
     assert not told
     with engines.Checkpointer(directory / "loss") as ckpt, warned() as told:
         for step in range(5):
