@@ -11,6 +11,8 @@ from typing import Any
 
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
+from engines.catalog.entries import look_at
+from engines.catalog.pins import is_pinned
 from engines.errors import ConfigError
 from engines.hosts import dcp
 from engines.hosts.dcp.folders import Folder
@@ -24,7 +26,13 @@ with needs("torchtitan", "torchtitan"):
 
 __all__ = ["EngineCheckpointManager"]
 
-_PRIVATE = ("_close", "_flattened_model_states_sd", "_is_resumable_checkpoint", "_load_checkpoint")
+_PRIVATE = (
+    "_close",
+    "_flattened_model_states_sd",
+    "_is_purge_exempt",
+    "_is_resumable_checkpoint",
+    "_load_checkpoint",
+)
 
 
 class EngineCheckpointManager(CheckpointManager):  # type: ignore[misc]
@@ -85,6 +93,13 @@ class EngineCheckpointManager(CheckpointManager):  # type: ignore[misc]
         config = writers().config
         folder = Folder.at(checkpoint_dir, config.storage_options).location
         return settled(folder, config.timeout) is not None or super()._is_resumable_checkpoint(checkpoint_dir)
+
+    def _is_purge_exempt(self, step: int) -> bool:
+        if super()._is_purge_exempt(step):
+            return True
+        directory = Folder.at(self.folder, writers().config.storage_options).location
+        entry = look_at(directory.child(f"step-{step}"))
+        return entry is not None and entry.id is not None and is_pinned(directory, entry.id)
 
     def _close(self) -> None:
         super()._close()

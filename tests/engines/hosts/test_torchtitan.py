@@ -105,9 +105,11 @@ def test_a_job_starts_from_its_own_checkpoint_is_killed_and_resumes_on_three_ran
     torch.testing.assert_close(
         run_ranks(loaded_on_three, 3, tmp_path, timeout=280)[0], expected[4], **exactly
     )
-    torch.testing.assert_close(run_ranks(resumed, 2, tmp_path, timeout=280)[0], expected[STEPS], **exactly)
     folder = tmp_path / "ours/checkpoint"
-    assert sorted(os.listdir(folder)) == ["step-7", "step-8"]
+    engines.pin(folder / "step-4")
+    torch.testing.assert_close(run_ranks(resumed, 2, tmp_path, timeout=280)[0], expected[STEPS], **exactly)
+    assert sorted(path.name for path in folder.glob("step-*")) == ["step-4", "step-7", "step-8"]
+    assert torch.equal(engines.load(folder / "step-4")["lm_head.weight"], expected[4]["lm_head.weight"])
     assert torch.equal(engines.load(folder / "step-7")["lm_head.weight"], expected[7]["lm_head.weight"])
     with pytest.warns(engines.CheckpointWarning, match="lacks"):
         imported = import_checkpoint(tmp_path / "plain/checkpoint/step-4", tmp_path / "imported")
