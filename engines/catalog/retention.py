@@ -60,9 +60,10 @@ class Retention:
         verdicts = judge_all([entry.summary for entry in valid if entry.summary])
         recent = valid if self.keeps_all else valid[-(self.keep_last or 1) :]
         finite = [valid[index] for index in last_finite(verdicts)]
-        kept = {
-            entry.name for entry in (*recent, *finite, *self._best(valid, verdicts), *self._pending(valid))
-        }
+        best = (
+            best_first(valid, verdicts, self.best_metric, is_max=self.best_is_max) if self.best_metric else []
+        )
+        kept = {entry.name for entry in (*recent, *finite, *best[: self.best_count], *self._pending(valid))}
 
         def stays(entry: Entry) -> bool:
             # One that is unread for another reason than damage may be the best, or the last finite one.
@@ -79,19 +80,22 @@ class Retention:
 
         return [entry for entry in entries if not (stays(entry) or is_linked(entry.folder))]
 
-    def _best(self, valid: list[Entry], verdicts: list[Divergence]) -> list[Entry]:
-        """The score of diverged weights, such as a loss of 0, displaces that of no finite ones."""
-        scored = [
-            (verdicts[index].in_tensors, -score if self.best_is_max else score, -entry.sequence, index)
-            for index, entry in enumerate(valid)
-            if (score := entry.metrics.get(self.best_metric or "")) is not None
-        ]
-        return [valid[index] for *_, index in sorted(scored)[: self.best_count]] if self.best_metric else []
-
     def _pending(self, valid: list[Entry]) -> list[Entry]:
         return [entry for entry in reversed(valid) if self.best_metric not in entry.metrics][
             : self.best_pending
         ]
+
+
+def best_first(
+    valid: Sequence[Entry], verdicts: Sequence[Divergence], metric: str, *, is_max: bool
+) -> list[Entry]:
+    """Those with the metric. Diverged weights come after all finite ones, even with a loss of 0."""
+    scored = [
+        (verdict.in_tensors, -score if is_max else score, -entry.sequence, index)
+        for index, (entry, verdict) in enumerate(zip(valid, verdicts, strict=True))
+        if (score := entry.metrics.get(metric)) is not None
+    ]
+    return [valid[index] for *_, index in sorted(scored)]
 
 
 def annotated(

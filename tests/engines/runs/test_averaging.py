@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import engines
-from engines.convert import ConversionError, averaging, export_checkpoint
+from engines.convert import ConversionError, average_writer, export_checkpoint
 from engines.testing import run_ranks
 from tests.engines.cli.samples import flip, folder
 from zero_core import ZeroPlugin
@@ -50,7 +50,7 @@ def mean_of(states):
 
 @pytest.mark.slow
 def test_master_weights_from_different_world_sizes(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(averaging, "_ELEMENTS", 20)
+    monkeypatch.setattr(average_writer, "_ELEMENTS", 20)
     run, out = tmp_path / "run", tmp_path / "mean"
     run_ranks(_train, 2, run, 2, 2)
     run_ranks(_train, 1, run, 1, 3)
