@@ -22,7 +22,7 @@ from engines.storage.location import Location
 from engines.tiers.replicas.folders import list_replicas
 
 
-class Spread(NamedTuple):
+class Scattered(NamedTuple):
     """A save in the tiers of several nodes. Ranks prefer another node's tier to the directory."""
 
     tiers: list[tuple[Location, list[int]]]
@@ -62,7 +62,7 @@ class Candidate:
     """Whether ranks read it over a network: it is in an object store, or they are on several machines."""
     world_size: int = 0
     """Of the job that saved it, or 0 if its manifest cannot be read."""
-    spread: Spread | None = None
+    scattered: Scattered | None = None
 
 
 class _View(NamedTuple):
@@ -131,24 +131,24 @@ def find_candidates(
 
 def _candidate(save: _Found, locations: Sequence[Location], role: _Role) -> Candidate:
     folders = [locations[index].child(name) if name else locations[index] for index, name, _ in save.folders]
-    spread = None
+    scattered = None
     if save.lacking is not None:
-        spread = Spread([], [], save.lacking, save.persisted, role.lister)
+        scattered = Scattered([], [], save.lacking, save.persisted, role.lister)
         for folder, (index, _, ranks) in zip(folders, save.folders, strict=True):
             if index == len(locations) - 1:
-                spread.directory.append(folder)
+                scattered.directory.append(folder)
             else:
-                spread.tiers.append((folder, ranks or list(range(save.world_size))))
+                scattered.tiers.append((folder, ranks or list(range(save.world_size))))
     return Candidate(
         id=save.id,
         step=save.step,
         path=save.path,
         problem=save.problem and save.problem.rebuild(),
-        folders=spread.folders if spread else folders,
-        shared_by_all=save.shared_by_all and spread is None,
+        folders=scattered.folders if scattered else folders,
+        shared_by_all=save.shared_by_all and scattered is None,
         distant=save.remote or role.hosts > 1,
         world_size=save.world_size,
-        spread=spread,
+        scattered=scattered,
     )
 
 
@@ -198,7 +198,7 @@ def _merge(tiers: int, ranks: list[_Listing]) -> list[list[_Found]]:
         copies = [copy for own in seen for copy in own]
         readable = [[copy for copy in own if copy.held] for own in seen]
         in_tiers = [copy for copy in copies if copy.held and copy.location < tiers]
-        spread = bool(in_tiers) and len(listings) > 1
+        scattered = bool(in_tiers) and len(listings) > 1
         found = _Found(
             id=copies[0].id,
             step=copies[0].step,
@@ -208,7 +208,7 @@ def _merge(tiers: int, ranks: list[_Listing]) -> list[list[_Found]]:
             remote=any(own[0].remote for own in readable if own),
             world_size=next((copy.held.world_size for copy in copies if copy.held), 0),
             persisted=any(copy.held and copy.location == tiers for copy in copies),
-            lacking=lacking_ranks([copy.held for copy in in_tiers if copy.held]) if spread else None,
+            lacking=lacking_ranks([copy.held for copy in in_tiers if copy.held]) if scattered else None,
             folders=[],
         )
         for answer, own in zip(answers, readable, strict=True):

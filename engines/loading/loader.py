@@ -200,7 +200,7 @@ class StateLoader:
         share = {"always": True, "never": False, "auto": candidate.distant}[self.config.share_reads]
         options = ReadOptions(self.config.read_threads, self.config.read_block_size)
         if self.team.size > 1 and not candidate.shared_by_all:
-            parts = candidate.spread.parts if candidate.spread else {}
+            parts = candidate.scattered.parts if candidate.scattered else {}
             return NodeLocalSession(
                 self.team, candidate.folders, candidate.id, options, share=share, parts=parts
             )

@@ -35,7 +35,7 @@ def without_damage(team: Team, candidate: Candidate) -> Candidate | None:
 
     A rank that was sent bad bytes cannot tell whose they were, so each node checks all that it has.
     """
-    if (spread := candidate.spread) is None:
+    if (scattered := candidate.scattered) is None:
         return None
 
     def combine(checks: list[_Checked]) -> list[_Usable]:
@@ -45,7 +45,7 @@ def without_damage(team: Team, candidate: Candidate) -> Candidate | None:
         by_lister = {check.lister: _Usable(checks[check.lister].valid, lacking, damaged) for check in checks}
         return [by_lister[check.lister] for check in checks]
 
-    own = _Checked(spread.lister, {}, [])
+    own = _Checked(scattered.lister, {}, [])
 
     def check(item: tuple[Location, int], _: int) -> None:
         folder, rank = item
@@ -55,14 +55,14 @@ def without_damage(team: Team, candidate: Candidate) -> Candidate | None:
             own.valid.setdefault(folder.path(), []).append(rank)
 
     with team.exchange("a load (checking the copies)", slow=True) as exchange:
-        if spread.lister == team.rank:
+        if scattered.lister == team.rank:
             with Workers(_THREADS, "read") as workers:
-                workers.each(check, [(folder, rank) for folder, ranks in spread.tiers for rank in ranks])
+                workers.each(check, [(folder, rank) for folder, ranks in scattered.tiers for rank in ranks])
         usable = exchange.deal(own, combine, _Usable)
-    if not usable.damaged or (usable.lacking and not spread.persisted):
+    if not usable.damaged or (usable.lacking and not scattered.persisted):
         return None
     for problem in dict.fromkeys(own.problems):
         warn(f"{problem} Reading another copy of it.")
-    tiers = [(folder, ranks) for folder, _ in spread.tiers if (ranks := usable.valid.get(folder.path()))]
-    valid = spread._replace(tiers=tiers, lacking=usable.lacking)
-    return replace(candidate, folders=valid.folders, spread=valid)
+    tiers = [(folder, ranks) for folder, _ in scattered.tiers if (ranks := usable.valid.get(folder.path()))]
+    valid = scattered._replace(tiers=tiers, lacking=usable.lacking)
+    return replace(candidate, folders=valid.folders, scattered=valid)

@@ -18,7 +18,7 @@ from engines.format.regions import Box, Region, bounds, boxes, flat_index, overl
 from engines.format.table import FileRecord
 from engines.reader.source import Placed, SavedFiles
 from engines.runtime.memory import round_up
-from engines.state.sharded import Piece
+from engines.state.sharded import Piece, fills_its_box
 from engines.state.stored import Stored
 from engines.state.tensors import is_packed
 
@@ -159,10 +159,6 @@ def _needed(shape: tuple[int, ...], stored: Region, wanted: Region) -> tuple[int
             last = max(last, before + flat_index(far, box.sizes) + 1)
             count += math.prod(shared.sizes)
     return first, last, count
-
-
-def fills_its_box(target: Piece, shape: tuple[int, ...]) -> bool:
-    return target.data.shape == torch.Size(shape if target.box is None else target.box.sizes)
 
 
 def _ranges(file: Block, end: int, merge: int) -> list[list[int]]:

@@ -21,12 +21,12 @@ from engines.format.checksums import MAX_CHUNK, SUM_SIZE, chunk_sums
 from engines.format.documents import damaged
 from engines.format.regions import Box, Region, boxes
 from engines.format.table import FileRecord
-from engines.reader.plan import Block, Move, fills_its_box
+from engines.reader.plan import Block, Move
 from engines.reader.source import SavedFiles, passed_over
 from engines.runtime.memory import address_of, copy_bytes, round_up
 from engines.runtime.workers import Workers
 from engines.staging.devices import Copies, HostBuffer, SideStreams
-from engines.state.sharded import Piece
+from engines.state.sharded import box_views
 from engines.state.tensors import box_view, copy_elements
 from engines.storage.direct import BLOCK
 from engines.storage.location import FileReader, Location
@@ -216,7 +216,7 @@ def _scatter(move: Move, start: int, data: memoryview) -> None:
     stored, (region, _, offset) = move.stored, move.placed
     values = torch.frombuffer(data, dtype=stored.dtype)
     first = region.start + (start - offset) // stored.dtype.itemsize
-    targets = list(_views(move.target, stored.shape))
+    targets = list(box_views(move.target, stored.shape))
     for box, before in boxes(stored.shape, Region(first, first + len(values), region.box)):
         source = values[before : before + math.prod(box.sizes)].view(box.sizes)
         for target_box, view in targets:
@@ -225,15 +225,6 @@ def _scatter(move: Move, start: int, data: memoryview) -> None:
                     # torch would first gather the part on the host, in memory that is not pinned.
                     source = source.to(view.device, non_blocking=True)
                 copy_elements(_within(view, target_box, shared), _within(source, box, shared))
-
-
-def _views(target: Piece, shape: tuple[int, ...]) -> Iterator[tuple[Box, torch.Tensor]]:
-    data, box, start = target
-    if fills_its_box(target, shape):
-        yield box or Box((0,) * len(shape), shape), data
-        return
-    for part, before in boxes(shape, Region(start, start + data.numel(), box)):
-        yield part, data.view(-1)[before : before + math.prod(part.sizes)].view(part.sizes)
 
 
 def _within(tensor: torch.Tensor, box: Box, part: Box) -> torch.Tensor:

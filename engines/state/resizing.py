@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from engines.format.regions import Box, Region, boxes
+from engines.format.regions import Box
 from engines.state.changes import Shape
-from engines.state.sharded import Piece, Sharded
+from engines.state.sharded import Piece, Sharded, box_views
 from engines.state.stored import Stored
 from engines.state.tensors import box_view
 
@@ -37,20 +36,10 @@ def overlap(live: Sharded, shape: Shape) -> Sharded:
     """`live` as a tensor of `shape`, with views of those parts of its pieces that lie within that."""
     common, pieces = Box((0,) * len(shape), shape), []
     for piece in live.pieces:
-        for box, view in _as_boxes(piece, live.shape):
+        for box, view in box_views(piece, live.shape):
             if shared := box.intersect(common):
                 pieces.append(Piece(box_view(view, Box(common.offsets, shared.sizes)), shared))
     return Sharded(shape, live.dtype, pieces, identity=live.identity or live)
-
-
-def _as_boxes(piece: Piece, shape: Shape) -> Iterator[tuple[Box, torch.Tensor]]:
-    data, box, start = piece
-    whole = box or Box((0,) * len(shape), shape)
-    if data.shape == whole.sizes:
-        yield whole, data
-    elif data.numel():
-        for part, before in boxes(shape, Region(start, start + data.numel(), box)):
-            yield part, data.view(-1)[before : before + math.prod(part.sizes)].view(part.sizes)
 
 
 def with_overlap(live: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from engines.errors import StateMismatch
-from engines.format.regions import Box
+from engines.format.regions import Box, Region, boxes
 from engines.state.fence import Fence
 from engines.torch_private import is_sharded_tensor, local_tensor, split_factor, storage_identity
 
@@ -23,6 +23,20 @@ class Piece(NamedTuple):
     data: torch.Tensor
     box: Box | None = None
     start: int = 0
+
+
+def fills_its_box(piece: Piece, shape: tuple[int, ...]) -> bool:
+    return piece.data.shape == tuple(shape if piece.box is None else piece.box.sizes)
+
+
+def box_views(piece: Piece, shape: tuple[int, ...]) -> Iterator[tuple[Box, torch.Tensor]]:
+    """The boxes of a tensor of `shape` that the piece holds, each with its view of the piece's data."""
+    data, box, start = piece
+    if fills_its_box(piece, shape):
+        yield box or Box((0,) * len(shape), shape), data
+    elif data.numel():
+        for part, before in boxes(shape, Region(start, start + data.numel(), box)):
+            yield part, data.view(-1)[before : before + math.prod(part.sizes)].view(part.sizes)
 
 
 @dataclass(slots=True, eq=False)
