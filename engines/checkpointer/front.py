@@ -217,7 +217,7 @@ class Checkpointer:
             loading, self._saver, self.config, state, strict=strict, optional=optional, changes=changes
         )
         # Through `self`, which keeps this object from being collected, and so closed, while the loop runs.
-        return Follower(load, lambda: self._saver.locations(), rules).steps()
+        return Follower(load, lambda: self._saver.places.locations(), rules).steps()
 
     def peek(self, step: int | None = None) -> dict[Any, Any]:
         """The plain values of that step or the newest, or an empty dict if nothing was ever saved.
@@ -225,14 +225,14 @@ class Checkpointer:
         It reads the manifest alone, so tensors, arrays and `PerRank` state are left out. It is not
         collective, and needs no model, no process group and no write access.
         """
-        step, locations = None if step is None else check_step(step), self._saver.locations()
+        step, locations = None if step is None else check_step(step), self._saver.places.locations()
         for location in locations:
             await_saves_in(location.path())
         return dict(peek_step(locations, step, self.config.timeout))
 
     def steps(self) -> list[int]:
         """The committed steps that this process can see, oldest save first."""
-        entries = [entry for location in self._saver.locations() for entry in list_entries(location)]
+        entries = [entry for location in self._saver.places.locations() for entry in list_entries(location)]
         ordered = sorted(
             (entry.sequence, entry.step) for entry in entries if entry.summary and entry.step is not None
         )
@@ -246,11 +246,11 @@ class Checkpointer:
         """
         saver = self._saver
         saver.queue.await_step(step := check_step(step))
-        saver.pins.pin(saver.locations(), step, saving=saver.is_saving)
+        saver.pins.pin(saver.places.locations(), step, saving=saver.places.taken is not None)
 
     def unpin(self, step: int) -> bool:
         """Let the next pruning remove that step. Returns whether it was pinned. This is not collective."""
-        locations = self._saver.locations()
+        locations = self._saver.places.locations()
         found = find_anywhere(locations, check_step(step))
         found.newest()
         was_pinned = [unpin_all(found._replace(directory=location)) for location in locations]
@@ -265,7 +265,7 @@ class Checkpointer:
         saver = self._saver
         saver.queue.await_step(step := check_step(step))
         loaded = saver.last_loaded.id if saver.last_loaded and saver.last_loaded.step == step else None
-        return record_for(find_anywhere(saver.locations(), step), metrics, loaded)
+        return record_for(find_anywhere(saver.places.locations(), step), metrics, loaded)
 
     def wait(self) -> None:
         """Block until every save so far is committed. Raises `SaveFailed` if one was not."""
@@ -300,11 +300,13 @@ class Checkpointer:
     ) -> LoadResult | None:
         saver = self._saver
         with loading(saver, self.config, state, strict=strict, optional=optional, changes=changes) as loader:
-            result = load_step(loader, saver.locations(), step, fall_back=fall_back)
+            result = load_step(loader, saver.places.locations(), step, fall_back=fall_back)
         if fall_back and result is not None:
             saver.persist_resumed(result.step)
         elif fall_back and loader.damaged:
-            saver.has_loaded = True  # The steps of a false start are no other run's, and need not stay.
+            saver.places.has_loaded = (
+                True  # The steps of a false start are no other run's, and need not stay.
+            )
         return result
 
     def _with_tokenizer(self, state: Mapping[Any, Any]) -> Any:

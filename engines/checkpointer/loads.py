@@ -35,15 +35,15 @@ def loading(
     saver.queue.drain()
     await_all_copies()
     # Only now, since `saver.team` may have brought in the fallback engine, with another tier or none.
-    for location in saver.locations(folder):
+    for location in saver.places.locations(folder):
         await_saves_in(location.path())
     started = time.perf_counter()
     try:
         yield loader
     finally:
-        saver.damaged |= loader.damaged
+        saver.places.damaged |= loader.damaged
     if loader.overwritten:
-        saver.has_loaded = True
+        saver.places.has_loaded = True
         note_loaded(state)
     if loader.summary is not None:
         saver.note_load(loader.summary, time.perf_counter() - started)

@@ -9,10 +9,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from engines.catalog.lease import Lease
-from engines.catalog.retention import Retention
 from engines.commit.spec import Commit
 from engines.commit.ticket import Ticket
 from engines.compression.registry import check_setting
@@ -27,45 +26,24 @@ from engines.runtime import exit
 from engines.runtime.control import Control
 from engines.runtime.gc_pause import gc_paused
 from engines.saving.choice import EngineChoice
-from engines.saving.destination import Destination, Place
-from engines.saving.domains import domain_of
+from engines.saving.destination import Destination
 from engines.saving.forecast import forecast
 from engines.saving.handle import SaveHandle, Unstarted
 from engines.saving.history import HistoryWriter
-from engines.saving.planner import Findings, Planner, Report, SavePlan
+from engines.saving.opening import Opener
+from engines.saving.places import Places
+from engines.saving.planner import Findings, SavePlan
 from engines.saving.queue import SaveQueue
 from engines.saving.request import SaveRequest
 from engines.saving.retention_warnings import RetentionWarnings
 from engines.saving.run import SaveRun, Work
 from engines.saving.tickets import complete_ticket, specs_for, writer_details
 from engines.staging.snapshot import CheckedSnapshot, Snapshot
-from engines.state.capture import Capture
-from engines.state.interrupted_steps import refuse_if_interrupted, watch_steps
-from engines.state.recurring import Memo
+from engines.state.interrupted_steps import watch_steps
 from engines.state.renaming import RenameRecord
 from engines.storage.location import Location
-from engines.storage.resolve import resolve
 from engines.tiers.inheritance import find_left
 from engines.tiers.manager import TierManager
-
-
-class Opening(NamedTuple):
-    """The one exchange of a steady save. Each rank sends one, and gets back the sum of them all."""
-
-    needs_destination: bool
-    report: Report | None
-    findings: Findings | None
-    """The answer to the reports."""
-    metrics: dict[str, float | None]
-    """Rank 0's are used, or nodes with disks of their own would each keep another best checkpoint."""
-    follows: int
-    stopping: bool
-    requires: list[str]
-    """Features of the format. Any rank's need is the checkpoint's."""
-    replicated: list[str]
-    """The saves that the tiers must keep for their replicas. Rank 0 knows."""
-    engine: Any
-    """What `Engine.propose` returned, and in the answer `Engine.decide`."""
 
 
 class _Unreachable(Exception):
@@ -85,11 +63,8 @@ class Saver:
         check_setting(config.compression)
         self.choice = EngineChoice(config)
         self.frozen = FrozenWeights() if config.trainable_only else None
-        self.damaged: set[str] = set()
-        """Saves that loads have found damaged, and that the destination has not been told of yet."""
         self.base: Commit | None = None
         """The last checkpoint that was saved, or else the first that was loaded."""
-        self.has_loaded = False
         self.renames = RenameRecord()
         self._warnings = RetentionWarnings()
         self._goes_on = config.on_failure == "warn"
@@ -97,15 +72,14 @@ class Saver:
         """Under `on_failure: warn`, the one save whose failure is raised, at the end."""
         self.queue = SaveQueue(self.choice)
         self._tiers = TierManager(config.compression)
+        self.places = Places(config, directory, self.choice, self._tiers)
         self.pins = TierPins(config.compression, self._tiers.is_open, self._tiers.inherited)
         self.last_loaded: Summary | None = None
         """Until the next save, which may be of the same step."""
         self._history = None if directory is None else HistoryWriter(directory, config.timeout)
         self._team: Team | None = None
-        self._destination: Destination | None = None
-        self._planner: Planner | None = None
-        self._memo = Memo()
-        self._used = self._saved = self._closed = False
+        self._opener: Opener | None = None
+        self._used = self._closed = False
         self._closing_lock = threading.RLock()
         self._turn = threading.RLock()
         """Threads share one plan, which must not change between its making and its use."""
@@ -139,11 +113,6 @@ class Saver:
         return (self._team or self._find_team()).size == 1
 
     @property
-    def is_saving(self) -> bool:
-        """Whether this job has taken its destination."""
-        return self._destination is not None
-
-    @property
     def _will_save(self) -> bool:
         """A job that only resumes from a directory must not take it from the job that writes there."""
         config = self._config
@@ -159,22 +128,6 @@ class Saver:
     def note_step(self, step: int) -> None:
         if self._history is not None:
             self._history.reached(step)
-
-    def places(self, folder: Location | None = None) -> list[Place]:
-        """Where saves go and loads look, fastest first."""
-        if self._directory is None:
-            return [Place(folder, Retention())] if folder else []
-        config, best = self._config, self._config.keep_best
-        rules = (best.metric, best.mode == "max", best.count, best.pending) if best else ()
-        retention = Retention(config.keep_last, config.keep_every, *rules)
-        places = [Place(self._directory, replace(retention, never_loaded=not self.has_loaded))]
-        if tier := self.choice.engine.tier():
-            retention = Retention(tier.keep_last, never_loaded=not self.has_loaded)
-            places.insert(0, Place(resolve(tier.path).within(config.timeout), retention))
-        return places
-
-    def locations(self, folder: Location | None = None) -> list[Location]:
-        return [place.location for place in self.places(folder)]
 
     def save(self, request: SaveRequest) -> SaveHandle:
         team = self.team
@@ -202,7 +155,7 @@ class Saver:
 
     def _unstarted(self, request: SaveRequest, failure: SaveFailed) -> SaveHandle:
         name = "" if request.step is None else names.step_folder(request.step)
-        path = self.locations(request.folder)[0].path(name)
+        path = self.places.locations(request.folder)[0].path(name)
         save = Unstarted(request.step, path, stall=time.perf_counter() - request.started)
         failure.__cause__ = failure.__context__ = None  # Their frames hold the state.
         save.outcome.end(failure.with_traceback(None))
@@ -244,27 +197,27 @@ class Saver:
     def _get_ahead(self, team: Team) -> None:
         """On the save's thread, which every save and load waits for. Exchanges cannot be held there."""
         writer_details()
-        if team.size > 1 or self._directory is None or self._destination is not None or not self._will_save:
+        if team.size > 1 or self._directory is None or self.places.taken or not self._will_save:
             return
         # Another Checkpointer of this process may be saving there, and would lose its lease.
-        if not any(map(Lease.is_held_here, self.locations())):
-            self._destination = self._take(team, None)
+        if not any(map(Lease.is_held_here, self.places.locations())):
+            self.places.take(team)
 
     def persist_resumed(self, step: int) -> None:
         """Collective, after a resume: persist a step that only the tiers hold, and restore its replicas."""
-        tier = self.choice.engine.tier()
-        if tier is None or self._destination is not None:
+        tier, places = self.choice.engine.tier(), self.places
+        if tier is None or places.taken:
             return
         with self._tiers.inheriting(step):
-            if left := find_left(self.team, self.locations(), step, self.damaged, tier.replicas):
-                taken = self._destination = self._take(self.team, None)
+            if left := find_left(self.team, places.locations(), step, places.damaged, tier.replicas):
+                taken = places.take(self.team)
                 if copy := self._tiers.inherit(left, self.team, taken.groups, frozenset(taken.damaged)):
                     self.choice.engine.ended(copy)
 
     def _launch(self, request: SaveRequest, team: Team) -> tuple[SaveRun, SaveHandle]:
         self._used = True
         plan, agreed = self._plan(request, team, saving=True)
-        destination = cast(Destination, self._destination)
+        destination = cast(Destination, self.places.taken)
         # Nothing waits for the engine then, so what only the manifest needs is left to the save's thread.
         late = [group.shared_by_all for group in destination.groups] == [True] and bool(plan.fences)
         late = late and all(layout.deferred for layout in plan.layouts)
@@ -292,7 +245,7 @@ class Saver:
         if not ticket.site.shared_by_all:
             destination.damaged.add(ticket.id)  # Until every node is known to have it.
         warns = team.rank == 0 and self._directory is not None
-        if warns and self._directory is not None and not self.has_loaded:
+        if warns and self._directory is not None and not self.places.has_loaded:
             self._warnings.see_start(request.step or 0, self._directory, destination.earlier_steps)
 
         def complete() -> None:
@@ -328,77 +281,29 @@ class Saver:
         self, request: SaveRequest, team: Team, *, saving: bool, asked: bool = True
     ) -> tuple[SavePlan, Any]:
         """Also takes the destination, and gives what the engine decided."""
-        config, engine = self._config, self.choice.engine
-        purpose = f"save(step={request.step})" if saving else "prepare()"
-        mode = config.snapshot if engine.asynchronous else "eager"
-        planner = self._planner = self._planner or Planner(
-            team,
-            domain=domain_of(config.data_parallel, team.rank),
-            incremental=config.incremental,
-            defers=mode != "eager",
+        places = self.places
+        opener = self._opener = self._opener or Opener(
+            self._config, team, self._tiers, self.frozen, asynchronous=self.choice.engine.asynchronous
         )
-
-        def add_up(openings: list[Opening]) -> Opening:
-            return Opening(
-                needs_destination=any(opening.needs_destination for opening in openings),
-                report=None,
-                findings=planner.judge([opening.report for opening in openings if opening.report]),
-                metrics=openings[0].metrics,
-                follows=openings[0].follows,
-                stopping=any(opening.stopping for opening in openings),
-                requires=sorted({feature for opening in openings for feature in opening.requires}),
-                replicated=self._tiers.needed_now(),
-                engine=engine.decide([opening.engine for opening in openings]) if saving else None,
-            )
-
-        with team.exchange(purpose) as exchange:
-            if asked:
-                self.raise_unreported()
-            request.check()
-            if saving:
-                refuse_if_interrupted(request.state)
-            capture = Capture(request.state, snapshot=mode, rank=team.rank, memo=self._memo)
-            omitted = self.frozen.omit(capture, team, purpose) if self.frozen is not None else []
-            own = Opening(
-                needs_destination=not (self._destination and self._destination.held and not request.folder),
-                report=planner.look(capture),
-                findings=None,
-                metrics={} if team.rank else dict(request.metrics or {}),
-                follows=request.follows,
-                stopping=request.stopping,
-                requires=sorted(capture.requires),
-                replicated=[],
-                engine=engine.propose() if saving else None,
-            )
-            agreed = exchange.agree(own, add_up, Opening)
-        request.metrics, request.follows, request.stopping = agreed.metrics, agreed.follows, agreed.stopping
-        found = cast(Findings, agreed.findings)
-        request.nan_tensors, request.inf_tensors = found.nan_tensors, found.inf_tensors
-        capture.requires.update(agreed.requires)
-        self._tiers.needed = agreed.replicated
+        capture, omitted, agreed = opener.open(
+            request,
+            self.choice.engine,
+            places.taken,
+            saving=saving,
+            first=self.raise_unreported if asked else None,
+        )
         if asked or (team.size > 1 and self._will_save):
-            if agreed.needs_destination or self._destination is None:
-                self._release()
-                self._destination = self._take_destination(request, team, saving=saving)
-            self._destination.note_damage(self.damaged)
-            self.damaged = set()
+            if agreed.needs_destination or places.taken is None:
+                places.release()
+                self._take_destination(request, team, saving=saving)
+            places.pass_on_damage()
         notes = self.renames.added_to(request.notes or {}, request.state)
-        plan = planner.plan(capture, found, notes=notes, omitted=omitted)
+        plan = opener.planner.plan(capture, cast(Findings, agreed.findings), notes=notes, omitted=omitted)
         return plan, agreed.engine
 
-    def _take(self, team: Team, folder: Location | None) -> Destination:
-        taken = Destination(team, self.places(folder), leased=folder is None)
+    def _take_destination(self, request: SaveRequest, team: Team, *, saving: bool) -> None:
         try:
-            if folder is None and (tier := self.choice.engine.tier()):
-                self._tiers.attach(team, taken.groups[0], tier.replicas)
-        except BaseException:
-            taken.close(prune=False)
-            raise
-        return taken
-
-    def _take_destination(self, request: SaveRequest, team: Team, *, saving: bool) -> Destination:
-        try:
-            return self._take(team, request.folder)
+            self.places.take(team, request.folder)
         except SaveFailed as error:
             # No later save would fare better against another job, or against a folder that is refused.
             if saving and self._goes_on and error.rank is not None and not isinstance(error, DirectoryInUse):
@@ -407,10 +312,9 @@ class Saver:
 
     def _ended(self, ticket: Ticket, commit: Commit | None) -> None:
         if commit is not None:
-            self.base, self._saved = commit, True
+            self.base = commit
+            self.places.committed(commit.id)
             self._tiers.drop_unused_replicas(ticket.spare)
-            if self._destination is not None:
-                self._destination.damaged.discard(commit.id)
 
     def raise_unreported(self) -> None:
         """Under `on_failure: warn` they are only let go of. Each was logged as it happened."""
@@ -493,11 +397,5 @@ class Saver:
                 self.queue.close()
                 if self._history is not None:
                     self._history.close()
-                self._planner, self._memo = None, Memo()  # The first holds pinned memory.
-                self._release()
-
-    def _release(self) -> None:
-        destination, self._destination = self._destination, None
-        if destination is not None:
-            self._tiers.detach()
-            destination.close(prune=self._saved, spare=self._tiers.needed)
+                self._opener = None  # Its planner holds pinned memory.
+                self.places.release()

@@ -23,7 +23,7 @@ class _Checkpointer(Checkpointer):
 
     def folders(self) -> list[str]:
         """That of each tier, and last the directory."""
-        return [place.path() for place, _ in self._saver.places()]
+        return [location.path() for location in self._saver.places.locations()]
 
 
 class Ours(Contender):

@@ -119,7 +119,7 @@ def test_another_checkpointer_keeps_its_lease_and_trouble_waits_for_the_save(tmp
         first.prepare(state)
         second.resume(state)
         step(state)
-        assert arena(second).view and first._saver._destination.held
+        assert arena(second).view and first._saver.places.taken.held
     with engines.Checkpointer(tmp_path, writer="pinned", every_steps=2) as checkpointer:
         state["bad"] = torch.empty(1, device="meta")
         assert checkpointer.maybe_save(1, state) is None
