@@ -35,7 +35,6 @@ from engines.bench.harness.settings import Settings
 from engines.bench.harness.slow_disk import Link, link_of, slowed
 from engines.bench.harness.states import State
 from engines.checkpointer.front import Checkpointer
-from engines.errors import CorruptCheckpoint
 from engines.saving.handle import SaveHandle
 
 _KEPT = 2
@@ -121,10 +120,7 @@ class _Engine:
         return self._last is not None and (not self._last.done() or self._last.replicating)
 
     def resume(self) -> int:
-        step = 0
-        # A node that is lost before the first save has its replicas leaves nothing to resume.
-        with contextlib.suppress(CorruptCheckpoint):
-            step = self._checkpointer.resume(self._objects)
+        step = self._checkpointer.resume(self._objects)
         self._checkpointer.prepare(self._objects)
         return step
 
