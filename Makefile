@@ -10,7 +10,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 unexport PYTHONDONTWRITEBYTECODE
 
 # Many tests wait for a while, so three workers keep two cores busy.
-WORKERS ?= -n 3 --dist worksteal
+WORKERS ?= -n 3
 
 BIN := $(VENV)/bin
 AZURITE := $(VENV)/azurite/node_modules/.bin/azurite-blob
@@ -23,15 +23,16 @@ demo: $(VENV)/.core
 	$(BIN)/python docs/examples/demo.py
 	$(BIN)/python -m engines.bench --size 200MB --rounds 3 --peers torch.save,safetensors,dcp --no-memory
 
+# A file stays on one worker, so that its fixtures are made once.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q $(WORKERS)
+	$(BIN)/python -m pytest -q $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 # On a real GPU if there is one. The simulation needs g++.
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m tests.gpu -m pytest -q -n 2 tests/gpu
 
 test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest -q $(WORKERS) -m "slow and not deepspeed"
+	$(BIN)/python -m pytest -q $(WORKERS) --dist worksteal -m "slow and not deepspeed"
 
 # Needs npm, a C compiler, libfuse3 with its headers, and the right to use /dev/fuse. These tests mostly wait.
 test-storage: $(VENV)/.dev $(AZURITE)

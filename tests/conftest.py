@@ -20,5 +20,11 @@ def seeded():
     torch.default_generator.manual_seed(0)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # A full collection would take half a second over all that the tests have imported.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Imports make little garbage, and much work for the collector.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # A full collection would take half a second over all that the tests have imported.
+        gc.enable()

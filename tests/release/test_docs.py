@@ -185,7 +185,11 @@ RUN_ELSEWHERE = (
 )
 
 BLOCKS = [
-    pytest.param(code, id=f"{page.parent.name}/{page.name}-{index}")
+    pytest.param(
+        code,
+        id=f"{page.parent.name}/{page.name}-{index}",
+        marks=() if page.name == "README.md" else pytest.mark.slow,
+    )
     for page in PAGES
     for index, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
     if not any(mark == page.name or mark in code for mark in RUN_ELSEWHERE)

@@ -1,6 +1,7 @@
 """torch's private names are used in one module of each package, and those of `engines` are listed here."""
 
 import ast
+import functools
 import importlib.util
 import re
 from pathlib import Path
@@ -103,19 +104,22 @@ def is_self(node):
     return isinstance(node, ast.Name) and node.id == "self"
 
 
+@functools.cache
+def names_in(package):
+    return {name for tree in parsed(package).values() for name in defined_in(tree)}
+
+
+def parsed(package):
+    sources = [path for path in package.rglob("*.py") if path.name != "torch_private.py"]
+    return {path: ast.parse(path.read_text()) for path in sources}
+
+
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda path: path.name)
 def test_no_other_source_uses_a_private_name_of_torch(package):
-    trees = {
-        path: ast.parse(path.read_text())
-        for folder in {package, PACKAGES[0]}
-        for path in folder.rglob("*.py")
-        if path.name != "torch_private.py"
-    }
-    ours, torchs = {name for tree in trees.values() for name in defined_in(tree)}, torch_attributes()
+    trees, ours, torchs = parsed(package), names_in(package) | names_in(PACKAGES[0]), torch_attributes()
     found = [
         f"{path.relative_to(ROOT)}:{line}: {name}"
         for path, tree in trees.items()
-        if path.is_relative_to(package)
         for line, name in private_uses(tree, ours=ours, torchs=torchs, any_unknown=HOSTS not in path.parents)
     ]
     assert trees and not found, "Move these to torch_private.py:\n" + "\n".join(sorted(found))

@@ -49,6 +49,7 @@ def test_the_killed_job_goes_on_to_the_last_digit(tmp_path):
     assert run(tmp_path, RESUMING) in (expected[30:], expected[20:])
 
 
+@pytest.mark.slow
 def test_three_ranks_go_on_where_two_were_killed(tmp_path):
     expected = losses(run(tmp_path / "unbroken", SHARDED))
     run(tmp_path, SHARDED, ranks=2, killed_at=57)

@@ -9,6 +9,7 @@ def cases(seeds):
     return [(seed * len(SETTINGS) + at, *setting) for seed in seeds for at, setting in enumerate(SETTINGS)]
 
 
+@pytest.mark.slow
 def test_random_jobs_resume_as_with_plain_torch(tmp_path):
     plain = [(seed, *SETTINGS[0]) for seed in range(1000, 1012)]
     run_ranks(check, 2, tmp_path, cases(range(2)) + plain)

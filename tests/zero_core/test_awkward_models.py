@@ -200,5 +200,6 @@ def _models():
         mse(model, 0)
 
 
+@pytest.mark.slow
 def test_awkward_models():
     run_ranks(_models, 2)

@@ -146,6 +146,7 @@ def _interruptions(root):
                     _check(handle, weights, state)
 
 
+@pytest.mark.slow
 def test_loads_and_edits_during_the_copy(tmp_path):
     run_ranks(_interruptions, 2, tmp_path)
 

@@ -71,7 +71,7 @@ def _resumes(root, make, stages, precision):
             assert all(not torch.equal(value, value.bfloat16().float()) for value in trained)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.slow), "bf16"])
 def test_every_layer_resumes_bit_equal_at_every_stage(tmp_path, precision):
     run_ranks(_resumes, 2, tmp_path, everything, STAGES, precision)
 

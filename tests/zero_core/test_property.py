@@ -131,6 +131,7 @@ def _draw(world, count):
     return drawn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world", "count"), [(1, 5), (2, 20), (3, 6), (4, 6)])
 def test_drawn_scenarios(world, count):
     run_ranks(_check, world, _draw(world, count))

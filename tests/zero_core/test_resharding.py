@@ -96,6 +96,7 @@ def _travellers():
     return TRAVELLERS
 
 
+@pytest.mark.slow
 def test_training_goes_on_at_another_size(tmp_path):
     run_ranks(_depart, 4, tmp_path, _travellers)
     run_ranks(_arrive, 3, tmp_path, _travellers)

@@ -44,7 +44,7 @@ def _ten_steps():
     compare(Stack, stage=3, wrap=["Block", "blocks.*.up"])
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize("world", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_steps_agree(world):
     run_ranks(_ten_steps, world)
 
@@ -172,6 +172,7 @@ def assert_close_gradients(model, reference):
     torch.testing.assert_close(model.full_grads(), expected)
 
 
+@pytest.mark.slow
 def test_habits_that_touch_grad():
     run_ranks(_habits, 2)
 

@@ -352,6 +352,7 @@ def test_a_target_knows_its_side():
     assert [(target.measure, target.met) for target in report.targets] == [("slow", False), ("quick", True)]
 
 
+@pytest.mark.slow
 def test_memory_counts_a_writer_process_and_its_shared_arena_once(tmp_path):
     # In a process that has no children or shared memory from other tests.
     run_ranks(weigh_a_decoupled_save, 1, tmp_path)

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.engines.faults.launching import REPOSITORY
 
 SCRIPT = """
@@ -34,6 +36,7 @@ for stage in (2, 3):
 """
 
 
+@pytest.mark.slow
 def test_a_script_that_closes_nothing_ends_without_a_word(tmp_path):
     command = [sys.executable, "-c", SCRIPT, tmp_path]
     done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)

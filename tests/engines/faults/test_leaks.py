@@ -73,13 +73,9 @@ def _many_saves(home, writer):
     assert not [line for line in open("/proc/self/maps") if "zero-ckpt" in line]  # noqa: SIM115
 
 
-@pytest.mark.parametrize(
-    ("writer", "world"),
-    [
-        case if case in [("pinned", 1), ("decoupled", 1)] else pytest.param(*case, marks=pytest.mark.slow)
-        for case in ((writer, world) for writer in ENGINES for world in (1, 2))
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("writer", ENGINES)
 def test_all_is_flat_over_500_saves(scratch, writer, world):
     run_ranks(_many_saves, world, scratch, writer, timeout=250)
 

@@ -162,7 +162,8 @@ def test_the_plugin_saves_on_a_signal(tmp_path):
         assert torch.equal(engines.load(tmp_path / "step-00000004")["model"]["weight"], weight)
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGUSR1", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
 def test_torchrun_is_preempted(tmp_path, name):
     with torchrun("preempted", tmp_path, "--signals-to-handle=SIGTERM,SIGUSR1") as agent:
         until(lambda: len(reports(tmp_path, "training")) == 2 or agent.poll(), 200)

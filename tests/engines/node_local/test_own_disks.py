@@ -45,7 +45,7 @@ def folders(root, node):
     return sorted(path.name for path in (root / node).iterdir())
 
 
-@pytest.mark.parametrize("writer", ["fast", "decoupled"])
+@pytest.mark.parametrize("writer", ["fast", pytest.param("decoupled", marks=pytest.mark.slow)])
 def test_a_job_resumes_on_the_same_nodes_in_any_order_and_with_a_new_one(tmp_path, writer):
     results = run_ranks(job, 3, tmp_path, "aab", [1, 2, 3], writer)
     assert "is not shared by all ranks" in results[0][1]
