@@ -104,7 +104,7 @@ def test_a_failed_save_does_not_take_those_behind_it_along(tmp_path, faults):
 
 def test_storage_that_hangs_times_out(tmp_path, faults):
     faults.hold()
-    mending = threading.Timer(0.8, faults.mend)
+    mending = threading.Timer(3, faults.mend)
     mending.start()
     with (
         pytest.raises(engines.SaveFailed, match="no progress"),

@@ -144,7 +144,7 @@ def test_a_store_that_hangs_times_out(tmp_path, faults):
     faults.hold(STORE)
     with (
         pytest.raises(engines.SaveFailed, match=r"Persisting.*no progress"),
-        nebula(tmp_path, timeout=0.3) as c,
+        nebula(tmp_path, timeout=2) as c,
     ):
         c.save(1, state(1))
 

@@ -110,7 +110,7 @@ def test_a_restart_waits_only_seconds_for_a_save_that_cannot_finish(tmp_path, un
 
 
 def _stuck_writer_is_orphaned(home):
-    with Disk(home) as disk, engines.Checkpointer(disk.root, writer="decoupled", timeout=0.5) as ckpt:
+    with Disk(home) as disk, engines.Checkpointer(disk.root, writer="decoupled", timeout=2) as ckpt:
         gate = disk.hold()
         ckpt.save(1, make(1))
         (home / "writer-0").write_text(str(disk.reached(gate)))

@@ -31,11 +31,11 @@ from tests.engines.faults.states import (
 
 
 def test_a_frozen_writer_is_timed_out_and_ended(tmp_path):
-    with engines.Checkpointer(tmp_path, writer="decoupled", timeout=0.3) as ckpt:
+    with engines.Checkpointer(tmp_path, writer="decoupled", timeout=2) as ckpt:
         os.kill(first := writer_of(ckpt), signal.SIGSTOP)
         with pytest.raises(engines.SaveFailed, match="no progress"):
             ckpt.save(1, make(1) | {"more than a socket holds": "x" * 2_000_000}).wait()
-        until(lambda: gone(first), 5)
+        until(lambda: gone(first))
         ckpt.save(2, make(2)).wait()
     assert contents(tmp_path) == {2: 2}
 
@@ -45,9 +45,9 @@ def test_a_frozen_writer_is_timed_out_and_ended(tmp_path):
 )
 def test_storage_that_stops_answering_is_timed_out(disk, writer, monkeypatch):
     monkeypatch.setattr(run, "_STUCK_SECONDS", 0.2)
-    with engines.Checkpointer(disk.root, writer=writer, timeout=0.4) as ckpt:
+    with engines.Checkpointer(disk.root, writer=writer, timeout=1.5) as ckpt:
         disk.hold(name="000001-.*" + DATA)
-        with pytest.raises(engines.SaveFailed, match=r"no progress for 0\.4 s"):
+        with pytest.raises(engines.SaveFailed, match=r"no progress for 1\.5 s"):
             ckpt.save(1, make(1)).wait()
         ckpt.save(1, make(2)).wait()
         disk.mend()
@@ -58,21 +58,21 @@ def test_storage_that_stops_answering_is_timed_out(disk, writer, monkeypatch):
 def _slow_but_alive(home, writer):
     with Disk(home) as disk:
         options = {"type": writer, "io_threads": 1, "io_buffer_size": 65536}
-        with engines.Checkpointer(disk.root, writer=options, timeout=1) as ckpt:
+        with engines.Checkpointer(disk.root, writer=options, timeout=2) as ckpt:
             dist.barrier()
             if rank() == 1:
-                disk.slow(0.25)
+                disk.slow(0.5)
             (saving := ckpt.save(1, make(1, 100_000))).wait()
     return saving.duration
 
 
 @pytest.mark.parametrize("writer", [pytest.param("fast", marks=pytest.mark.slow), "decoupled"])
 def test_a_writer_that_makes_progress_is_not_timed_out(tmp_path, writer):
-    assert min(run_ranks(_slow_but_alive, 2, tmp_path, writer)) > 2
+    assert min(run_ranks(_slow_but_alive, 2, tmp_path, writer)) > 4
 
 
 def _misuse(directory):
-    with engines.Checkpointer(directory, timeout=0.7) as ckpt:
+    with engines.Checkpointer(directory, timeout=2) as ckpt:
         if rank() == 0:
             with pytest.raises(engines.RankMismatch, match=r"ranks 1, 2 did not join save\(step=1\)"):
                 ckpt.save(1, make(1))
