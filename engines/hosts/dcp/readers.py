@@ -227,14 +227,22 @@ class ItemReader(FileSystemReader):
 
 
 class SavedMetadata(dcp.Metadata):
-    """What a save returns. Few callers look at it, so it is made when one does.
+    """What a save returns, and a planner is left with. Few callers look at it, so it is made when one does.
 
-    Unless `outlines` is `whole`, the keys that only other ranks have are then read from the folder.
+    Unless `outlines` is `whole`, the other keys are then read from the folder.
     """
 
-    def __init__(self, outlines: dict[str, Outline], folder: Folder, save_id: str, *, whole: bool) -> None:
+    def __init__(
+        self,
+        outlines: dict[str, Outline],
+        folder: Folder,
+        save_id: str | None,
+        load_id: str | None = None,
+        *,
+        whole: bool,
+    ) -> None:
         self._outlines, self._folder, self._whole = outlines, folder, whole
-        self._about = self.storage_meta = dcp.StorageMeta(folder.location.path(), save_id)
+        self._about = self.storage_meta = dcp.StorageMeta(folder.location.path(), save_id, load_id)
         self.version = CURRENT_DCP_VERSION
 
     @functools.cached_property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, cast
 
 import torch
@@ -22,7 +22,7 @@ from engines.errors import StateMismatch
 from engines.hosts.dcp import folders, keys
 from engines.hosts.dcp.failures import as_dcp_does
 from engines.hosts.dcp.folders import CheckpointId, Folder
-from engines.hosts.dcp.readers import DcpItems, ItemReader, OurItems
+from engines.hosts.dcp.readers import DcpItems, ItemReader, OurItems, Outline, SavedMetadata
 from engines.hosts.dcp.writers import writers
 from engines.ranks.team import team_finder
 from engines.state.codecs import is_stateful
@@ -44,14 +44,43 @@ def load(
     no_dist: bool = False,
 ) -> None:
     """Load in place, from a checkpoint of zero-ckpt's or of DCP's. No code from either is run."""
+    _load(state_dict, storage_reader, checkpoint_id, planner, process_group, no_dist=no_dist)
+
+
+def load_state_dict(
+    state_dict: MutableMapping[str, Any],
+    storage_reader: StorageReader,
+    process_group: ProcessGroup | None = None,
+    coordinator_rank: int = 0,
+    no_dist: bool = False,
+    planner: LoadPlanner | None = None,
+) -> None:
+    """The older spelling of `load`. A planner or reader of the user's plans on `coordinator_rank`."""
+    storage_reader.reset()
+    _load(state_dict, storage_reader, None, planner, process_group, coordinator_rank, no_dist=no_dist)
+
+
+def _load(
+    state_dict: MutableMapping[str, Any],
+    storage_reader: StorageReader | None,
+    checkpoint_id: CheckpointId,
+    planner: LoadPlanner | None,
+    process_group: ProcessGroup | None,
+    coordinator: int = 0,
+    *,
+    no_dist: bool,
+) -> None:
+    how: dict[str, Any] = {"planner": planner, "process_group": process_group, "no_dist": no_dist}
+    by_torch: Callable[..., None] = functools.partial(torch_loader.load, **how)
+    if coordinator != 0:  # Only torch's older spelling takes one.
+        by_torch = functools.partial(torch_loader.load_state_dict, coordinator_rank=coordinator, **how)
     own, group = writers(), None if no_dist else process_group
     with as_dcp_does(), own.turn:
         own.wait()
         reader = folders.pointed(storage_reader, checkpoint_id, own.config.storage_options, reader=True)
-        how: dict[str, Any] = {"planner": planner, "process_group": process_group, "no_dist": no_dist}
         if type(reader) is not FileSystemReader and type(reader) is not torch_private.dcp_fsspec_reader():
             # It is for another format or storage, which it knows best.
-            torch_loader.load(state_dict, storage_reader=reader, **how)
+            by_torch(state_dict, storage_reader=reader)
             return
         folder, timeout = Folder.of(reader, own.config.storage_options), own.config.timeout
         team = team_finder(timeout, collective=not no_dist, group=group)()
@@ -67,28 +96,18 @@ def load(
             values = [leaf for _, leaf in walk(live) if not isinstance(leaf, torch.Tensor)]
             with team.exchange("load()"):
                 items = DcpItems(folder, team, reader, values) if theirs else OurItems(folder, team, values)
-            torch_loader.load(live, storage_reader=ItemReader(items, reader), **how)
+            by_torch(live, storage_reader=ItemReader(items, reader))
         else:
             writer = own.writer(group, no_dist=no_dist, engine="fast", options=folder.options)
-            writer.load(_Wanted(live, cast(DefaultLoadPlanner, planner or DefaultLoadPlanner())), folder.path)
+            wanted = _Wanted(live, cast(DefaultLoadPlanner, planner or DefaultLoadPlanner()))
+            writer.load(wanted, folder.path)
+            if planner is not None:
+                wanted.tell_planner(folder, reader.load_id, is_coordinator=team.rank == coordinator)
     for key in order:
         if key in objects:
             objects[key].load_state_dict(live[key])
         else:
             state_dict[key] = live[key]
-
-
-def load_state_dict(
-    state_dict: MutableMapping[str, Any],
-    storage_reader: StorageReader,
-    process_group: ProcessGroup | None = None,
-    coordinator_rank: int = 0,
-    no_dist: bool = False,
-    planner: LoadPlanner | None = None,
-) -> None:
-    """The older spelling of `load`. What is loaded is the same whichever rank coordinates, so rank 0 does."""
-    storage_reader.reset()
-    load(state_dict, storage_reader, planner=planner, process_group=process_group, no_dist=no_dist)
 
 
 def __getattr__(name: str) -> Any:
@@ -127,6 +146,8 @@ class _Wanted(dict[Any, Any]):
 
     def __init__(self, live: dict[Any, Any], planner: DefaultLoadPlanner) -> None:
         self._live, self._planner = live, planner
+        self._saved: list[keys.Entry] = []
+        self._save_id: str | None = None
         self._entries = [_with_memory(entry) for entry in self._leaves(live)]
         self.update(_Asked([entry.name for entry in self._entries]))
         # The loader also looks here for the modules that name an optimizer's parameters.
@@ -140,7 +161,9 @@ class _Wanted(dict[Any, Any]):
                 yield entry
 
     def restore_state(self, saved: Any, context: LoadContext) -> None:
-        found = {entry.name: entry.value for entry in keys.saved_entries(saved)}
+        self._saved = list(keys.saved_entries(saved))
+        self._save_id = folders.note_of(context.plan.notes).get("save_id")
+        found = {entry.name: entry.value for entry in self._saved}
         context.classes.add(self._live)
         missing = []
         for entry in self._entries:
@@ -163,6 +186,16 @@ class _Wanted(dict[Any, Any]):
                 "changed. Pass DefaultLoadPlanner(allow_partial_load=True) to load the rest.",
                 missing,
             )
+
+    def tell_planner(self, folder: Folder, load_id: str, *, is_coordinator: bool) -> None:
+        """Leave in the planner what DCP's load does, since callers look there for the checkpoint's keys."""
+        planner, flatten = self._planner, self._planner.flatten_state_dict
+        leaves = [entry for entry in self._entries if not (flatten and keys.is_branch(entry.value))]
+        outlines = {entry.name: Outline.of(entry) for entry in self._saved if not keys.is_branch(entry.value)}
+        planner.metadata = SavedMetadata(outlines, folder, self._save_id, load_id, whole=False)
+        planner.original_state_dict, planner.is_coordinator = self._live, is_coordinator
+        planner.state_dict = {entry.name: entry.parent[entry.key] for entry in leaves}
+        planner.mappings = {entry.name: entry.path for entry in leaves if flatten}
 
 
 def _with_memory(entry: keys.Entry) -> keys.Entry:

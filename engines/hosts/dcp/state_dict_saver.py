@@ -128,7 +128,7 @@ class _Save:
     folder: Folder
     save_id: str
     overwrite: bool
-    lowest_rank: bool
+    planner: DefaultSavePlanner
     state: Mapping[Any, Any] = field(default_factory=dict)
     fence: Fence | None = None
     _outlines: dict[str, Outline] = field(default_factory=dict)
@@ -151,7 +151,7 @@ class _Save:
             folder=Folder.of(writer, options),
             save_id=writer.save_id,
             overwrite=writer.overwrite,
-            lowest_rank=planner is not None and planner.dedup_save_to_lowest_rank,
+            planner=planner or DefaultSavePlanner(),
         )
 
     def start(self, engine: str, group: ProcessGroup | None, *, no_dist: bool) -> SaveHandle:
@@ -171,7 +171,13 @@ class _Save:
             if staged is not None:
                 staged.set_result(None)
         handle.wait()
-        return SavedMetadata(self._outlines, self.folder, self.save_id, whole=self._alone)
+        # Callers look in the planner for these, where DCP leaves them.
+        planner = self.planner
+        planner.metadata = SavedMetadata(self._outlines, self.folder, self.save_id, whole=self._alone)
+        planner.is_coordinator = self._rank == 0
+        if planner.flatten_state_dict:
+            planner.mappings = {name: leaf.path for name, leaf in self._outlines.items()}
+        return planner.metadata
 
     def checkpoint_state(self, context: SaveContext) -> Any:
         if self._rank == 0:
@@ -200,11 +206,12 @@ class _Save:
             return chunks
         if torch_private.is_sharded_tensor(value):
             return Sharded.of(value)
-        if (self.fence is None and not self.lowest_rank) or not _is_dense(value):
+        lowest_rank = self.planner.dedup_save_to_lowest_rank
+        if (self.fence is None and not lowest_rank) or not _is_dense(value):
             return value
         if self.fence is None or value.numel() * value.itemsize < _SMALL_BYTES:
-            return Sharded.of(value, first_holder=self.lowest_rank)
-        return Sharded.of(value, first_holder=self.lowest_rank, fence=self.fence, watch=value)
+            return Sharded.of(value, first_holder=lowest_rank)
+        return Sharded.of(value, first_holder=lowest_rank, fence=self.fence, watch=value)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -191,6 +191,25 @@ def test_torchs_own_helpers_and_planners_read_our_folders(tmp_path):
     assert torch.equal(live["w"], state["model"]["w"]) and live["at"] == Progress(1)
 
 
+def test_default_planners_are_left_as_torch_leaves_them(tmp_path):
+    def left_by(module, path):
+        saving, loading = dcp.DefaultSavePlanner(), dcp.DefaultLoadPlanner()
+        writer, reader = dcp.FileSystemWriter(path), dcp.FileSystemReader(path)
+        state = {"a": {"w": torch.ones(2).double(), "n": 1}, "unread": [torch.ones(3)]}
+        module.save(state, storage_writer=writer, planner=saving)
+        live = {"a": {"w": torch.zeros(2), "n": 0, "empty": {}}}
+        module.load(live, storage_reader=reader, planner=loading)
+        about = loading.metadata.storage_meta
+        assert (about.save_id, about.load_id) == (writer.save_id, reader.load_id)
+        assert loading.state_dict["a.w"] is live["a"]["w"] and loading.original_state_dict["a"] is live["a"]
+        return list(loading.state_dict), [
+            (p.mappings, p.is_coordinator, p.metadata.planner_data, p.metadata.state_dict_metadata)
+            for p in (saving, loading)
+        ]
+
+    assert left_by(dcp, tmp_path / "ours") == left_by(torch_dcp, tmp_path / "torchs")
+
+
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
     class MyPlanner(dcp.DefaultSavePlanner):
         pass

@@ -198,3 +198,35 @@ def with_zero(root):
 
 def test_zero_objects_save_their_own_pieces(tmp_path):
     run_ranks(with_zero, 2, tmp_path)
+
+
+def coordinated(root):
+    planned = []
+
+    class Planner(dcp.DefaultLoadPlanner):
+        def create_global_plan(self, plans):
+            planned.append("planner")
+            return plans
+
+    class Reader(dcp.FileSystemReader):
+        def prepare_global_plan(self, plans):
+            planned.append("reader")
+            return plans
+
+    for saver in (dcp, torch_dcp):
+        saver.save({"w": torch.ones(2), "step": 3}, checkpoint_id=root)
+        for reader, planner in [
+            (dcp.FileSystemReader, Planner()),
+            (Reader, None),
+            (dcp.FileSystemReader, dcp.DefaultLoadPlanner()),
+        ]:
+            live = {"w": torch.zeros(2), "step": 0}
+            dcp.load_state_dict(live, reader(root), coordinator_rank=1, planner=planner)
+            assert live["w"].all() and live["step"] == 3
+            assert planner is None or planner.is_coordinator == (dist.get_rank() == 1)
+        dist.barrier()
+    return planned
+
+
+def test_the_users_planner_and_reader_plan_on_the_rank_that_was_named(tmp_path):
+    assert run_ranks(coordinated, 2, tmp_path) == [[], ["planner", "reader"] * 2]
