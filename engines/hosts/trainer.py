@@ -27,6 +27,7 @@ from engines.ranks.team import team_of
 from engines.saving.handle import SaveHandle
 from engines.state import tokenizers
 from engines.state.rng import RngState
+from engines.state.sharded import Spread
 from engines.state.wrappers import unwrap
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
@@ -190,7 +191,10 @@ class EngineTrainerMixin(_Base):  # type: ignore[misc]
                 progress.best_model_checkpoint = best
         self._note_callbacks()
         text = json.dumps(dataclasses.asdict(progress), indent=2, sort_keys=True) + "\n"
-        state = {"model": self.model, "trainer_state": text}
+        state = Spread(model=self.model)
+        # The Trainer too saves rank 0's. The others' differ, if only in `is_world_process_zero`.
+        if self.is_world_process_zero():
+            state["trainer_state"] = text
         # As the Trainer chooses it.
         tokenizer = self.processing_class
         tokenizer = getattr(self.data_collator, "tokenizer", None) if tokenizer is None else tokenizer

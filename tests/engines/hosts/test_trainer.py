@@ -4,6 +4,7 @@ import pickle
 import shutil
 import signal
 import threading
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -284,6 +285,7 @@ def signalled_on_one_rank(root):
 
 def resumed_on_two_ranks(root):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", LOCAL_WORLD_SIZE="2")
+    warnings.filterwarnings("error", ".*not the same on all ranks")
     watch, uploads = At(), []
     uninterrupted = trained(make(root / "plain", None, save_steps=4))
     callbacks = [watch, uploading_to_mlflow(uploads)]
