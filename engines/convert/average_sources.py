@@ -10,6 +10,7 @@ from engines.catalog.divergence import judge_all
 from engines.catalog.entries import Entry
 from engines.catalog.retention import best_first
 from engines.config import load_config
+from engines.config.checkpoint import KeepBest
 from engines.errors import (
     CheckpointNotFound,
     ConfigError,
@@ -32,15 +33,20 @@ def named(path: str | os.PathLike[str], options: Mapping[str, Any] | None, follo
 def chosen(
     entries: list[Entry], where: str, steps: Collection[int] | None, last: int | None, best: Any
 ) -> list[Entry]:
+    if not entries:
+        raise CheckpointNotFound(
+            f"{where} has no steps to choose from. For checkpoints that are not named step-N, such as a "
+            "Trainer's, give their own folders."
+        )
     by_step = {entry.step: entry for entry in entries}
     entries = sorted(by_step.values(), key=Entry.order)
     if steps is not None:
         if absent := [step for step in steps if step not in by_step]:
-            shown = ", ".join(map(str, [*by_step][-20:])) or "none"
+            shown = ", ".join(map(str, [*by_step][-20:]))
             raise CheckpointNotFound(f"{where} has no step {absent[0]!r}. It has: {shown}.")
         return [by_step[step] for step in steps]
     count, having = last, ""
-    if rule := best is not None and load_config(checkpoint={"keep_best": best}).checkpoint.keep_best:
+    if rule := best is not None and _rule(best):
         if rule.pending:
             raise ConfigError("best.pending is for pruning, and means nothing to an average. Leave it out.")
         valid = [entry for entry in entries if entry.summary]
@@ -54,6 +60,15 @@ def chosen(
             f"{count} checkpoints were asked for, and {where} has {len(entries)}{having}."
         )
     return entries[-count:]
+
+
+def _rule(best: Any) -> KeepBest | None:
+    try:
+        return load_config(checkpoint={"keep_best": best}).checkpoint.keep_best
+    except ConfigError as error:
+        raise ConfigError(
+            f"best= (--best, --best-count and --best-mode) follows the rules of keep_best, and {error}"
+        ) from None
 
 
 def oldest_first(entries: list[Entry]) -> list[Entry]:

@@ -148,7 +148,10 @@ def test_mistakes_and_damage(tmp_path, cli):
         with engines.Checkpointer(directory) as ckpt:
             for step in steps:
                 ckpt.save(step, {"model": {"w": torch.ones(2)}})
+    engines.save({"model": {"w": torch.ones(2)}}, tmp_path / "host/checkpoint-1")
     for argv, message in [
+        ([tmp_path / "host", out, "--last", 2], "give their own folders"),
+        ([run, out, "--best", "bleurt", "--best-count", 2], "--best-mode"),
         ([run, out], "--steps, --last or --best"),
         ([run, out, "--last", 3], "has 2"),
         ([run, out, "--steps", 1, 1], "each of them once"),
