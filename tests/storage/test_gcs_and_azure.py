@@ -11,10 +11,12 @@ import pytest
 import torch
 
 import engines
+from engines.compression import auto
 from engines.storage import retry
 from engines.storage.remote import gcs
 from engines.storage.remote.urls import open_url
 from engines.testing.ranks import run_ranks
+from tests.engines.compression.support import trained
 from tests.engines.storage.remote import test_locations as contract
 from tests.engines.storage.remote.test_engines import check, save_prune_and_resume, state_at
 from tests.engines.storage.remote.test_s3 import upload, uses
@@ -98,6 +100,25 @@ def test_unchanged_data_is_copied_on_the_server(store):
         assert ckpt.resume(state) == 2
     check(state, 2)
     assert torch.equal(state["model"].weight, frozen.weight)
+
+
+def test_compressed_saves_are_incremental_and_are_copied_out_and_back(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(auto.Conditions, "pay", lambda self: True)
+    monkeypatch.setattr(gcs, "CHUNK", 2 << 20)
+    frozen, live = torch.nn.Linear(1700, 1700).requires_grad_(False), torch.nn.Linear(1700, 1700)
+    options = {"storage_options": store.options}
+    keys = {"incremental": True, "keep_last": 1, **options}
+    with engines.Checkpointer(store.url, compression="auto", **keys) as ckpt:
+        assert ckpt.save(1, {"model": frozen, **trained(1)}).bytes_written < 12_500_000  # Of 14 MB.
+    with engines.Checkpointer(store.url, compression="zstd", **keys) as ckpt:
+        assert ckpt.resume({"model": live.requires_grad_(False), **trained(0)}) == 1
+        assert ckpt.save(2, {"model": live, **trained(2)}).bytes_written < 2_100_000  # Of 2.4 MB.
+    plain = engines.copy_checkpoint(store.url, tmp_path, compression="none", **options)
+    packed = engines.copy_checkpoint(tmp_path, f"{store.url}-copy", compression="zstd", **options)
+    assert (plain.compression, packed.compression) == (None, "zstd") and packed.nbytes < 0.9 * plain.nbytes
+    expected = {"model": frozen.state_dict(), **trained(2)}
+    for loaded in (engines.load(plain.path), engines.load(packed.path, **options)):
+        torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
 
 
 def test_an_exit_handler_can_write_and_only_the_endpoint_is_contacted(store):

@@ -32,12 +32,12 @@ def assert_equal(a, b):
 
 
 def fit(root, writer, *, epochs=5, keep=None, callbacks=(), resume=None, plugins=(), **options):
-    """Without a writer, Lightning's own strategy."""
+    """Without a writer, Lightning's own strategy. `options` are its arguments, or else keys of ours."""
     ranks = int(os.environ["WORLD_SIZE"])
     os.environ.update(GROUP_RANK="0", LOCAL_WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     torch.manual_seed(1 if resume else 0)
     if writer:
-        strategy = EngineModelParallelStrategy(ranks, 1, checkpoint={"writer": writer})
+        strategy = EngineModelParallelStrategy(ranks, 1, checkpoint={"writer": writer, **options})
     else:
         strategy = ModelParallelStrategy(ranks, 1, **options)
     trainer = lightning.Trainer(
@@ -107,7 +107,8 @@ def killed_while_saving(root):
         os.kill(os.getpid(), signal.SIGKILL)
 
     with faults.installed():
-        fit(root, "pinned", callbacks=[LambdaCallback(on_train_epoch_start=hold), at_epoch(3, die)])
+        callbacks = [LambdaCallback(on_train_epoch_start=hold), at_epoch(3, die)]
+        fit(root, "pinned", callbacks=callbacks, compression="zstd")
 
 
 def resumed_on_three_ranks(root):
@@ -135,6 +136,7 @@ def resumed_on_two_ranks(root):
 def test_killed_on_two_ranks_it_resumes_on_two_and_on_three(tmp_path):
     assert run_ranks(killed_while_saving, 2, tmp_path, killed=True) == [None, None]
     Faults(tmp_path / "faults").mend()
+    assert len(list(tmp_path.glob("ckpt/epoch=1.ckpt/*.frames"))) == 2
     assert run_ranks(resumed_on_three_ranks, 3, tmp_path) == [3] * 3
     assert run_ranks(resumed_on_two_ranks, 2, tmp_path) == [[2, 2]] * 2
     for root in (tmp_path, tmp_path / "old"):
