@@ -38,6 +38,7 @@ from engines.state.sharded import Sharded, is_dtensor
 log = logging.getLogger("engines")
 # Smaller tensors are always copied at once: among them are the buffers that a forward pass changes.
 _SMALL_BYTES = 1 << 20
+_ZSTANDARD = "stream.zstd/1"
 
 
 def save(
@@ -129,6 +130,7 @@ class _Save:
     save_id: str
     overwrite: bool
     planner: DefaultSavePlanner
+    zstd: bool
     state: Mapping[Any, Any] = field(default_factory=dict)
     fence: Fence | None = None
     _outlines: dict[str, Outline] = field(default_factory=dict)
@@ -144,7 +146,8 @@ class _Save:
             if type(writer) is not FileSystemWriter and type(writer) is not torch_private.dcp_fsspec_writer():
                 raise refusal("writer", writer, "the engine writes the files, in its own format")
             for extension in writer.transforms.extensions:
-                raise refusal("extension", extension, "the engine writes tensors' bytes as they are")
+                if extension.get_descriptor() != _ZSTANDARD:
+                    raise refusal("extension", extension, "the only one that the engine has is ZStandard")
         options = writers().config.storage_options
         writer = folders.pointed(writer, checkpoint_id, options, reader=False)
         return cls(
@@ -152,10 +155,12 @@ class _Save:
             save_id=writer.save_id,
             overwrite=writer.overwrite,
             planner=planner or DefaultSavePlanner(),
+            zstd=bool(writer.transforms.extensions),
         )
 
     def start(self, engine: str, group: ProcessGroup | None, *, no_dist: bool) -> SaveHandle:
-        writer = writers().writer(group, no_dist=no_dist, engine=engine, options=self.folder.options)
+        options = self.folder.options
+        writer = writers().writer(group, no_dist=no_dist, engine=engine, options=options, zstd=self.zstd)
         if not no_dist:
             team = team_of(writer.config.timeout, group)
             self._rank, self._alone = team.rank, team.size == 1

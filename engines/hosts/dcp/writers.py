@@ -54,12 +54,20 @@ class Writers:
         self._failed: list[tuple[Result, BaseException]] = []
 
     def writer(
-        self, group: dist.ProcessGroup | None, *, no_dist: bool, engine: str, options: dict[str, Any]
+        self,
+        group: dist.ProcessGroup | None,
+        *,
+        no_dist: bool,
+        engine: str,
+        options: dict[str, Any],
+        zstd: bool = False,
     ) -> FolderWriter:
         """Once the save in flight has ended. `engine` serves unless another has been configured."""
         self.wait()
         alone = no_dist or not (dist.is_available() and dist.is_initialized())
         keys = {"writer": engine, **self.keys, "storage_options": options}
+        if zstd:
+            keys["compression"] = "zstd"
         key = (None if alone else group or dist.group.WORLD, repr(keys))
         writer = self._writers.pop(key, None)
         for other in list(self._writers):

@@ -24,6 +24,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType,
 import engines
 from engines.hosts import dcp
 from engines.torch_private import dcp_fsspec_reader, dcp_fsspec_writer
+from tests.engines.support import data_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing")
 EITHER = pytest.mark.parametrize("saver", [dcp, torch_dcp], ids=["ours", "written by DCP"])
@@ -214,11 +215,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
     class MyPlanner(dcp.DefaultSavePlanner):
         pass
 
-    zstd = dcp.FileSystemWriter(tmp_path, _extensions=[_extension.ZStandard()])
+    class Cipher(_extension.ZStandard):
+        def get_descriptor(self):
+            return "stream.cipher/1"
+
     for name, arguments in {
         "MyPlanner": {"planner": MyPlanner(), "checkpoint_id": tmp_path},
         "HuggingFaceStorageWriter": {"storage_writer": dcp.HuggingFaceStorageWriter(str(tmp_path))},
-        "ZStandard": {"storage_writer": zstd},
+        "Cipher": {"storage_writer": dcp.FileSystemWriter(tmp_path, _extensions=[Cipher()])},
     }.items():
         for call in (dcp.save, dcp.async_save):
             with pytest.raises(engines.ConfigError, match=name):
@@ -231,6 +235,16 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
         with pytest.raises(engines.ConfigError):
             dcp.configure(**keys)
     assert not list(tmp_path.glob("*"))
+
+
+def test_the_zstandard_extension_compresses_that_save_alone(tmp_path):
+    state = {"w": torch.randn(100_000).bfloat16()}
+    for name, extensions in {"zstd": [_extension.ZStandard()], "plain": None}.items():
+        writer = dcp.FileSystemWriter(tmp_path / name, _extensions=extensions)
+        dcp.async_save(state, storage_writer=writer).result()
+        dcp.load(live := {"w": torch.zeros_like(state["w"])}, checkpoint_id=tmp_path / name)
+        assert torch.equal(live["w"], state["w"])
+    assert data_bytes(tmp_path / "zstd") < 160_000 < 200_000 < data_bytes(tmp_path / "plain")
 
 
 def test_overwriting_either_kind(tmp_path, monkeypatch):
