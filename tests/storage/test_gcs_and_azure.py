@@ -9,13 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from fsspec.core import url_to_fs
 
 import engines
 from engines.compression import auto
+from engines.hosts import dcp
 from engines.storage import retry
 from engines.storage.remote import gcs
 from engines.storage.remote.urls import open_url
 from engines.testing.ranks import run_ranks
+from engines.torch_private import dcp_fsspec_reader, dcp_fsspec_writer
 from tests.engines.compression.support import trained
 from tests.engines.storage.remote import test_locations as contract
 from tests.engines.storage.remote.test_engines import check, save_prune_and_resume, state_at
@@ -119,6 +122,25 @@ def test_compressed_saves_are_incremental_and_are_copied_out_and_back(store, tmp
     expected = {"model": frozen.state_dict(), **trained(2)}
     for loaded in (engines.load(plain.path), engines.load(packed.path, **options)):
         torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
+
+
+def test_the_stand_in_for_dcp_makes_no_client_without_the_options(store, monkeypatch):
+    def with_options(url, **options):
+        assert options.items() >= store.options.items()
+        return url_to_fs(url, **options)
+
+    monkeypatch.setattr("torch.distributed.checkpoint._fsspec_filesystem.url_to_fs", with_options)
+    dcp.configure(storage_options=store.options)
+    try:
+        dcp.save({"n": 1}, checkpoint_id=f"{store.url}/1")
+        dcp.load(first := {"n": 0}, checkpoint_id=f"{store.url}/1")
+        dcp.configure()
+        dcp.save({"n": 2}, dcp_fsspec_writer()(store.url, **store.options), checkpoint_id=f"{store.url}/2")
+        reader = dcp_fsspec_reader()(f"{store.url}/1", **store.options)
+        dcp.load(second := {"n": 0}, reader, checkpoint_id=f"{store.url}/2")
+    finally:
+        dcp.configure()
+    assert (first, second) == ({"n": 1}, {"n": 2})
 
 
 def test_an_exit_handler_can_write_and_only_the_endpoint_is_contacted(store):

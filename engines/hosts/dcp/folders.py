@@ -15,7 +15,7 @@ from engines.loading.recovery import settled
 from engines.reader.checkpoint import Checkpoint
 from engines.storage.location import Location
 from engines.storage.resolve import resolve
-from engines.torch_private import dcp_storage
+from engines.torch_private import dcp_fsspec_reader, dcp_fsspec_writer, dcp_storage
 
 CheckpointId = str | os.PathLike[str] | None
 NOTE = "dcp"
@@ -54,10 +54,16 @@ def _options_of(storage: Any) -> dict[str, Any]:
 def pointed(storage: Any, checkpoint_id: CheckpointId, options: dict[str, Any], *, reader: bool) -> Any:
     """The writer or reader that DCP would use, at the folder that it would use."""
     options = options | _options_of(storage)
-    storage = dcp_storage(storage, checkpoint_id, reader=reader)
-    if options and checkpoint_id and _is_url(os.fspath(checkpoint_id)) and hasattr(storage, "fs"):
-        storage.fs.init_path(checkpoint_id, **options)  # DCP forgets them when it is given an id.
-    return storage
+    if options and checkpoint_id and _is_url(os.fspath(checkpoint_id)):
+        # Given an id, DCP makes a client without the options. Azure's fails, and Google's seeks credentials.
+        kind = dcp_fsspec_reader() if reader else dcp_fsspec_writer()
+        if storage is None:
+            return kind(checkpoint_id, **options)
+        if isinstance(storage, kind):
+            storage.path = storage.fs.init_path(checkpoint_id, **options)
+            storage.reset()
+            return storage
+    return dcp_storage(storage, checkpoint_id, reader=reader)
 
 
 def dcp_listing(folder: Location) -> str | None:
