@@ -18,6 +18,17 @@ ENGINES = ["torch", "fast", "pinned", "decoupled"]
 ASYNC = ["pinned", "decoupled"]
 
 
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 def mlp(seed=0):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(7, 13), nn.ReLU(), nn.Linear(13, 5))

@@ -6,8 +6,8 @@ from torch import nn
 
 import engines
 from engines.testing import run_ranks
-from tests.engines.saving.test_by_rank import Holder, exchanges, requires, warned
-from tests.engines.support import assert_same
+from tests.engines.saving.test_by_rank import exchanges, requires, warned
+from tests.engines.support import Holder, assert_same
 from zero_core import ZeroPlugin
 
 

@@ -12,6 +12,7 @@ from torch import nn
 import engines
 from engines import CheckpointWarning, ConfigError, CorruptCheckpoint, Piece, Sharded, StateMismatch
 from tests.engines.loading.changed import RENAME, assert_equal, by_hand, moments, net, pasted, train
+from tests.engines.support import Holder
 
 
 @pytest.fixture
@@ -68,25 +69,14 @@ def test_a_run_goes_on_as_one_that_was_resized_by_hand(ckpt, vocab, width, tied,
     assert_equal(moments(new, ours), moments(plain, theirs))
 
 
-class Holding:
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
-
-
 def test_an_object_has_its_copies_of_weights_resized_and_its_other_tensors_not(ckpt):
     def state(vocab):
         own = {"shadow": torch.rand(vocab, 4), "history": torch.rand(2 * vocab)}
         listed = [torch.rand(vocab, 4), torch.rand(2 * vocab)]  # As torch-ema and diffusers keep them.
         return {
-            "average": Holding(own),
-            "listed": Holding({"shadow_params": listed}),
-            "inner": Holding(nn.Linear(vocab, 1).state_dict()),
+            "average": Holder(own),
+            "listed": Holder({"shadow_params": listed}),
+            "inner": Holder(nn.Linear(vocab, 1).state_dict()),
             "model": net(vocab=vocab),
         }
 
@@ -106,7 +96,7 @@ def test_moments_and_copies_that_cannot_follow_their_weights_are_refused(ckpt):
         return {"shadow": torch.rand(vocab, 4), "model": model.state_dict(), "optim": optimizer.state_dict()}
 
     def app(parts, *keys):
-        return {"app": Holding({key: parts[key] for key in keys})}
+        return {"app": Holder({key: parts[key] for key in keys})}
 
     old = parts(7, 1)
     for keys, name in ((("model", "optim"), "exp_avg"), (("shadow", "model"), "shadow")):

@@ -21,18 +21,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 import engines
 from engines.ranks.transport import StoreTransport
 from engines.testing import run_ranks
-from tests.engines.support import ENGINES, assert_same, data_bytes, mlp, train
-
-
-class Holder:
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
+from tests.engines.support import ENGINES, Holder, assert_same, data_bytes, mlp, train
 
 
 @dataclasses.dataclass
