@@ -129,7 +129,7 @@ class _Save:
     folder: Folder
     save_id: str
     overwrite: bool
-    planner: DefaultSavePlanner
+    planner: DefaultSavePlanner | None
     zstd: bool
     state: Mapping[Any, Any] = field(default_factory=dict)
     fence: Fence | None = None
@@ -154,7 +154,7 @@ class _Save:
             folder=Folder.of(writer, options),
             save_id=writer.save_id,
             overwrite=writer.overwrite,
-            planner=planner or DefaultSavePlanner(),
+            planner=planner,
             zstd=bool(writer.transforms.extensions),
         )
 
@@ -176,13 +176,12 @@ class _Save:
             if staged is not None:
                 staged.set_result(None)
         handle.wait()
-        # Callers look in the planner for these, where DCP leaves them.
-        planner = self.planner
-        planner.metadata = SavedMetadata(self._outlines, self.folder, self.save_id, whole=self._alone)
-        planner.is_coordinator = self._rank == 0
-        if planner.flatten_state_dict:
-            planner.mappings = {name: leaf.path for name, leaf in self._outlines.items()}
-        return planner.metadata
+        metadata = SavedMetadata(self._outlines, self.folder, self.save_id, whole=self._alone)
+        if (planner := self.planner) is not None:  # Its owner looks there for these, as DCP leaves them.
+            planner.metadata, planner.is_coordinator = metadata, self._rank == 0
+            if planner.flatten_state_dict:
+                planner.mappings = {name: leaf.path for name, leaf in self._outlines.items()}
+        return metadata
 
     def checkpoint_state(self, context: SaveContext) -> Any:
         if self._rank == 0:
@@ -211,7 +210,7 @@ class _Save:
             return chunks
         if torch_private.is_sharded_tensor(value):
             return Sharded.of(value)
-        lowest_rank = self.planner.dedup_save_to_lowest_rank
+        lowest_rank = self.planner is not None and self.planner.dedup_save_to_lowest_rank
         if (self.fence is None and not lowest_rank) or not _is_dense(value):
             return value
         if self.fence is None or value.numel() * value.itemsize < _SMALL_BYTES:
