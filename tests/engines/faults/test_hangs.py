@@ -35,7 +35,7 @@ def test_a_frozen_writer_is_timed_out_and_ended(tmp_path):
         os.kill(first := writer_of(ckpt), signal.SIGSTOP)
         with pytest.raises(engines.SaveFailed, match="no progress"):
             ckpt.save(1, make(1) | {"more than a socket holds": "x" * 2_000_000}).wait()
-        until(lambda: gone(first))
+        until(lambda: gone(first), 5)
         ckpt.save(2, make(2)).wait()
     assert contents(tmp_path) == {2: 2}
 
