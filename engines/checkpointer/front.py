@@ -304,9 +304,8 @@ class Checkpointer:
         if fall_back and result is not None:
             saver.persist_resumed(result.step)
         elif fall_back and loader.damaged:
-            saver.places.has_loaded = (
-                True  # The steps of a false start are no other run's, and need not stay.
-            )
+            # The steps of a false start are no other run's, and need not stay.
+            saver.places.has_loaded = True
         return result
 
     def _with_tokenizer(self, state: Mapping[Any, Any]) -> Any:

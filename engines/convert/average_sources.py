@@ -11,10 +11,7 @@ from engines.catalog.entries import Entry
 from engines.catalog.retention import best_first
 from engines.config import load_config
 from engines.config.checkpoint import KeepBest
-from engines.errors import (
-    CheckpointNotFound,
-    ConfigError,
-)
+from engines.errors import CheckpointNotFound, ConfigError
 from engines.runs.finding import find
 from engines.storage.resolve import resolve
 

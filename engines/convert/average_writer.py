@@ -24,10 +24,7 @@ from engines.commit.spec import FolderGroup, SaveSpec
 from engines.commit.transaction import Transaction
 from engines.convert.containers.lazy import Progress, raw_bytes
 from engines.convert.errors import ConversionError
-from engines.errors import (
-    CheckpointError,
-    printable,
-)
+from engines.errors import CheckpointError, printable
 from engines.format import features, manifest, names, table
 from engines.format.documents import dump
 from engines.format.manifest import Manifest, Summary

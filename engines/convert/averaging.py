@@ -14,13 +14,7 @@ from engines.catalog.retention import annotated
 from engines.convert.average_sources import chosen, named, oldest_first
 from engines.convert.average_writer import AverageWriter
 from engines.convert.containers.lazy import Progress
-from engines.errors import (
-    CheckpointNotFound,
-    ConfigError,
-    CorruptCheckpoint,
-    printable,
-    warn,
-)
+from engines.errors import CheckpointNotFound, ConfigError, CorruptCheckpoint, printable, warn
 from engines.format import manifest, names
 from engines.reader.checkpoint import Checkpoint
 from engines.reader.source import read_manifest
